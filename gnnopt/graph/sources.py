@@ -1,0 +1,35 @@
+"""Graphs to measure on: read from a file, or generated."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from gnnopt.graph.graph import Graph
+
+_KEYS = ("src", "dst", "num_nodes")
+
+
+def read_npz(path: Path) -> Graph:
+    """The graph in a NumPy archive with the arrays `src`, `dst` and `num_nodes`."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if missing := [key for key in _KEYS if key not in archive]:
+                raise ValueError(f"no array named {' or '.join(missing)}; it holds {sorted(archive)}")
+            src, dst, count = (archive[key] for key in _KEYS)
+        if count.size != 1:
+            raise ValueError(f"num_nodes must be one number, not an array of shape {count.shape}")
+        return Graph(src, dst, count.item())
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} is not a readable .npz archive: {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def power_law(num_nodes: int, num_edges: int, seed: int = 0) -> Graph:
+    """A Chung-Lu graph whose in- and out-degrees follow a power law of exponent 2.5."""
+    rng = np.random.default_rng(seed)
+    weights = rng.permutation(np.arange(1, num_nodes + 1) ** (-2 / 3))
+    src, dst = rng.choice(num_nodes, size=(2, num_edges), p=weights / weights.sum())
+    return Graph(src, dst, num_nodes)

@@ -1,0 +1,100 @@
+"""The validated, private copy of a graph's edges, which is all that kernels ever read."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids, group_edges
+
+Side = Literal["src", "dst"]
+SIDES: tuple[Side, Side] = ("src", "dst")
+MAX_COUNT = 2**31 - 1 - LOOKAHEAD
+
+T = TypeVar("T")
+
+
+def opposite(side: Side) -> Side:
+    return "dst" if side == "src" else "src"
+
+
+class Structure:
+    """Edges from `num_src` nodes to `num_dst` nodes, with formats built on first use."""
+
+    def __init__(self, src: Any, dst: Any, num_src: int, num_dst: int) -> None:
+        self.counts = {"src": _node_count(num_src), "dst": _node_count(num_dst)}
+        self.ends = {"src": _node_ids("src", src, num_src), "dst": _node_ids("dst", dst, num_dst)}
+        self.num_edges = len(self.ends["src"])
+        if len(self.ends["dst"]) != self.num_edges:
+            raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
+        self.answers: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+        self._cache: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Structure, (*self.ends.values(), *self.counts.values())
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._cache:
+            # A tensor first made during inference must still serve a later training step.
+            with torch.inference_mode(False):
+                self._cache.setdefault(key, build())
+        return self._cache[key]
+
+    def adjacency(self, side: Side) -> Adjacency:
+        return self.cached(
+            ("adjacency", side), lambda: group_edges(self.ends[side], self.ends[opposite(side)], self.counts[side])
+        )
+
+    def index(self, side: Side, device: torch.device) -> torch.Tensor:
+        """Each edge's endpoint, in the user's edge order."""
+        return self.cached(
+            ("index", side, device), lambda: torch.tensor(self.ends[side], dtype=torch.int64, device=device)
+        )
+
+    def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return self.cached(
+            ("degree", side, dtype, device), lambda: torch.tensor(self._degree(side), dtype=dtype, device=device)
+        )
+
+    def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> torch.Tensor | None:
+        """Each node's own id if an edge touches it on one of `sides`, else that of one such node. None if all are."""
+
+        def build() -> torch.Tensor | None:
+            touched = np.any([self._degree(side) for side in sides], axis=0)
+            if touched.all():
+                return None
+            return torch.tensor(np.where(touched, np.arange(len(touched)), touched.argmax()), device=device)
+
+        return self.cached(("touched", sides, device), build)
+
+    def _degree(self, side: Side) -> np.ndarray:
+        return self.cached(("degree", side), lambda: np.bincount(self.ends[side], minlength=self.counts[side]))
+
+
+def _node_count(count: int) -> int:
+    try:
+        count = operator.index(count)
+    except TypeError:
+        raise TypeError(f"num_nodes must be an integer, not {count!r}") from None
+    if not 0 <= count <= MAX_COUNT:
+        raise ValueError(f"num_nodes must lie between 0 and {MAX_COUNT:,}, not {count:,}")
+    return count
+
+
+def _node_ids(name: str, given: Any, count: int) -> Ids:
+    ids = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, not of shape {ids.shape}")
+    if len(ids) > MAX_COUNT:
+        raise ValueError(f"{name} has {len(ids):,} edges; the limit is {MAX_COUNT:,}")
+    if len(ids) and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {ids.dtype}")
+    # Check a copy, which nobody else can change between the check and its use.
+    ids = ids.copy()
+    if len(ids) and (ids.min() < 0 or ids.max() >= count):
+        edge = int(np.argmax((ids < 0) | (ids >= count)))
+        raise ValueError(f"{name}[{edge}] is node id {ids[edge]}, out of range for a graph of {count} nodes")
+    return ids.astype(np.int32, copy=False)
