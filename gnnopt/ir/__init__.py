@@ -1,0 +1,1 @@
+"""The two intermediate forms: a program of tensor operators, and the fused regions inside it."""

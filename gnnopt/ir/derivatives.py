@@ -1,0 +1,91 @@
+"""Reverse-mode differentiation of region values. The result is again region values, so it can be repeated."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from gnnopt.ir import movement as M
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.values import Value
+
+# Given the result y, its gradient g and the operands: each operand's gradient, or None.
+_POINTWISE: dict[str, Callable[..., Sequence[Value | None]]] = {
+    "add": lambda y, g, a, b: (g, g),
+    "sub": lambda y, g, a, b: (g, -g),
+    "mul": lambda y, g, a, b: (g * b, g * a),
+    "div": lambda y, g, a, b: (g / b, -(g * y / b)),
+    "neg": lambda y, g, x: (-g,),
+    "abs": lambda y, g, x: (g * V.where(V.apply("gt", x, 0), 1, V.where(V.apply("gt", 0, x), -1, 0)),),
+    "where": lambda y, g, mask, a, b: (None, V.where(mask, g, 0), V.where(mask, 0, g)),
+    "pow": lambda y, g, x, power: (g * (V.apply("pow", x, power.attr - 1) * power), None),
+    "exp": lambda y, g, x: (g * y,),
+    "expm1": lambda y, g, x: (g * (y + 1),),
+    "log": lambda y, g, x: (g / x,),
+    "log1p": lambda y, g, x: (g / (x + 1),),
+    "sqrt": lambda y, g, x: (g / (y * 2),),
+    "tanh": lambda y, g, x: (g * (1 - y * y),),
+    "sigmoid": lambda y, g, x: (g * ((1 - y) * y),),
+    "erf": lambda y, g, x: (g * (V.apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))),),
+    "sin": lambda y, g, x: (g * V.apply("cos", x),),
+    "cos": lambda y, g, x: (-(g * V.apply("sin", x)),),
+}
+
+# These rules read only the form of y and its operand, never their contents.
+_STRUCTURAL: dict[str, Callable[..., Sequence[Value | None]]] = {
+    "reshape": lambda y, g, x: (V.reshape(g, x.shape),),
+    "spread": lambda y, g, x: (g,),
+    "expand": lambda y, g, x: (V.sum_to(g, x.shape),),
+    "sum": lambda y, g, x: (V.expand(g, x.shape),),
+    "slice": lambda y, g, x: (V.pad(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
+    "pad": lambda y, g, x: (V.narrow(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
+    "permute": lambda y, g, x: (V.permute(g, [y.attr.index(axis) for axis in range(len(y.attr))]),),
+    "gather": lambda y, g, x: (M.edge_sum(g, y.attr, x.domain),),
+    "edge_sum": lambda y, g, e: (M.gather(g, y.attr),),
+    "edge_max": lambda y, g, e: (V.where(M.wins(y), M.gather(g, y.attr), 0),),
+    "total": lambda y, g, x: (V.spread(g, x.domain),),
+}
+
+
+def varying(outputs: Iterable[Value], inputs: Iterable[Value]) -> set[Value]:
+    """The values, among those that `outputs` depend on, through which a gradient can reach `inputs`."""
+    active = set(inputs)
+    for x in V.walk(outputs):
+        if x.kind == "real" and x.op != "detach" and any(arg in active for arg in x.args):
+            active.add(x)
+    return active
+
+
+def gradients(
+    seeds: Sequence[tuple[Value, Value]], inputs: Sequence[Value], kept: Mapping[Value, Value]
+) -> dict[Value, Value]:
+    """The gradient of each input that the (output, gradient) pairs reach.
+
+    `kept` renames forward values before the rules see them, so that no simplification reaches beneath one.
+    """
+    outputs = [output for output, _ in seeds]
+    order = V.walk(outputs)
+    renamed = dict(zip(order, V.substitute(order, kept), strict=True))
+    active = varying(outputs, inputs)
+    found: dict[Value, Value] = {}
+
+    def contribute(x: Value, gradient: Value) -> None:
+        found[x] = found[x] + gradient if x in found else gradient
+
+    for output, gradient in seeds:
+        if output in active:
+            contribute(output, gradient)
+    for y in reversed(order):
+        if y not in found or not y.args:
+            continue
+        if y.op in _POINTWISE:
+            parts = _POINTWISE[y.op](renamed[y], found[y], *(renamed[x] for x in y.args))
+        else:
+            parts = _STRUCTURAL[y.op](y, found[y], *y.args)
+        for x, part in zip(y.args, parts, strict=True):
+            if part is None or x not in active:
+                continue
+            if x.domain is Domain.NONE and y.domain is not Domain.NONE:
+                contribute(x, M.total(V.spread(part, y.domain)))
+            else:
+                contribute(x, V.spread(part, x.domain))
+    return {x: found[x] for x in inputs if x in found}

@@ -1,0 +1,89 @@
+"""Region values that move data between domains: to edges, to nodes, and over all rows."""
+
+from collections.abc import Callable
+
+from gnnopt.graph.structure import Side
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.values import Value
+
+
+def gather(x: Value, side: Side) -> Value:
+    """Each edge reads the row of its endpoint."""
+
+    def build(x: Value) -> Value:
+        if x.op == "spread":
+            return V.spread(x.args[0], Domain.EDGE)
+        return V.make("gather", (x,), Domain.EDGE, x.shape, x.kind, side)
+
+    return V.under_layout(x, build)
+
+
+def has_edges(side: Side, nodes: Domain) -> Value:
+    return V.apply("gt", V.degree(side, nodes), 0)
+
+
+def edge_sum(e: Value, side: Side, nodes: Domain) -> Value:
+    """Sum over each node's edges. Factors common to those edges are applied once, to the sum.
+
+    That takes the division out of a softmax, so the normaliser and the weighted sum share a sweep, and its
+    derivative is the dot product of the output with its gradient, which needs no sweep at all.
+    """
+
+    def common(x: Value) -> Value | None:
+        if x.op == "gather" and x.attr == side:
+            return x.args[0]
+        return x if x.domain is Domain.NONE and x.op != "const" else None
+
+    def build(x: Value) -> Value:
+        if x.domain is Domain.NONE:
+            return V.degree(side, nodes) * x
+        return V.make("edge_sum", (x,), nodes, x.shape, attr=side)
+
+    rest, factors = _factorise(e, common)
+    result = V.under_layout(rest, build)
+    for op, factor in factors:
+        result = V.apply(op, result, V.where(has_edges(side, nodes), factor, 1))
+    return result
+
+
+def edge_max(e: Value, side: Side, nodes: Domain) -> Value:
+    """The largest value on each node's edges; -inf with none."""
+    return V.under_layout(e, lambda x: V.make("edge_max", (x,), nodes, x.shape, attr=side))
+
+
+def wins(maximum: Value) -> Value:
+    """Whether an edge is the first to reach its node's `edge_max`."""
+    winner = V.make("edge_argmax", maximum.args, maximum.domain, maximum.shape, "id", maximum.attr)
+    return V.apply("same_id", gather(winner, maximum.attr), V.make("edge_id", (), Domain.EDGE, (), "id"))
+
+
+def survives(seed: Value, shape: V.Shape, threshold: int) -> Value:
+    """The mask of `ops.edge_dropout`."""
+    return V.make("survives", (seed,), Domain.EDGE, shape, "mask", threshold)
+
+
+def total(x: Value) -> Value:
+    """Sum over all rows."""
+    return V.under_layout(x, lambda x: V.make("total", (x,), Domain.NONE, x.shape))
+
+
+def _factorise(e: Value, common: Callable[[Value], Value | None]) -> tuple[Value, list[tuple[str, Value]]]:
+    """Split a product into the rest and the ("mul" or "div", factor) steps that restore it."""
+    if (factor := common(e)) is not None:
+        return V.const(1, e.shape), [("mul", factor)]
+    if e.op not in ("reshape", "expand", "neg", "mul", "div"):
+        return e, []
+    rest, factors = _factorise(e.args[0], common)
+    if e.op in ("reshape", "expand"):
+        layout = V.reshape if e.op == "reshape" else V.expand
+        return layout(rest, e.shape), [(op, layout(factor, e.shape)) for op, factor in factors]
+    if e.op == "neg":
+        return -rest, factors
+    other, more = _factorise(e.args[1], common)
+    if e.op == "div":
+        # A divisor's own divisors stay: moving them out would turn x / (y / 0) = 0 into a product with infinity.
+        if any(op == "div" for op, _ in more):
+            other, more = e.args[1], []
+        more = [("div", factor) for _, factor in more]
+    return (V.apply(e.op, rest, other), factors + more) if factors or more else (e, [])

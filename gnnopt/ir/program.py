@@ -1,0 +1,154 @@
+"""A captured forward pass: a functional fx graph whose values carry a fake tensor with symbolic row counts."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from gnnopt.graph.structure import SIDES, Side
+from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain, node_domain
+
+# Annotated loosely because fx types every argument as a union of all that an argument can be.
+Node = Any
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolicEdges:
+    """A graph of which only the counts are known."""
+
+    counts: dict[str, Any]
+    num_edges: Any
+    bipartite: bool
+
+    def index(self, side: Side, device: torch.device) -> Tensor:
+        return torch.empty(self.num_edges, dtype=torch.int64, device=device)
+
+    def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(self.counts[side], dtype=dtype, device=device)
+
+    def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> None:
+        return None
+
+    def sizes(self) -> dict[Domain, Any]:
+        nodes = {node_domain(side, self.bipartite): self.counts[side] for side in SIDES}
+        return {Domain.EDGE: self.num_edges, **nodes}
+
+
+class Rows(NamedTuple):
+    """The graph and the domain that a value's first dimension runs over."""
+
+    graph: Node
+    domain: Domain
+
+
+def value(node: Node) -> Any:
+    return node.meta["val"]
+
+
+def is_tensor(arg: object) -> bool:
+    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), Tensor)
+
+
+def calls(arg: object, *targets: object) -> bool:
+    return isinstance(arg, fx.Node) and arg.op == "call_function" and arg.target in targets
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the node must run, once and in order: it draws random numbers, writes state or calls user code."""
+    return node.meta.get("effect", False)
+
+
+def extent(size: Any) -> Any:
+    """A size as an int or a sympy expression, which can be compared without adding a guard."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else size.node.expr
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    return tuple(extent(size) for size in value(node).shape)
+
+
+def is_static(sizes: tuple[Any, ...]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    schema = node.target._schema.arguments
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def op_name(node: Node) -> str:
+    return getattr(node.target, "__name__", type(node.target).__name__).split(".")[0]
+
+
+@dataclass
+class Program:
+    graph: fx.Graph
+    fake_mode: FakeTensorMode
+    rewrites: list[tuple[str, str, str]] = field(default_factory=list)
+    """Pass, rule and source line of each change made."""
+    _where: str = ""
+
+    def __post_init__(self) -> None:
+        self.graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
+
+    def copy(self) -> "Program":
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return Program(graph, self.fake_mode, copy.copy(self.rewrites))
+
+    def rows(self, node: Node) -> Rows | None:
+        """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""
+        if not is_tensor(node) or not (sizes := shape(node)) or not is_static(sizes[1:]):
+            return None
+        # Graphs can share a count; an operator on one of them belongs to that one.
+        for graph in node.args[:1] if calls(node, *ops.GRAPH_OPS) else self.graphs:
+            for domain, size in value(graph).sizes().items():
+                if extent(size) == sizes[0]:
+                    return Rows(graph, domain)
+        return None
+
+    def domain(self, node: Node) -> Domain:
+        rows = self.rows(node)
+        return rows.domain if rows else Domain.NONE
+
+    @contextmanager
+    def replacing(self, node: Node) -> Iterator[None]:
+        """Emit before `node`, and credit its source line."""
+        self._where = node.meta.get("where", "")
+        with self.graph.inserting_before(node):
+            yield
+
+    def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
+        node.meta.update(val=self.evaluate(node), where=self._where)
+        return node
+
+    def evaluate(self, node: Node) -> Any:
+        """Run a node on its arguments' fake values."""
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        with self.fake_mode, torch.no_grad():
+            return node.target(*args, **kwargs)
+
+    def prune(self) -> None:
+        """Merge equal nodes and remove unused ones."""
+        seen: dict[tuple[Any, str], Node] = {}
+        for node in list(self.graph.nodes):
+            # Two results that the caller receives stay two tensors, since the caller may edit one.
+            if node.op == "call_function" and not has_effect(node) and all(u.op != "output" for u in node.users):
+                # repr tells 1 from 1.0 and True, and names each node uniquely.
+                first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+                if first is not node:
+                    node.replace_all_uses_with(first)
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users and not has_effect(node):
+                self.graph.erase_node(node)

@@ -1,0 +1,89 @@
+"""A fused region: the work that one group of kernels does, and the plan for its backward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gnnopt.ir import values as V
+from gnnopt.ir.derivatives import gradients, varying
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.interpreter import Interpreter
+from gnnopt.ir.values import Value
+
+Policy = Callable[["Region", Sequence[Value]], list[Value]]
+"""Given the forward values that backward reads: the ones to keep, from which it rebuilds the others."""
+
+FREE = V.IDENTITIES | {"const", "degree", "edge_id", "expand", "gather"}
+"""Operators that compute nothing, so that their results are never worth keeping."""
+ROOTS = V.REDUCTIONS | {"input", "total"}
+"""Operators whose results cannot be rebuilt within a row."""
+
+
+def keep_everything(region: "Region", needed: Sequence[Value]) -> list[Value]:
+    """Keep each computed value that backward reads, as autograd would."""
+    computed = {x for x in V.walk(needed) if x.op in ROOTS or (x.op not in FREE and x.domain is not Domain.NONE)}
+    return [x for x in V.walk(needed, computed) if x in computed]
+
+
+@dataclass(eq=False)
+class Region:
+    """Outputs as expressions over inputs. As a node's target it takes the graph and then the inputs."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    dtype: torch.dtype
+    bipartite: bool
+    reference: Interpreter | None = None
+    """The operators that were fused; None for a derivative."""
+    policy: Policy = keep_everything
+    resident: set[Value] = field(default_factory=set)
+    """Inputs that the caller holds anyway, so that keeping them costs nothing."""
+
+    def __post_init__(self) -> None:
+        self.__name__ = "region"
+
+    def __call__(self, graph: Any, *tensors: torch.Tensor) -> Any:
+        assert self.reference is not None
+        return self.reference([graph, *tensors])
+
+
+class Training:
+    """A region differentiated with respect to some inputs.
+
+    `forward` returns the region's outputs and then the checkpoints. The checkpoints are differentiable outputs like
+    the others, and a backward pass is a region like any other, which is all that higher derivatives need.
+    """
+
+    def __init__(self, region: Region, wanted: Sequence[bool]) -> None:
+        self._region = region
+        self._wanted = [x for x, flag in zip(region.inputs, wanted, strict=True) if flag]
+        roots = gradients(self._seeds(region.outputs), self._wanted, {}).values()
+        forward = set(V.walk(region.outputs)) | {x for x in V.walk(roots) if x.op == "edge_argmax"}
+        needed = [x for x in V.walk(roots, forward) if x in forward]
+        kept = region.policy(region, needed)
+        self.kept_inputs = [x for x in kept if x.op == "input"]
+        self.checkpoints = [x for x in kept if x.op != "input"]
+        self.recomputed = [x for x in V.walk(needed, set(kept)) if x not in kept and x.op not in FREE]
+        self.forward = Region(region.inputs, region.outputs + self.checkpoints, region.dtype, region.bipartite)
+        active = varying(self.forward.outputs, self._wanted)
+        self.differentiable = [x in active for x in self.forward.outputs]
+
+    def backward(self, present: Sequence[bool]) -> tuple[Region, list[int]]:
+        """The region from kept inputs, checkpoints and the gradients present to input gradients, and whose they are."""
+        seeds = self._seeds([y for y, flag in zip(self.forward.outputs, present, strict=True) if flag])
+        kept = {x: V.make("kept", (), x.domain, x.shape, x.kind, i) for i, x in enumerate(self.checkpoints)}
+        found = gradients(seeds, self._wanted, kept)
+        leaves = [*self.kept_inputs, *kept.values(), *(seed for _, seed in seeds)]
+        inputs = {x: V.argument(position, x.domain, x.shape, x.kind) for position, x in enumerate(leaves)}
+        renamed = inputs | {x: inputs[name] for x, name in kept.items()}
+        assert all(x in inputs for x in V.walk(found.values(), renamed) if x.op == "input"), "an input was not kept"
+        outputs = V.substitute(list(found.values()), renamed)
+        region = self._region
+        derivative = Region(list(inputs.values()), outputs, region.dtype, region.bipartite, policy=region.policy)
+        return derivative, [x.attr for x in found]
+
+    @staticmethod
+    def _seeds(outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
+        return [(y, V.make("gradient", (), y.domain, y.shape, attr=i)) for i, y in enumerate(outputs)]

@@ -1,0 +1,80 @@
+"""A linear map commutes with a sum or mean over edges, so it goes on whichever side is cheaper."""
+
+from collections.abc import Callable
+
+import torch
+
+from gnnopt.ir import ops
+from gnnopt.ir.program import Node, Program, calls, shape, value
+from gnnopt.ir.rowwise import row_operands
+from gnnopt.passes.linear import LinearMap, scaled
+from gnnopt.passes.terms import reduce_constant
+
+aten = torch.ops.aten
+
+
+def _is_linear_reduction(node: Node) -> bool:
+    return calls(node, ops.to_nodes) and node.args[3] in ("sum", "mean")
+
+
+def _reduce_like(program: Program, reduction: Node, message: Node) -> Node:
+    return program.emit(ops.to_nodes, reduction.args[0], message, *reduction.args[2:])
+
+
+def _product(program: Program, node: Node) -> LinearMap | None:
+    linear = LinearMap.match(program, node) if calls(node, aten.linear.default, aten.matmul.default) else None
+    return linear if linear and linear.keeps_rank else None
+
+
+def _propagated(program: Program, message: Node) -> tuple[Node, Callable[[Node], Node]] | None:
+    """For a message `x[src]` or `s * x[src]` that nothing else uses: x, and the same message of another x."""
+    scale, gathered = scaled(message) or (None, message)
+    if not calls(gathered, ops.to_edges) or len(message.users) > 1 or len(gathered.users) > 1:
+        return None
+    graph, x, side = gathered.args
+
+    def rebuild(other: Node) -> Node:
+        edges = program.emit(ops.to_edges, graph, other, side)
+        return edges if scale is None else program.emit(aten.mul.Tensor, edges, scale)
+
+    return x, rebuild
+
+
+def project_first(program: Program, node: Node) -> Node | None:
+    """(A X) W -> A (X W), when W at least halves the width: it may add a backward sweep, so less is no gain."""
+    linear = _product(program, node)
+    if linear is None or not _is_linear_reduction(linear.x) or len(linear.x.users) > 1:
+        return None
+    graph, message = linear.x.args[:2]
+    if value(graph).bipartite or 2 * shape(node)[-1] > shape(linear.x)[-1] or not _propagated(program, message):
+        return None
+    return linear.biased(_reduce_like(program, linear.x, linear.of(message)))
+
+
+def project_last(program: Program, node: Node) -> Node | None:
+    """to_nodes(W e + c) -> W to_nodes(e) + c per edge; and A (X W) -> (A X) W, when W widens."""
+    if not _is_linear_reduction(node):
+        return None
+    message = node.args[1]
+    if (linear := _product(program, message)) and len(message.users) == 1:
+        result = linear.of(_reduce_like(program, node, linear.x))
+        if linear.bias is None:
+            return result
+        return program.emit(aten.add.Tensor, result, reduce_constant(program, node, linear.bias))
+    if not (found := _propagated(program, message)):
+        return None
+    x, rebuild = found
+    linear = _product(program, x)
+    if linear is None or linear.bias is not None or len(x.users) > 1 or shape(x)[-1] <= shape(linear.x)[-1]:
+        return None
+    return linear.of(_reduce_like(program, node, rebuild(linear.x)))
+
+
+def sum_columns_first(program: Program, node: Node) -> Node | None:
+    """to_nodes(e).sum(columns) -> to_nodes(e.sum(columns)), which accumulates and stores fewer of them."""
+    if not calls(node, aten.sum.dim_IntList, aten.mean.dim) or not row_operands(node):
+        return None
+    reduction = node.args[0]
+    if not _is_linear_reduction(reduction) or len(reduction.users) > 1 or value(node).dtype != value(reduction).dtype:
+        return None
+    return _reduce_like(program, reduction, program.emit(node.target, reduction.args[1], *node.args[1:], **node.kwargs))

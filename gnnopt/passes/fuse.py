@@ -1,0 +1,124 @@
+"""The fuse pass: divide a program into regions, each as large as the operators between them allow."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import networkx as nx
+import torch
+
+from gnnopt.ir import ops
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.elementwise import NotFusable
+from gnnopt.ir.lowering import lower, streamed
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, shape, value
+from gnnopt.passes.outline import VIEWS, Group, input_value, outline
+
+_DTYPES = (torch.float32, torch.float64)
+# torch has faster versions, so these are fused only where that saves an edge tensor.
+_SLOW = frozenset({"log", "log1p", "erf", "sin", "cos", "pow"})
+
+
+class _Home(NamedTuple):
+    """What all operators of one region have in common."""
+
+    graph: Node
+    dtype: torch.dtype
+
+
+def isolate(program: Program) -> None:
+    """Without fusion, each graph operator is a region of its own."""
+    homes = _homes(program)
+    nodes = [node for node in homes if calls(node, *ops.GRAPH_OPS, ops.edge_dropout)]
+    outline(program, [Group(*homes[node], members=[node], anchors=[node]) for node in nodes])
+
+
+def fuse(program: Program) -> None:
+    homes = _homes(program)
+    links = {node: [x for x in streamed(node) or () if homes.get(x) == home] for node, home in homes.items()}
+    stages = _stages(program, links)
+    anchors = _anchors(program, links)
+
+    # An anchor is computed once, by one region. Any other operator is copied into each region that needs it.
+    related = nx.Graph()
+    for anchor in anchors:
+        pending = [anchor]
+        related.add_node((anchor, stages[anchor]))
+        while pending:
+            node = pending.pop()
+            for x in links[node]:
+                if x not in anchors or stages[x] == stages[anchor]:
+                    if x not in anchors and (x, stages[anchor]) not in related:
+                        pending.append(x)
+                    related.add_edge((node, stages[anchor]), (x, stages[anchor]))
+
+    groups = []
+    for component in nx.connected_components(related):
+        members = sorted(node for node, _ in component)
+        work = [node for node in members if not calls(node, *VIEWS)]
+        if len(work) > 1 or calls(work[0], *ops.GRAPH_OPS, ops.edge_dropout):
+            groups.append(Group(*homes[members[0]], members, [node for node in members if node in anchors]))
+            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
+    outline(program, groups)
+
+
+def _homes(program: Program) -> dict[Node, _Home]:
+    """The operators that can be fused."""
+    moved = [value(node).dtype for node in program.graph.nodes if calls(node, *ops.GRAPH_OPS)]
+    usual = next((dtype for dtype in moved if dtype in _DTYPES), torch.float32)
+    homes = {}
+    for node in program.graph.nodes:
+        if node.op != "call_function" or (rows := program.rows(node)) is None or (operands := streamed(node)) is None:
+            continue
+        tensors = [node, *(x for x in node.all_input_nodes if is_tensor(x) and not calls(x, ops.draw_seed))]
+        dtype, *others = {value(x).dtype for x in tensors} - {torch.bool} or {usual}
+        if (
+            others
+            or dtype not in _DTYPES
+            or any(0 in shape(x) or value(x).device != value(node).device for x in tensors)
+        ):
+            continue
+        if any(program.rows(x) is None for x in operands):
+            continue
+        try:
+            result = lower(node, rows.domain, lambda x, by_row: input_value(program, x, by_row, 0))
+        except NotFusable:
+            continue
+        if rows.domain is Domain.EDGE or not any(x.op in _SLOW for x in V.walk([result])):
+            homes[node] = _Home(rows.graph, dtype)
+    return homes
+
+
+def _stages(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
+    """Odd stages for fusable operators, even ones for the rest. No path leaves a stage and returns to it."""
+    stages: dict[Node, int] = {}
+    last_effect = 0
+    for node in program.graph.nodes:
+        if node in links:
+            stages[node] = max((stages[x] if x in links[node] else stages[x] + 1) | 1 for x in node.all_input_nodes)
+            continue
+        stage = max((stages[x] + stages[x] % 2 for x in node.all_input_nodes), default=0)
+        if has_effect(node):
+            stage = last_effect = max(stage, last_effect)
+        stages[node] = stage
+    return stages
+
+
+def _anchors(program: Program, links: dict[Node, list[Node]]) -> dict[Node, None]:
+    """Values needed outside any region, reductions, and node values with several users. A view is never one."""
+    exposed: set[Node] = set()
+    uses: dict[Node, int] = defaultdict(int)
+    for node in reversed(program.graph.nodes):
+        is_view = calls(node, *VIEWS)
+        for x in node.all_input_nodes:
+            uses[x] += uses[node] if is_view else 1
+            if x not in links.get(node, ()) or (is_view and node in exposed):
+                exposed.add(x)
+    return dict.fromkeys(
+        node
+        for node in links
+        if not calls(node, *VIEWS)
+        and (
+            node in exposed or calls(node, ops.to_nodes) or (program.domain(node) is not Domain.EDGE and uses[node] > 1)
+        )
+    )

@@ -1,0 +1,142 @@
+"""A linear map crosses concatenation, sums and scaling, until each piece can be hoisted."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gnnopt.graph.structure import SIDES
+from gnnopt.ir import ops
+from gnnopt.ir.lowering import MAX_FUSED_WEIGHT
+from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
+from gnnopt.ir.rowwise import row_operands
+from gnnopt.passes.hoist import only_touched
+from gnnopt.passes.terms import is_difference, is_plain_sum
+
+aten = torch.ops.aten
+
+_NARROW = 4
+"""A difference of at most this many columns stays on the edge, where it is exact and cheap to multiply."""
+
+
+@dataclass(frozen=True)
+class LinearMap:
+    """A map of the last axis of `x`: a linear layer, a matrix product, or `(x * weight).sum(-1)`."""
+
+    program: Program
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None = None
+
+    @classmethod
+    def match(cls, program: Program, node: Node) -> "LinearMap | None":
+        if calls(node, aten.linear.default, aten.matmul.default) and row_operands(node) == [node.args[0]]:
+            return cls(program, node, *arguments(node).values())
+        if not calls(node, aten.sum.dim_IntList) or not calls(product := node.args[0], aten.mul.Tensor):
+            return None
+        rows, dims = row_operands(product) or [], arguments(node)["dim"] or []
+        if (
+            len(rows) != 1
+            or len(product.users) > 1
+            or [dim % len(shape(product)) for dim in dims] != [len(shape(product)) - 1]
+        ):
+            return None
+        weight = next((x for x in product.args if x is not rows[0] and is_tensor(x)), None)
+        if weight is None or len(shape(product)) < 2 or shape(weight)[-1:] != shape(rows[0])[-1:]:
+            return None
+        return cls(program, node, rows[0], weight) if value(rows[0]).dtype == value(node).dtype else None
+
+    def of(self, x: Node, start: int = 0) -> Node:
+        """The map, without its bias, of the columns from `start` that `x` holds."""
+        emit, weight = self.program.emit, self.weight
+        if shape(x)[-1] != shape(self.x)[-1]:
+            weight = emit(
+                aten.slice.Tensor,
+                weight,
+                0 if calls(self.node, aten.matmul.default) else -1,
+                start,
+                start + shape(x)[-1],
+            )
+        if calls(self.node, aten.sum.dim_IntList):
+            return emit(self.node.target, emit(aten.mul.Tensor, x, weight), *self.node.args[1:], **self.node.kwargs)
+        return emit(self.node.target, x, weight)
+
+    def biased(self, y: Node) -> Node:
+        return y if self.bias is None else self.program.emit(aten.add.Tensor, y, self.bias)
+
+    @property
+    def keeps_rank(self) -> bool:
+        return len(shape(self.node)) == len(shape(self.x))
+
+    def moves(self, x: Node) -> bool:
+        """Whether the map of `x` would end up wholly on nodes."""
+        if is_difference(x) and shape(x)[-1] <= _NARROW:
+            columns = value(self.weight).numel() // shape(self.x)[-1] * shape(x)[-1]
+            if columns <= MAX_FUSED_WEIGHT:
+                return False
+        if is_plain_sum(x):
+            return all(is_tensor(term) and shape(term) == shape(x) and self.moves(term) for term in x.args)
+        return calls(x, ops.to_edges)
+
+
+def split_concatenation(program: Program, node: Node) -> Node | None:
+    """W [a, b] + c -> Wa a + Wb b + c, when some part can then move to nodes."""
+    linear = LinearMap.match(program, node)
+    if linear is None or not calls(linear.x, aten.cat.default):
+        return None
+    parts, dim = arguments(linear.x).values()
+    if (dim + 1) % len(shape(linear.x)) or not any(linear.moves(part) for part in parts):
+        return None
+    if any(value(part).dtype != value(node).dtype or shape(part)[:-1] != shape(linear.x)[:-1] for part in parts):
+        return None
+    start, products = 0, []
+    for part in parts:
+        products.append(linear.of(part, start))
+        start += shape(part)[-1]
+    return linear.biased(functools.reduce(functools.partial(program.emit, aten.add.Tensor), products))
+
+
+def distribute_over_terms(program: Program, node: Node) -> Node | None:
+    """W (a ± b) + c -> W a ± W b + c, when both products then move to nodes."""
+    linear = LinearMap.match(program, node)
+    if linear is None or not is_plain_sum(linear.x) or not linear.moves(linear.x):
+        return None
+    products = _centred(linear) if is_difference(linear.x) else [linear.of(term) for term in linear.x.args]
+    result = program.emit(linear.x.target, *products)
+    result.meta["centred"] = True
+    return linear.biased(result)
+
+
+def _centred(linear: LinearMap) -> list[Node]:
+    """Both products of W (a[src] - b[dst]), about a common centre: far from the origin they would cancel."""
+    program = linear.program
+    (graph, first, _), (other, second, _) = (term.args for term in linear.x.args)
+    once = first is second and graph is other and not value(graph).bipartite
+    centre = None
+    products = []
+    for term in linear.x.args:
+        graph, x, side = term.args
+        x = only_touched(program, graph, x, SIDES if once else (side,))
+        centre = centre or program.emit(ops.centre, x)
+        products.append(program.emit(ops.to_edges, graph, linear.of(program.emit(aten.sub.Tensor, x, centre)), side))
+    return products
+
+
+def scaled(node: Node) -> tuple[Any, Node] | None:
+    """(s, x) if the node is `s * x`, where s is constant along the last axis and x has the node's type."""
+    if calls(node, aten.mul.Tensor):
+        for x, scale in (node.args, node.args[::-1]):
+            whole = is_tensor(x) and (shape(x), value(x).dtype) == (shape(node), value(node).dtype)
+            if whole and (not is_tensor(scale) or shape(scale)[-1:] in ((), (1,))):
+                return scale, x
+    return None
+
+
+def cross_scale(program: Program, node: Node) -> Node | None:
+    """W (s x) + c -> s (W x) + c, for a scalar s on each edge, when W x then moves to nodes."""
+    linear = LinearMap.match(program, node)
+    if linear is None or not linear.keeps_rank or not (parts := scaled(linear.x)) or not linear.moves(parts[1]):
+        return None
+    return linear.biased(program.emit(aten.mul.Tensor, linear.of(parts[1]), parts[0]))

@@ -1,0 +1,116 @@
+"""Replaces groups of operators by calls to regions."""
+
+import operator
+from typing import NamedTuple
+
+import networkx as nx
+import torch
+from torch import fx
+
+from gnnopt.ir import ops
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.interpreter import Interpreter
+from gnnopt.ir.lowering import lower
+from gnnopt.ir.program import Node, Program, calls, has_effect, shape, value
+from gnnopt.ir.region import Region
+from gnnopt.ir.values import Kind, Value
+
+aten = torch.ops.aten
+
+VIEWS = (ops.reshape_rows, ops.expand_rows, aten.alias.default, aten.detach.default)
+_KINDS: dict[torch.dtype, Kind] = {torch.bool: "mask", torch.int64: "seed"}
+
+
+class Group(NamedTuple):
+    graph: Node
+    dtype: torch.dtype
+    members: list[Node]
+    anchors: list[Node]
+    """The members that the rest of the program may read."""
+
+
+def input_value(program: Program, node: Node, by_row: bool, position: int) -> Value:
+    kind = _KINDS.get(value(node).dtype, "real")
+    if by_row:
+        return V.argument(position, program.domain(node), shape(node)[1:], kind)
+    return V.argument(position, Domain.NONE, shape(node), kind)
+
+
+def outline(program: Program, groups: list[Group]) -> None:
+    built = [_build(program, group) for group in groups]
+    results: dict[Node, Node] = {}
+    for group, (region, _, operands) in zip(groups, built, strict=True):
+        with program.graph.inserting_before(group.anchors[-1]):
+            call = program.graph.call_function(region, (group.graph, *operands))
+            call.meta.update(val=[value(x) for x in group.anchors], where=group.anchors[-1].meta.get("where", ""))
+            for position, anchor in enumerate(group.anchors):
+                results[anchor] = program.graph.call_function(operator.getitem, (call, position))
+                results[anchor].meta.update(anchor.meta)
+    for anchor, result in results.items():
+        anchor.replace_all_uses_with(result)
+    _sort(program.graph)
+    bodies = {region: body for region, body, _ in built}
+    for node in program.graph.nodes:
+        if node.target in bodies:
+            _keep_used_outputs(node, bodies[node.target])
+
+
+def _build(program: Program, group: Group) -> tuple[Region, fx.Graph, list[Node]]:
+    inputs: dict[tuple[Node, bool], Value] = {}
+    values: dict[Node, Value] = {}
+
+    def read(x: Node, by_row: bool) -> Value:
+        if by_row and x in values:
+            return values[x]
+        return inputs.setdefault((x, by_row), input_value(program, x, by_row, len(inputs)))
+
+    for node in group.members:
+        values[node] = lower(node, program.domain(node), read)
+    operands = [x for x, _ in inputs]
+
+    body = fx.Graph()
+    copies = {x: body.placeholder(x.name) for x in (group.graph, *operands)}
+    for node in group.members:
+        copies[node] = body.node_copy(node, copies.__getitem__)
+    body.output([copies[x] for x in group.anchors])
+
+    outputs = [values[x] for x in group.anchors]
+    resident = {x for (node, _), x in inputs.items() if is_resident(node)}
+    return (
+        Region(list(inputs.values()), outputs, group.dtype, value(group.graph).bipartite, resident=resident),
+        body,
+        operands,
+    )
+
+
+def is_resident(node: Node) -> bool:
+    """Whether the value is an input of the program, or a view of one."""
+    return node.op == "placeholder" or (calls(node, *VIEWS) and is_resident(node.args[0]))
+
+
+def _keep_used_outputs(call: Node, body: fx.Graph) -> None:
+    region, users = call.target, sorted(call.users, key=lambda user: user.args[1])
+    used = [user.args[1] for user in users]
+    output: Node = body.output_node()
+    output.args = ([output.args[0][position] for position in used],)
+    region.outputs = [region.outputs[position] for position in used]
+    region.reference = Interpreter(body)
+    call.meta["val"] = [value(user) for user in users]
+    for position, user in enumerate(users):
+        user.args = (call, position)
+
+
+def _sort(graph: fx.Graph) -> None:
+    """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    order = nx.DiGraph((x, node) for node in position for x in node.all_input_nodes)
+    output = graph.output_node()
+    fixed = [node for node in position if node.op == "placeholder" or has_effect(node)]
+    nx.add_path(order, [*fixed, output])
+    live = nx.ancestors(order, output)
+    for node in reversed(list(nx.lexicographical_topological_sort(order, key=position.__getitem__))):
+        if node not in live and node is not output:
+            graph.erase_node(node)
+    for node in nx.lexicographical_topological_sort(order.subgraph(live), key=position.__getitem__):
+        output.prepend(node)

@@ -1,0 +1,35 @@
+"""The recompute pass: backward rebuilds what is cheaper to rebuild than to keep."""
+
+from collections.abc import Sequence
+
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import Program
+from gnnopt.ir.region import FREE, ROOTS, Region
+from gnnopt.ir.values import Value
+
+
+def recompute(program: Program) -> None:
+    for node in program.graph.nodes:
+        if isinstance(node.target, Region):
+            node.target.policy = keep_checkpoints
+
+
+def keep_checkpoints(region: Region, needed: Sequence[Value]) -> list[Value]:
+    """Keep the roots of what backward needs, or a computed value where that at least halves the bytes.
+
+    The kernels are bound by memory, so the cost of a value is the bytes per row of its own domain that rebuilding it
+    reads. On edges, node rows count for nothing, as there are far fewer and backward gathers them anyway; nor do the
+    caller's own tensors. So an edge value is kept only in place of larger edge values.
+    """
+    keep: set[Value] = set()
+    sources: dict[Value, frozenset[Value]] = {}
+    for x in V.walk(needed, {x for x in V.walk(needed) if x.op in ROOTS}):
+        if x.op not in ROOTS:
+            sources[x] = frozenset().union(*(sources[arg] for arg in x.args if arg.domain is x.domain))
+            paid = (y for y in sources[x] if not (y.domain is Domain.EDGE and y in region.resident))
+            if x.op in FREE or x.domain is Domain.NONE or 2 * x.size > sum(y.size for y in paid):
+                continue
+        keep.add(x)
+        sources[x] = frozenset({x})
+    return [x for x in V.walk(needed, keep) if x in keep]

@@ -1,0 +1,111 @@
+"""Sums on edges: terms that share an endpoint are added on nodes, and may leave a reduction."""
+
+from typing import NamedTuple
+
+import torch
+
+from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_tensor, shape, value
+
+aten = torch.ops.aten
+
+
+class Term(NamedTuple):
+    positive: bool
+    node: Node
+
+
+def is_plain_sum(node: Node) -> bool:
+    """`a + b` or `a - b` of floating-point tensors of one type."""
+    if not calls(node, aten.add.Tensor, aten.sub.Tensor) or arguments(node)["alpha"] != 1:
+        return False
+    return value(node).is_floating_point() and all(
+        is_tensor(x) and value(x).dtype == value(node).dtype for x in node.args
+    )
+
+
+def is_difference(node: Node) -> bool:
+    """`a[src] - b[dst]`, which may be far smaller than either side. Regrouping it would lose digits."""
+    both = is_plain_sum(node) and calls(node, aten.sub.Tensor) and all(calls(x, ops.to_edges) for x in node.args)
+    return both and not node.meta.get("centred")
+
+
+def _terms(node: Node, positive: bool = True, root: bool = True) -> list[Term]:
+    opened = is_plain_sum(node) and not is_difference(node) and (root or len(node.users) == 1)
+    if (
+        not opened
+        or is_static(shape(node))
+        or any(len(shape(x)) != len(shape(node)) and not is_static(shape(x)) for x in node.args)
+    ):
+        return [Term(positive, node)]
+    first, second = node.args
+    return _terms(first, positive, False) + _terms(second, positive == calls(node, aten.add.Tensor), False)
+
+
+def _combine(program: Program, terms: list[Term]) -> Term:
+    positive, total = max(terms, key=lambda term: term.positive)
+    rest = list(terms)
+    rest.remove(Term(positive, total))
+    for term in rest:
+        total = program.emit(aten.add.Tensor if term.positive == positive else aten.sub.Tensor, total, term.node)
+        total.meta["centred"] = True
+    return Term(positive, total)
+
+
+def _signed(program: Program, term: Term) -> Node:
+    return term.node if term.positive else program.emit(aten.neg.default, term.node)
+
+
+def _endpoint(node: Node) -> tuple[Node, str] | None:
+    return (node.args[0], node.args[2]) if calls(node, ops.to_edges) else None
+
+
+def group_terms(program: Program, node: Node) -> Node | None:
+    """a[dst] + e + b[dst] + c -> e + (a + b + c)[dst], for shared c; likewise by source."""
+    if program.domain(node) is not Domain.EDGE:
+        return None
+    terms = _terms(node)
+    shared = [term for term in terms if is_static(shape(term.node))]
+    # The destination first: its terms may leave a reduction next.
+    for graph, side in sorted(filter(None, (_endpoint(term.node) for term in terms)), key=lambda end: end[1]):
+        group = [term for term in terms if _endpoint(term.node) == (graph, side)]
+        if len(group) + len(shared) > 1:
+            positive, total = _combine(program, [Term(sign, x.args[1]) for sign, x in group] + shared)
+            rest = [term for term in terms if term not in group + shared]
+            return _signed(
+                program, _combine(program, [*rest, Term(positive, program.emit(ops.to_edges, graph, total, side))])
+            )
+    return None
+
+
+def extract_own_terms(program: Program, node: Node) -> Node | None:
+    """to_nodes(e + b[dst]) -> to_nodes(e) + b where a node has edges; b times the degree for a sum."""
+    if not calls(node, ops.to_nodes) or len(node.args[1].users) > 1:
+        return None
+    graph, message, side, reduce = node.args
+    terms = _terms(message)
+    own = [term for term in terms if _endpoint(term.node) == (graph, side)]
+    rest = [term for term in terms if term not in own]
+    if not own or all(is_static(shape(term.node)) for term in rest):
+        return None
+    positive, inner = _combine(program, rest)
+    mirrored = {"max": "min", "min": "max"}.get(reduce, reduce)
+    reduced = Term(positive, program.emit(ops.to_nodes, graph, inner, side, reduce if positive else mirrored))
+    sign, outer = _combine(program, [Term(sign, x.args[1]) for sign, x in own])
+    result = _signed(program, _combine(program, [reduced, Term(sign, reduce_constant(program, node, outer))]))
+    if reduce in ("sum", "mean"):
+        return result
+    # A maximum skips NaN, so where b is NaN nothing is left of it.
+    nothing = -torch.inf if reduce == "max" else torch.inf
+    return program.emit(aten.masked_fill.Scalar, result, program.emit(aten.isnan.default, result), nothing)
+
+
+def reduce_constant(program: Program, reduction: Node, x: Node) -> Node:
+    """What a reduction makes of a message that is `x` on all of a node's edges."""
+    graph, _, side, reduce = reduction.args
+    result = value(reduction)
+    degree = program.emit(ops.degree, graph, side, result.dtype, result.device)
+    degree = program.emit(ops.reshape_rows, degree, (1,) * (result.dim() - 1))
+    masked = program.emit(aten.masked_fill.Scalar, x, program.emit(aten.eq.Scalar, degree, 0), 0)
+    return program.emit(aten.mul.Tensor, masked, degree) if reduce == "sum" else masked
