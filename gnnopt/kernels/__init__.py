@@ -1,0 +1,1 @@
+"""One schedule for a fused region, and the back ends that print it."""

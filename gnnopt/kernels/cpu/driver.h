@@ -1,0 +1,106 @@
+/* Shares a kernel's rows among threads. The kernel supplies run_rows, merge_partials and these sizes, in numbers:
+ *   SWEEPS   passes over a row's edges
+ *   SCRATCH  working memory of a thread
+ *   STASH    values held per edge from one sweep to a later one
+ *   PARTIAL  accumulators of one chunk of a hub
+ *   TOTALS   sums over all rows, written to the last buffers in the order of TOTAL_SIZES
+ *
+ * A hub is cut into chunks. For each sweep, any thread reduces a chunk, and the results are merged in chunk order.
+ * Totals are summed per task, then across tasks in order. So the thread that ran a task never affects the result. */
+
+typedef struct {
+    int64_t threads, rows, ranges, hubs, chunks;
+    const int32_t *offsets, *neighbours, *edge_ids, *range_table, *hub_table, *chunk_table;
+    real *buffer[];
+} call_t;
+
+/* A phase from 0 to SWEEPS - 1 runs that sweep on one chunk. Phase SWEEPS finishes a hub. */
+enum { WHOLE_ROWS = -1, FLAT_ROWS = 512 };
+
+typedef struct {
+    int phase;
+    int64_t first_row, end_row, first_edge, end_edge;
+    real *scratch, *stash, *totals, *partial;
+    const real *merged;
+} task_t;
+
+static void run_rows(const call_t *call, const task_t *task);
+static void merge_partials(int sweep, real *into, const real *from);
+
+INLINE void merge_sum(real *into, const real *from, int size) {
+    for (int i = 0; i < size; i++) into[i] += from[i];
+}
+
+/* With winners, their edge ids follow the maxima. The earlier chunk wins a tie. */
+INLINE void merge_max(real *into, const real *from, int size, int with_winners) {
+    for (int i = 0; i < size; i++) {
+        if (!(from[i] > into[i])) continue;
+        into[i] = from[i];
+        if (with_winners) memcpy(into + size + i, from + size + i, sizeof(real));
+    }
+}
+
+static void add_totals(const call_t *call, const real *totals, int64_t tasks) {
+    static const int sizes[] = {TOTAL_SIZES};
+    for (int k = 0; sizes[k]; totals += sizes[k++]) {
+        for (int i = 0; i < sizes[k]; i++) {
+            double sum = 0;
+            for (int64_t t = 0; t < tasks; t++) sum += totals[t * TOTALS + i];
+            call->buffer[FIRST_TOTAL + k][i] = sum;
+        }
+    }
+}
+
+static int64_t whole_lines(int64_t numbers) { return (numbers + 31) / 32 * 32; }
+
+/* Returns nonzero if out of memory. */
+int kernel(const call_t *call) {
+    const int64_t ranges = SWEEPS ? call->ranges : (call->rows + FLAT_ROWS - 1) / FLAT_ROWS;
+    const int64_t hubs = call->hubs, chunks = call->chunks, tasks = ranges + hubs + chunks;
+    const int64_t row_stash = (int64_t)STASH * CHUNK_EDGES, per_thread = whole_lines(SCRATCH + row_stash);
+    const int64_t size = call->threads * per_thread + tasks * TOTALS + chunks * (PARTIAL + row_stash);
+    real *const memory = aligned_alloc(128, whole_lines(size + 1) * sizeof(real));
+    if (!memory) return 1;
+    real *const totals = memory + call->threads * per_thread;
+    real *const partials = totals + tasks * TOTALS, *const hub_stash = partials + chunks * PARTIAL;
+    memset(totals, 0, tasks * TOTALS * sizeof(real));
+    int64_t started = 0;
+
+#pragma omp parallel num_threads(call->threads) if (tasks > 1)
+    {
+        real *const scratch = memory + __atomic_fetch_add(&started, 1, __ATOMIC_RELAXED) * per_thread;
+        for (int sweep = 0; hubs && sweep < SWEEPS; sweep++) {
+#pragma omp for schedule(dynamic)
+            for (int64_t c = 0; c < chunks; c++) {
+                const int32_t *chunk = call->chunk_table + 4 * c;
+                run_rows(call, &(task_t){sweep, chunk[0], chunk[0] + 1, chunk[2], chunk[3], scratch,
+                                         hub_stash + c * row_stash, totals + (ranges + hubs + c) * TOTALS,
+                                         partials + c * PARTIAL, partials + (int64_t)chunk[1] * PARTIAL});
+            }
+#pragma omp for schedule(dynamic)
+            for (int64_t h = 0; h < hubs; h++) {
+                const int32_t *hub = call->hub_table + 3 * h;
+                for (int64_t c = hub[1] + 1; c < hub[2]; c++)
+                    merge_partials(sweep, partials + (int64_t)hub[1] * PARTIAL, partials + c * PARTIAL);
+            }
+        }
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t t = 0; t < ranges + hubs; t++) {
+            task_t task = {WHOLE_ROWS, .scratch = scratch, .stash = scratch + SCRATCH, .totals = totals + t * TOTALS};
+            if (t >= ranges) {
+                const int32_t *hub = call->hub_table + 3 * (t - ranges);
+                task.phase = SWEEPS, task.first_row = hub[0], task.end_row = hub[0] + 1;
+                task.merged = partials + (int64_t)hub[1] * PARTIAL;
+            } else if (SWEEPS) {
+                task.first_row = call->range_table[2 * t], task.end_row = call->range_table[2 * t + 1];
+            } else {
+                task.first_row = t * FLAT_ROWS;
+                task.end_row = t + 1 < ranges ? task.first_row + FLAT_ROWS : call->rows;
+            }
+            run_rows(call, &task);
+        }
+    }
+    add_totals(call, totals, tasks);
+    free(memory);
+    return 0;
+}

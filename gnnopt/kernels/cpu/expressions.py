@@ -1,0 +1,231 @@
+"""Prints region values as C, on demand, each in the outermost scope that can hold it.
+
+A narrow value is a list of vector variables. They are printed one vector at a time from the result backwards, which
+keeps few registers live. A wide value is a row in memory, and its pointwise work is one loop.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.values import Value
+from gnnopt.kernels.cpu import lanes, nests
+from gnnopt.kernels.schedule import Kernel, stored_as
+
+_MAX_VECTORS = 64
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Any, Any] = field(default_factory=dict)
+
+
+def _literal(number: float) -> str:
+    text = "NAN_" if math.isnan(number) else "INF" if math.isinf(number) else repr(abs(number))
+    return f"splat({'-' if math.copysign(1, number) < 0 else ''}{text})"
+
+
+def _spell(x: Value, operands: list[str]) -> str:
+    if x.op in _INFIX:
+        return f" {_INFIX[x.op]} ".join(operands)
+    if x.op == "where" and V.is_const(x.args[2], 0):
+        return f"v_and({operands[0]}, {operands[1]})"
+    return f"-{operands[0]}" if x.op == "neg" else f"v_{x.op}({', '.join(operands)})"
+
+
+class Expressions:
+    def __init__(self, kernel: Kernel, buffers: dict[Value, str], width: int, block: int) -> None:
+        self.kernel, self.buffers, self.width, self._block = kernel, buffers, width, block
+        self.task, self.row, self.edge = Scope(), Scope(), Scope()
+        self.located: dict[Value, str] = {}
+        """Values that this kernel has left in memory."""
+        self.streams: dict[tuple[Value, str], None] = {}
+        """Buffers that the present sweep reads out of order, and the index into each."""
+        self.scratch_size = 0
+        self._reads = set(kernel.reads)
+        self._numbers = itertools.count()
+
+    def is_wide(self, x: Value) -> bool:
+        return x.size > _MAX_VECTORS * self.width
+
+    def count(self, x: Value) -> int:
+        return -(-x.size // self.width)
+
+    def scope(self, x: Value) -> Scope:
+        return self.row if x.domain is self.kernel.domain else self.task if x.domain is Domain.NONE else self.edge
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def allocate(self, x: Value) -> str:
+        pointer = lanes.at("scratch", self.scratch_size)
+        self.scratch_size += self.count(x) * self.width
+        return pointer
+
+    def let(self, scope: Scope, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        if expression not in scope.known:
+            scope.known[expression] = self.fresh("t")
+            scope.lines.append(f"const vec {scope.known[expression]} = {expression};")
+        return scope.known[expression]
+
+    def row_of(self, x: Value, index: str | None = None) -> str:
+        """The address of the present row in the buffer of `x`."""
+        if x.domain is Domain.NONE:
+            return self.buffers[x]
+        index = index or ("row" if x.domain is self.kernel.domain else "edge")
+        if index != "row":
+            self.streams[x, index] = None
+        return f"{self.buffers[x]} + {index} * {x.size}"
+
+    def _address(self, x: Value) -> str | None:
+        """Where the value already lies in memory, if it does."""
+        if x in self.located:
+            return self.located[x]
+        if x in self._reads:
+            return self.row_of(x)
+        if x.op == "gather" and x.attr != self.kernel.side:
+            return self.row_of(stored_as(x.args[0]), "neighbour")
+        return self._address(x.args[0]) if self._is_alias(x) else None
+
+    def _is_alias(self, x: Value) -> bool:
+        if x in self.located or x in self._reads:
+            return False
+        return x.op in V.IDENTITIES or (x.op == "gather" and x.attr == self.kernel.side)
+
+    def resolve(self, x: Value) -> Value:
+        while self._is_alias(x):
+            x = x.args[0]
+        return x
+
+    def _survives(self, x: Value, columns: str) -> str:
+        edge = "edge" if self.kernel.sweeps else "row"
+        return f"survives({self._address(x.args[0])}, {edge}, {columns}, {x.attr})"
+
+    def vector(self, x: Value, k: int) -> str:
+        """Vector k of a narrow value."""
+        x = self.resolve(x)
+        scope = self.scope(x)
+        if (x, k) not in scope.known:
+            scope.known[x, k] = self.let(scope, self._vector(x, k, scope))
+        return scope.known[x, k]
+
+    def _vector(self, x: Value, k: int, scope: Scope) -> str:
+        elements = lanes.layout(x.size, self.width)[k]
+        if pointer := self._address(x):
+            return lanes.load(pointer, x.size, self.width, k)
+        if x.op == "const":
+            return _literal(x.attr)
+        if x.op == "edge_id":
+            return f"splat_id({'edge' if self.kernel.sweeps else 'row'})"
+        if x.op == "survives":
+            return self._survives(x, f"(uvec){{{', '.join(map(str, elements))}}}")
+        if x.op in V.POINTWISE:
+            return _spell(x, [self.vector(arg, k) for arg in x.args])
+        if self.is_wide(x.args[0]):
+            return lanes.load(self.array(x), x.size, self.width, k)
+        return self._sum(x, scope)[k] if x.op == "sum" else self._rearranged(x, elements, scope)
+
+    def _rearranged(self, x: Value, elements: tuple[int, ...], scope: Scope) -> str:
+        operand = x.args[0]
+        if (x, "sources") not in scope.known:
+            scope.known[x, "sources"] = dict(zip(*nests.nest(x).elements(), strict=True))
+        sources = [scope.known[x, "sources"].get(element) for element in elements]
+        if operand.size == 1 and None not in sources:
+            return self.vector(operand, 0)
+        if None not in sources and (pointer := self._address(operand)):
+            if len(set(sources)) == 1:
+                return f"load_one({lanes.at(pointer, sources[0])})"
+            if sources == list(range(sources[0], sources[0] + self.width)):
+                return f"load({lanes.at(pointer, sources[0])})"
+        picked: list[lanes.Lane] = [None] * self.width
+        for position, source in enumerate(sources):
+            if source is not None:
+                k, lane = lanes.locate(source, operand.size, self.width, position)
+                picked[position] = (self.vector(operand, k), lane)
+        return lanes.pick(picked, lambda expression: self.let(scope, expression))
+
+    def _sum(self, x: Value, scope: Scope) -> list[str]:
+        if (x, "sum") not in scope.known:
+            operand = x.args[0]
+            scope.known[x, "sum"] = lanes.reduce(
+                nests.nest(x).elements()[0],
+                x.size,
+                self.width,
+                self._block,
+                lambda k: self.vector(operand, k),
+                lambda name, k: self.let(scope, self.added(name, operand, lambda y: self.vector(y, k))),
+                lambda expression: self.let(scope, expression),
+            )
+        return scope.known[x, "sum"]
+
+    def added(self, total: str, x: Value, read: Callable[[Value], str]) -> str:
+        """`total + x`, with a product fused into the sum."""
+        product = stored_as(x)
+        if product.op == "mul" and product not in self.located and product not in self._reads:
+            return f"v_fma({read(product.args[0])}, {read(product.args[1])}, {total})"
+        return f"{total} + {read(x)}"
+
+    def array(self, x: Value) -> str:
+        """The address of a value, which is put in scratch memory if need be."""
+        x = self.resolve(x)
+        if pointer := self._address(x):
+            return pointer
+        scope = self.scope(x)
+        if (x, "array") not in scope.known:
+            pointer = self.allocate(x)
+            if x.op in V.LAYOUT and (self.is_wide(x) or self.is_wide(x.args[0])):
+                scope.lines.extend(nests.loops(x, pointer, self.array(x.args[0])))
+            else:
+                self.store(x, pointer, scope)
+            scope.known[x, "array"] = pointer
+        return scope.known[x, "array"]
+
+    def store(self, x: Value, pointer: str, scope: Scope) -> None:
+        if self.is_wide(x):
+            self.each_vector(x, scope, lambda read, _: [f"store({pointer} + column, {read(x)});"])
+        else:
+            self.each_vector(x, scope, lambda read, k: lanes.store(pointer, x.size, self.width, k or 0, read(x)))
+
+    def each_vector(
+        self, x: Value, scope: Scope, body: Callable[[Callable[[Value], str], int | None], list[str]]
+    ) -> None:
+        """Emit `body(read, k)` for each vector k of values shaped like `x`.
+
+        For a wide value that is one loop, k is None, the vector is `step` numbers into a padded row and `column`
+        numbers into a plain one.
+        """
+        if not self.is_wide(x):
+            for k in range(self.count(x)):
+                scope.lines.extend(body(lambda y, k=k: self.vector(y, k), k))  # type: ignore[misc]
+            return
+        loop = Scope()
+        statements = body(lambda y: self._in_loop(y, loop, scope), None)
+        last = x.size - self.width
+        scope.lines.append(f"for (int step = 0; step < {x.size}; step += LANES) {{")
+        scope.lines.append(f"const int column = {f'step < {last} ? step : {last}' if x.size % self.width else 'step'};")
+        scope.lines.extend([*loop.lines, *statements, "}"])
+
+    def _in_loop(self, x: Value, loop: Scope, scope: Scope) -> str:
+        x = self.resolve(x)
+        if x not in loop.known:
+            computed_here = self._address(x) is None and self.scope(x) is scope
+            if x.op == "const":
+                expression = _literal(x.attr)
+            elif x.op == "expand" and x.args[0].size == 1 and self._address(x) is None:
+                expression = self.vector(x.args[0], 0)
+            elif x.op == "survives" and computed_here:
+                expression = self._survives(x, f"(uvec){{{', '.join(map(str, range(self.width)))}}} + (word)column")
+            elif x.op in V.POINTWISE and computed_here:
+                expression = _spell(x, [self._in_loop(arg, loop, scope) for arg in x.args])
+            else:
+                expression = f"load({self.array(x)} + column)"
+            loop.known[x] = self.let(loop, expression)
+        return loop.known[x]

@@ -1,0 +1,174 @@
+"""Prints one scheduled kernel as a C file. Nothing in it comes from the user's text."""
+
+from collections import defaultdict
+
+from gnnopt.graph.formats import CHUNK_EDGES, LOOKAHEAD
+from gnnopt.ir.values import Value
+from gnnopt.kernels.cpu import lanes
+from gnnopt.kernels.cpu.accumulators import Accumulator
+from gnnopt.kernels.cpu.expressions import Expressions, Scope
+from gnnopt.kernels.schedule import Kernel, Sweep
+
+_LINE_BYTES = 64
+_MAX_PREFETCHED_LINES = 16
+_INDEX_ARRAYS = {"neighbour": "neighbours", "edge": "edge_ids"}
+
+
+def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int) -> str:
+    """The source of a function whose buffers are the kernel's reads and then its writes."""
+    return _Printer(kernel, real_bytes, vector_bytes).source()
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, real_bytes: int, vector_bytes: int) -> None:
+        self.kernel, self.real_bytes, self.vector_bytes = kernel, real_bytes, vector_bytes
+        self.reads = {x: f"in{i}" for i, x in enumerate(kernel.reads)}
+        self.writes = {x: f"out{i}" for i, x in enumerate(kernel.writes)}
+        self.code = Expressions(kernel, self.writes | self.reads, vector_bytes // real_bytes, 16 // real_bytes)
+        self.totals = {x: Accumulator(self.code, [x], self.code.task) for x in kernel.all_totals}
+        self.merges: list[str] = []
+        self.partial_size = 0
+        self.stash_size = sum(x.size for sweep in kernel.sweeps for x in sweep.stash)
+        self.stash_used = 0
+
+    def source(self) -> str:
+        kernel, code = self.kernel, self.code
+        for number, sweep in enumerate(kernel.sweeps):
+            self._sweep(number, sweep)
+        for x in kernel.stores:
+            code.store(x, f"{self.writes[x]} + row * {x.size}", code.row)
+        for x in kernel.totals:
+            self.totals[x].update(code.row)
+        flush = self._flush_totals()
+        body = [
+            *self._declarations(),
+            *code.task.lines,
+            "for (int64_t row = task->first_row; row < task->end_row; row++) {",
+            *(self._edge_range() if kernel.sweeps else []),
+            *code.row.lines,
+            "}",
+            *flush,
+        ]
+        return _indent(
+            [
+                *self._header(),
+                "",
+                "static void run_rows(const call_t *call, const task_t *task) {",
+                *body,
+                "}",
+                "",
+                "static void merge_partials(int sweep, real *into, const real *from) {",
+                *self.merges,
+                "}",
+            ]
+        )
+
+    def _header(self) -> list[str]:
+        sizes = [x.size for x in self.totals]
+        settings = {
+            "REAL_BITS": 8 * self.real_bytes,
+            "VECTOR_BYTES": self.vector_bytes,
+            "CHUNK_EDGES": CHUNK_EDGES,
+            "SWEEPS": len(self.kernel.sweeps),
+            "SCRATCH": self.code.scratch_size,
+            "STASH": self.stash_size,
+            "PARTIAL": self.partial_size,
+            "TOTALS": sum(sizes),
+            "TOTAL_SIZES": ", ".join(map(str, [*sizes, 0])),
+            "FIRST_TOTAL": len(self.reads) + len(self.writes) - len(sizes),
+        }
+        defines = [f"#define {name} {setting}" for name, setting in settings.items()]
+        return [*defines, '#include "vector.h"', '#include "driver.h"']
+
+    def _declarations(self) -> list[str]:
+        buffers = [("const real", *item) for item in self.reads.items()]
+        buffers += [("real", *item) for item in self.writes.items() if item[0] not in self.totals]
+        lines = [
+            f"{kind} *const restrict {name} = call->buffer[{i}]; /* {x.domain.value} x {x.size} */"
+            for i, (kind, x, name) in enumerate(buffers)
+        ]
+        if self.code.scratch_size:
+            lines.append("real *const scratch = task->scratch;")
+        if self.stash_size:
+            lines.append("real *const restrict stash = task->stash;")
+        if self.kernel.sweeps:
+            lines.append("const int32_t *const neighbours = call->neighbours, *const edge_ids = call->edge_ids;")
+            lines.append("const int phase = task->phase;")
+        return lines
+
+    def _edge_range(self) -> list[str]:
+        return [
+            "const int64_t first = phase == WHOLE_ROWS ? call->offsets[row] : task->first_edge;",
+            "const int64_t end = phase == WHOLE_ROWS ? call->offsets[row + 1] : task->end_edge;",
+        ]
+
+    def _sweep(self, number: int, sweep: Sweep) -> None:
+        code = self.code
+        code.edge, code.streams = Scope(), {}
+        # A maximum and its winner are one accumulator.
+        grouped: dict[tuple[bool, Value], list[Value]] = defaultdict(list)
+        for x in sweep.reductions:
+            grouped[x.op == "edge_sum", x.args[0]].append(x)
+        accumulators = [Accumulator(code, results, code.row) for results in grouped.values()]
+        for accumulator in accumulators + [self.totals[x] for x in sweep.totals]:
+            accumulator.update(code.edge)
+        for x in sweep.stores:
+            code.store(x, code.row_of(x), code.edge)
+        for x in sweep.stash:
+            pointer = lanes.at(f"stash + (j - first) * {self.stash_size}", self.stash_used)
+            code.store(x, pointer, code.edge)
+            code.located[x] = pointer
+            self.stash_used += x.size
+
+        saves, restores = [], []
+        for accumulator in accumulators:
+            into, source, partial, merged = (
+                lanes.at(name, self.partial_size) for name in ("into", "from", "task->partial", "task->merged")
+            )
+            saves += accumulator.save(partial)
+            restores += accumulator.restore(merged)
+            self.merges.append(f"if (sweep == {number}) {accumulator.merge(into, source)}")
+            self.partial_size += accumulator.size
+            accumulator.publish()
+        code.row.lines += [
+            f"if (phase <= {number}) {{",
+            "for (int64_t j = first; j < end; j++) {",
+            "const int64_t neighbour = neighbours[j], edge = edge_ids[j];",
+            *self._prefetches(),
+            *code.edge.lines,
+            "}",
+            *(line for accumulator in accumulators for line in accumulator.settle()),
+            f"if (phase == {number}) {{",
+            *saves,
+            "continue;",
+            "}",
+            "} else {",
+            *restores,
+            "}",
+        ]
+
+    def _prefetches(self) -> list[str]:
+        lines = []
+        for x, index in self.code.streams:
+            ahead = f"{self.code.buffers[x]} + (int64_t){_INDEX_ARRAYS[index]}[j + {LOOKAHEAD // 2}] * {x.size}"
+            offsets = range(0, x.size, _LINE_BYTES // self.real_bytes)[:_MAX_PREFETCHED_LINES]
+            lines += [f"__builtin_prefetch({lanes.at(ahead, offset)});" for offset in offsets]
+        return lines
+
+    def _flush_totals(self) -> list[str]:
+        """A hub's chunk is one task in several phases, so a task adds to its totals."""
+        lines, offset = [], 0
+        for x, total in self.totals.items():
+            spare = self.code.allocate(x)
+            lines += [*total.settle(), *total.save(spare), total.merge(lanes.at("task->totals", offset), spare)]
+            offset += x.size
+        return lines
+
+
+def _indent(lines: list[str]) -> str:
+    depth, text = 0, []
+    for line in lines:
+        depth -= line.startswith("}")
+        text.append(line if line.startswith("#") or not line else "    " * depth + line)
+        depth += line.endswith("{")
+    return "\n".join(text) + "\n"
