@@ -1,0 +1,69 @@
+"""Gives a fresh trace one spelling for each thing that passes look for, once its domains are known."""
+
+import operator
+
+import torch
+
+from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_tensor, shape, value
+
+aten = torch.ops.aten
+
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_SQUEEZES = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+
+
+def canonicalise(program: Program) -> None:
+    for node in list(program.graph.nodes):
+        if node.op == "call_function" and is_tensor(node):
+            with program.replacing(node):
+                replacement = _canonical(program, node)
+            if replacement is not None:
+                node.replace_all_uses_with(replacement)
+                program.graph.erase_node(node)
+
+
+def _canonical(program: Program, node: Node) -> Node | None:
+    emit, sizes = program.emit, shape(node)
+    if calls(node, *_VIEWS, *_SQUEEZES, aten.expand.default, aten.repeat.default, aten.slice.Tensor):
+        x = node.args[0]
+        if shape(x) == sizes and not calls(node, aten.repeat.default):
+            return x
+        if program.rows(node) and program.rows(x) and shape(x)[0] == sizes[0]:
+            if calls(node, *_VIEWS, *_SQUEEZES):
+                return emit(ops.reshape_rows, x, sizes[1:])
+            if calls(node, aten.expand.default) and len(shape(x)) == len(sizes):
+                return emit(ops.expand_rows, x, sizes[1:])
+            if calls(node, aten.repeat.default) and len(shape(x)) == len(sizes):
+                return _repeat(program, x, sizes[1:])
+    if calls(node, *_VIEWS):
+        # A kernel's output need not have the strides that made the view possible.
+        return emit(aten.reshape.default, *node.args)
+    if calls(node, aten.mm.default, aten.mv.default):
+        return emit(aten.matmul.default, *node.args)
+    if calls(node, aten.dropout.default) and program.domain(node) is Domain.EDGE:
+        seed = emit(ops.draw_seed)
+        seed.meta["effect"] = True
+        return emit(ops.edge_dropout, *node.args[:2], seed)
+    return _part(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _repeat(program: Program, x: Node, sizes: tuple[int, ...]) -> Node:
+    pairs = list(zip(sizes, shape(x)[1:], strict=True))
+    x = program.emit(ops.reshape_rows, x, tuple(n for _, size in pairs for n in (1, size)))
+    x = program.emit(ops.expand_rows, x, tuple(n for total, size in pairs for n in (total // max(size, 1), size)))
+    return program.emit(aten.clone.default, program.emit(ops.reshape_rows, x, sizes))
+
+
+def _part(program: Program, whole: Node, position: int) -> Node | None:
+    """One piece of a split as a slice."""
+    if not calls(whole, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int):
+        return None
+    x, dim = whole.args[0], arguments(whole)["dim"]
+    if not is_static((shape(x)[dim],)):
+        return None
+    if calls(whole, aten.unbind.int):
+        return program.emit(aten.select.int, x, dim, position)
+    lengths = [int(part.shape[dim]) for part in value(whole)]
+    return program.emit(aten.slice.Tensor, x, dim, sum(lengths[:position]), sum(lengths[: position + 1]))

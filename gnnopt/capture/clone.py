@@ -1,0 +1,161 @@
+"""The throwaway copy of a module tree that a trace runs, and the side effects that it watches for."""
+
+import copy
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from gnnopt.capture.location import Unsupported, forward_line
+from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.snapshot import BOOKKEEPING, GENERATORS, Snapshot, is_hooked
+from gnnopt.capture.stand_in import StandIn, TracedIndex
+from gnnopt.errors import CaptureError
+from gnnopt.ir.program import extent, is_static
+
+
+class Clone:
+    """The module and its arguments, with fake tensors and stand-in graphs."""
+
+    def __init__(self, recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._recorder, self._root = recorder, module
+        self._snapshot = snapshot = recorder.sizes.call.snapshot
+        self._running: list[nn.Module] = []
+        self._root_passes_messages = False
+        self._hooked_layer: nn.Module | None = None
+        self._generators = [random, np.random, *(x for x in snapshot.opaque if isinstance(x, GENERATORS))]
+
+        self.indices = [TracedIndex(recorder, i, self._note_message) for i in range(len(snapshot.graphs))]
+        self.graphs = [StandIn(index, index.frames) for index in self.indices]
+        memo = {id(x): x for x in snapshot.opaque}
+        memo.update((id(real), graph) for real, graph in zip(snapshot.graphs, self.graphs, strict=True))
+        rows = dict(zip(map(id, snapshot.batched), recorder.sizes.of_call[3 * len(self.graphs) :], strict=True))
+        modules = {}
+        for position, x in enumerate(snapshot.leaves):
+            if isinstance(x, Tensor):
+                memo[id(x)] = recorder.add_tensor(_leaf(position), x, rows.get(id(x)), writable=id(x) not in rows)
+            elif isinstance(x, nn.Module):
+                modules[position] = x
+                memo[id(x)] = object.__new__(type(x))
+        for position, real in modules.items():
+            state = {name: item for name, item in vars(real).items() if name not in BOOKKEEPING}
+            vars(memo[id(real)]).update(vars(nn.Module()) | copy.deepcopy(state, memo))
+            vars(memo[id(real)])["_compiled_call_impl"] = self._watcher(position, real, memo[id(real)])
+        self.module, self.args, self.kwargs = copy.deepcopy((module, args, kwargs), memo)
+
+    def _note_message(self) -> None:
+        self._root_passes_messages |= self._running[-1] is self._root
+
+    def run(self) -> Any:
+        with self._recorder.paused():
+            before = Snapshot(self.module, self.args, self.kwargs)
+        with self._watching(self._root, self.module):
+            result = self.module.forward(*self.args, **self.kwargs)
+        with self._recorder.paused():
+            after = Snapshot(self.module, self.args, self.kwargs)
+        if before.key != after.key or list(map(id, before.leaves)) != list(map(id, after.leaves)):
+            raise Unsupported("the model changes an object that it holds or is given", forward_line(self._root))
+        if self._hooked_layer is not None:
+            reason = "a child that passes messages has a hook, which needs the real graph"
+            raise Unsupported(reason, forward_line(self._root), quiet=not self._root_passes_messages)
+        return result
+
+    def _watcher(self, position: int, real: nn.Module, twin: nn.Module) -> Callable[..., Any]:
+        """What calling the twin does, in place of running hooks."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_hooked(real) and self._recorder.recording:
+                with self._recorder.paused():
+                    sees_graph = Snapshot(twin, args, kwargs).graphs
+                if not sees_graph:
+                    return self._call_for_real(position, real, twin, args, kwargs)
+                self._hooked_layer = real
+            with self._watching(real, twin):
+                return twin.forward(*args, **kwargs)
+
+        return call
+
+    @contextmanager
+    def _watching(self, real: nn.Module, twin: nn.Module) -> Iterator[None]:
+        attributes, states = _attributes(twin), [_state(generator) for generator in self._generators]
+        self._running.append(real)
+        try:
+            yield
+        finally:
+            self._running.pop()
+            moved = [(g, state) for g, state in zip(self._generators, states, strict=True) if _state(g) != state]
+            for generator, state in moved:
+                _restore(generator, state)
+        if moved:
+            raise Unsupported("the model draws from Python's or NumPy's random generator", forward_line(real))
+        for name, item in _attributes(twin).items():
+            if name not in attributes or (attributes[name] is not item and isinstance(item, Tensor)):
+                raise Unsupported(f"the model assigns its attribute {name!r}", forward_line(real))
+
+    def _call_for_real(self, position: int, real: nn.Module, twin: nn.Module, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        target = _HookedCall(forward_line(real))
+
+        def stand_in() -> list[Any]:
+            versions = [x._version for x in tensors]
+            results, target.tree = pytree.tree_flatten(twin.forward(*args, **kwargs))
+            if versions != [x._version for x in tensors] or not all(isinstance(x, Tensor) for x in results):
+                raise Unsupported("a hooked child works in place, or returns more than tensors")
+            target.types = [([extent(size) for size in x.shape], x.dtype) for x in results]
+            return [x.clone() for x in results]
+
+        handle = object()
+        recorder.add_input(_leaf(position), handle)
+        return pytree.tree_unflatten(recorder.call_with_effect(target, stand_in, handle, *args, **kwargs), target.tree)
+
+
+class _HookedCall:
+    """Calls a real child, hooks and all, from inside a program."""
+
+    __name__ = "hooked_child"
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self.tree: Any = None
+        self.types: list[tuple[list[Any], torch.dtype]] = []
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+        results, tree = pytree.tree_flatten(module(*args, **kwargs))
+        if tree != self.tree or not all(_fits(x, *kind) for x, kind in zip(results, self.types, strict=True)):
+            raise CaptureError(f"{self._where}: a hook changed the shape or type of a child's result")
+        return results
+
+
+def _fits(x: Any, sizes: list[Any], dtype: torch.dtype) -> bool:
+    if not isinstance(x, Tensor) or x.dtype != dtype or x.dim() != len(sizes):
+        return False
+    return all(size == real for size, real in zip(sizes, x.shape, strict=True) if is_static((size,)))
+
+
+def _leaf(position: int) -> Callable[[Any], Any]:
+    return lambda call: call.snapshot.leaves[position]
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {**vars(module), **module._buffers, **module._parameters}
+
+
+def _state(generator: Any) -> bytes:
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state() if hasattr(generator, "get_state") else generator.getstate())
+
+
+def _restore(generator: Any, state: bytes) -> None:
+    """So that the eager run which follows draws what it would have drawn."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    else:
+        (generator.set_state if hasattr(generator, "set_state") else generator.setstate)(pickle.loads(state))

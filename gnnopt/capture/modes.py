@@ -1,0 +1,158 @@
+"""The two torch modes that feed a recorder: one sees the model's calls, the other the ATen operators beneath."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gnnopt.capture.location import Unsupported, check_stack
+from gnnopt.capture.recorder import Recorder
+
+aten = torch.ops.aten
+
+_UNTRACEABLE = {
+    name: reason
+    for reason, names in {
+        "a hook on a tensor needs the real tensor": (
+            "register_hook",
+            "retain_grad",
+            "register_post_accumulate_grad_hook",
+        ),
+        "the model drives autograd itself": ("backward", "grad", "requires_grad_", "detach_"),
+        "a tensor's contents leave torch": (
+            "numpy",
+            "tolist",
+            "__array__",
+            "__dlpack__",
+            "data_ptr",
+            "untyped_storage",
+        ),
+        "a tensor is printed": ("__repr__", "__format__"),
+        "a tensor's attribute is assigned": ("__set__",),
+        "the result depends on a tensor's memory layout": ("as_strided", "as_strided_", "set_", "resize_"),
+    }.items()
+    for name in names
+}
+
+
+def unsupported_mode() -> str | None:
+    """A state of torch in which recorded operators would not mean what they meant."""
+    if torch._C._is_any_autocast_enabled():
+        return "autocast is enabled"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is active"
+    return "torch.jit.trace is active" if torch.jit.is_tracing() else None
+
+
+class Calls(TorchFunctionMode):
+    """Keeps whole the functions that passes match, and refuses those that a trace would silently drop."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._entry = sys._getframe(1)
+        self._whole: dict[Any, Callable[..., Any]] = {
+            F.linear: lambda input, weight, bias=None: recorder.call(aten.linear.default, input, weight, bias),
+            F.layer_norm: self._layer_norm,
+            F.dropout: self._dropout,
+            torch.dropout: lambda input, p, train: self._dropout(input, p, train),
+            **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), self._matmul),
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if not recorder.recording:
+            return func(*args, **kwargs)
+        check_stack(self._entry)
+        name = getattr(func, "__name__", "")
+        if reason := _UNTRACEABLE.get(func.__self__.__name__ if name == "__get__" else name) or unsupported_mode():
+            raise Unsupported(reason)
+        switches_mode = name == "_set_grad_enabled"
+        if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() > recorder.training and not switches_mode):
+            raise Unsupported("the model switches gradients on, or enters inference mode")
+        if kwargs.get("requires_grad"):
+            raise Unsupported(_UNTRACEABLE["backward"])
+        before, recorder.sizes.in_model = recorder.sizes.in_model, False
+        try:
+            if name in ("squeeze", "squeeze_", "batch_norm", "__iter__", "unbind") and args[0].dim():
+                dims = [*args[1:], *kwargs.values()]
+                if (
+                    not name.startswith("squeeze")
+                    or dims in ([], [0], [-args[0].dim()])
+                    or not isinstance(dims[0], int)
+                ):
+                    recorder.sizes.require_several(args[0].shape[0])
+            return (func if "out" in kwargs else self._whole.get(func, func))(*args, **kwargs)
+        finally:
+            recorder.sizes.in_model = before
+
+    def _matmul(self, input: Tensor, other: Any) -> Any:
+        return self._recorder.call(aten.matmul.default, input, other) if isinstance(other, Tensor) else NotImplemented
+
+    def _layer_norm(
+        self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Any:
+        return self._recorder.call(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
+
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+        if not training or p == 0:
+            return input
+        result = self._recorder.call(aten.dropout.default, input, float(p), True)
+        return input.copy_(result) if inplace else result
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._entry = sys._getframe(1)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if not recorder.recording or func.namespace == "prim":
+            return func(*args, **kwargs)
+        check_stack(self._entry)
+        with recorder.paused():
+            self._note_few_rows(func, args)
+        if func in (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default):
+            return recorder.ask(func, *args)
+        if func is aten.lift_fresh.default:
+            with recorder.paused():
+                result = func(*args)
+                recorder.record(_Literal(args[0]), ((), {}), result)
+                return result
+        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if written == ["self"] and isinstance(args[0], Tensor):
+            return recorder.call_in_place(func, *args, **kwargs)
+        if written or not func._schema.returns:
+            raise Unsupported(f"{func} writes to its arguments or only has a side effect")
+        if "batch_norm" in func.__name__ and args[3] is not None and args[5]:
+            recorder.mark_volatile(args[3])
+            recorder.mark_volatile(args[4])
+        return recorder.call(func, *args, **kwargs)
+
+    def _note_few_rows(self, func: Any, args: Any) -> None:
+        """A slice with fixed bounds is cut short, and an index fails, where there are fewer rows than was assumed."""
+        if func is aten.select.int or (
+            func is aten.slice.Tensor and any(type(x) is int and 0 < abs(x) < 2**62 for x in args[2:])
+        ):
+            self._recorder.sizes.require_several(args[0].shape[args[1]])
+
+
+class _Literal:
+    """A tensor that the model writes out in its forward."""
+
+    __name__ = "literal"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __call__(self) -> Tensor:
+        return self._tensor.clone()

@@ -1,0 +1,1 @@
+"""The compiled module and what it needs at run time."""

@@ -1,0 +1,62 @@
+"""The kernel cache: built libraries on disk, shared by processes and safe to delete at any time."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import platformdirs
+
+from gnnopt.kernels.cpu.launch import Entry
+from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_loaded: dict[str, Entry] = {}
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("GNNOPT_CACHE_DIR") or platformdirs.user_cache_dir("gnnopt")).absolute()
+
+
+def load_kernels(toolchain: Toolchain, sources: Sequence[str]) -> list[Entry]:
+    """The entry point of each source. Those not yet cached are built side by side."""
+    keys = [hashlib.sha256((toolchain.fingerprint + source).encode()).hexdigest()[:32] for source in sources]
+    missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
+    if missing:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            entries = pool.map(lambda key: _load(toolchain, key, missing[key]), missing)
+            _loaded.update(zip(missing, entries, strict=True))
+    return [_loaded[key] for key in keys]
+
+
+def _load(toolchain: Toolchain, key: str, source: str) -> Entry:
+    path = cache_directory() / f"{key}.so"
+    with contextlib.suppress(OSError):
+        # Mapping a truncated library can kill the process, so each entry ends with its own digest.
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
+            return ctypes.CDLL(str(path)).kernel
+    with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
+        built = Path(folder) / path.name
+        toolchain.build(source, built)
+        try:
+            return ctypes.CDLL(str(path if _publish(built.read_bytes(), path) else built)).kernel
+        except OSError as error:
+            raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
+
+
+def _publish(library: bytes, path: Path) -> bool:
+    """Write an entry atomically. A cache that cannot be written only costs time."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(library + hashlib.sha256(library).digest())
+            draft.replace(path)
+    except OSError:
+        return False
+    return True

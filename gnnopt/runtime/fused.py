@@ -1,0 +1,91 @@
+"""A region as a differentiable function that runs generated kernels."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnopt.graph.structure import Structure
+from gnnopt.ir.region import Region, Training
+from gnnopt.kernels.cpu.launch import CpuRegion, Entry
+from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.runtime.cache import load_kernels
+
+
+class Fused:
+    """Kernels are built on first use, for the inputs that need gradients and the gradients that arrive."""
+
+    def __init__(self, region: Region, toolchain: Toolchain) -> None:
+        self.region, self._toolchain = region, toolchain
+        self._plans: dict[tuple[bool, ...], Plan] = {}
+
+    @cached_property
+    def code(self) -> CpuRegion:
+        return CpuRegion(self.region, self._toolchain.vector_bytes)
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return load_kernels(self._toolchain, self.code.sources)
+
+    def plan(self, wanted: tuple[bool, ...]) -> "Plan":
+        if wanted not in self._plans:
+            self._plans[wanted] = Plan(Training(self.region, wanted), len(self.region.outputs), self._toolchain)
+        return self._plans[wanted]
+
+    def launch(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.code.run(self._entries, graph, tensors)
+
+    def apply(self, graph: Structure, tensors: Sequence[Tensor], *, fresh: bool) -> Sequence[Tensor]:
+        wanted = tuple(tensor.requires_grad for tensor in tensors)
+        if torch.is_grad_enabled() and any(wanted):
+            return _Function.apply(self.plan(wanted), graph, *tensors)[: len(self.region.outputs)]
+        outputs = self.launch(graph, tensors)
+        return _unshared(outputs, tensors) if fresh else outputs
+
+    def __call__(self, graph: Structure, *tensors: Tensor) -> list[Tensor]:
+        outputs = zip(self.region.outputs, self.apply(graph, tensors, fresh=True), strict=True)
+        return [tensor != 0 if x.kind == "mask" else tensor for x, tensor in outputs]
+
+
+class Plan:
+    def __init__(self, training: Training, num_outputs: int, toolchain: Toolchain) -> None:
+        self.training, self.num_outputs, self._toolchain = training, num_outputs, toolchain
+        self.forward = Fused(training.forward, toolchain)
+        self._backwards: dict[tuple[bool, ...], tuple[Fused, list[int]]] = {}
+
+    def backward(self, present: tuple[bool, ...]) -> tuple[Fused, list[int]]:
+        if present not in self._backwards:
+            region, positions = self.training.backward(present)
+            self._backwards[present] = Fused(region, self._toolchain), positions
+        return self._backwards[present]
+
+
+def _unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Outputs with memory of their own, so that the caller may edit one in place without harming a checkpoint."""
+    taken = {tensor.data_ptr() for tensor in inputs}
+    results = []
+    for tensor in outputs:
+        results.append(tensor.clone() if tensor.data_ptr() in taken else tensor.detach())
+        taken.add(tensor.data_ptr())
+    return results
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, graph: Structure, *tensors: Tensor) -> tuple[Tensor, ...]:
+        training = plan.training
+        outputs = _unshared(plan.forward.launch(graph, tensors), tensors)
+        ctx.plan, ctx.graph = plan, graph
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(tensors[x.attr] for x in training.kept_inputs), *outputs[plan.num_outputs :])
+        ctx.mark_non_differentiable(*(y for y, flag in zip(outputs, training.differentiable, strict=True) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        derivative, positions = ctx.plan.backward(tuple(gradient is not None for gradient in incoming))
+        tensors = [*ctx.saved_tensors, *(gradient for gradient in incoming if gradient is not None)]
+        gradients = dict(zip(positions, derivative.apply(ctx.graph, tensors, fresh=False), strict=True))
+        return None, None, *(gradients.get(position) for position in range(len(ctx.needs_input_grad) - 2))

@@ -1,0 +1,83 @@
+"""Time and peak memory of a training step."""
+
+import ctypes
+import gc
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Step = Callable[[], list[Tensor]]
+"""Runs forward and backward, and returns the output and then the gradients."""
+
+_M_MMAP_THRESHOLD = -3
+
+
+def training_step(model: nn.Module, args: Sequence[Any]) -> Step:
+    """Gradients go to every parameter and to each argument that asks, from a fixed random gradient of the output."""
+    leaves = [x for x in (*args, *model.parameters()) if isinstance(x, Tensor) and x.requires_grad]
+    seeds: list[Tensor] = []
+
+    def step() -> list[Tensor]:
+        output = model(*args)
+        if not seeds:
+            seeds.append(torch.randn(output.shape, dtype=output.dtype, generator=torch.Generator().manual_seed(0)))
+        return [output.detach(), *torch.autograd.grad(output, leaves, seeds)]
+
+    return step
+
+
+def relative_error(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    """The largest difference in norm between corresponding tensors, relative to the second."""
+    errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+def median_seconds(steps: Sequence[Step], rounds: int, burst: float = 0.2) -> list[float]:
+    """Each warm step's median time. They take turns, `burst` seconds each, so that drift affects all alike."""
+    samples: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds):
+        for step, times in zip(steps, samples, strict=True):
+            deadline = time.perf_counter() + burst
+            while (start := time.perf_counter()) < deadline:
+                step()
+                times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in samples]
+
+
+def peak_bytes(make_step: Callable[[], Step]) -> int | None:
+    """How far resident memory rises over a warm step, in a fresh process. None except on Linux.
+
+    `make_step` must be picklable.
+    """
+    if sys.platform != "linux":
+        return None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_here, make_step).result()
+
+
+def _peak_here(make_step: Callable[[], Step]) -> int:
+    # Freed tensors must go back to the system, or the allocator's spare memory would hide a warm step's needs.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    step = make_step()
+    step()
+    step()
+    gc.collect()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_bytes("VmRSS")
+    step()
+    return _status_bytes("VmHWM") - before
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
