@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from gnnopt.graph.structure import SIDES, Side, opposite
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain, node_domain
+from gnnopt.ir.movement import gather
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
 
@@ -86,6 +87,23 @@ def _is_given(x: Value) -> bool:
     return x.op in ("input", "degree")
 
 
+def _scale_on_edges(outputs: list[Value]) -> list[Value]:
+    """sum((x * s)[src]) -> sum(x[src] * s[src]), for an input x and a scalar s per node.
+
+    The product rides in the sum's multiply-add, and no scaled copy of x is written.
+    """
+    for total in V.walk(outputs):
+        if total.op != "edge_sum" or (edge := total.args[0]).op != "gather" or edge.args[0].op not in ("mul", "div"):
+            continue
+        product = edge.args[0]
+        for x, scale in (product.args, product.args[::-1])[: 1 + (product.op == "mul")]:
+            is_scalar = scale.op == "expand" and scale.args[0].size == 1
+            if is_scalar and stored_as(x).op == "input" and x.domain is scale.domain and product not in outputs:
+                factor = gather(scale if product.op == "mul" else 1 / scale, edge.attr)
+                return _scale_on_edges(V.substitute(outputs, {edge: gather(x, edge.attr) * factor}))
+    return outputs
+
+
 def _edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     roots = list(roots)
     ends = {x for x in V.walk(roots) if x.domain is not Domain.EDGE or x in stop}
@@ -99,7 +117,7 @@ def _cost(values: Iterable[Value]) -> int:
 class _Planner:
     def __init__(self, region: Region) -> None:
         self.bipartite = region.bipartite
-        self.outputs = [stored_as(x) for x in region.outputs]
+        self.outputs = [stored_as(x) for x in _scale_on_edges(region.outputs)]
         self.order = V.walk(self.outputs)
         self.kernels: list[Kernel] = []
         self.home: dict[Value, Kernel] = {}
