@@ -167,9 +167,11 @@ INLINE vec exp_parts(vec x, vec *half_power) {
     x = v_min(splat(EXP_HIGH), v_max(splat(EXP_LOW), x));
     const vec shifted = v_fma(x, splat(1.4426950408889634), shift), n = shifted - shift;
     const vec r = v_fma(n, splat(2.1219444005469057e-4), v_fma(n, splat(-0.693359375), x));
-    vec series = splat(inverse_factorial[EXP_TERMS]);
-#pragma GCC unroll 16
-    for (int k = EXP_TERMS - 1; k >= 2; k--) series = v_fma(series, r, splat(inverse_factorial[k]));
+    /* Two terms a step halve the chain of dependent operations, which is what an edge loop waits on. */
+#define TWO_TERMS(k) v_fma(r, splat(inverse_factorial[k + 1]), splat(inverse_factorial[k]))
+    vec series = TWO_TERMS(EXP_TERMS - 1);
+#pragma GCC unroll 8
+    for (int k = EXP_TERMS - 3; k >= 2; k -= 2) series = v_fma(series, r * r, TWO_TERMS(k));
     *half_power = (vec)((uvec)shifted << FRACTION_BITS);
     return v_fma(series, r * r, r);
 }
