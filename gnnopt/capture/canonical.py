@@ -11,6 +11,7 @@ from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_ten
 aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+_FILLS = {aten.new_zeros.default: 0, aten.new_ones.default: 1, aten.new_full.default: None}
 _SQUEEZES = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
 
@@ -40,6 +41,10 @@ def _canonical(program: Program, node: Node) -> Node | None:
     if calls(node, *_VIEWS):
         # A kernel's output need not have the strides that made the view possible.
         return emit(aten.reshape.default, *node.args)
+    if node.target in _FILLS:
+        # These read only their operand's type, which is no reason to keep the operand in memory.
+        fill = node.args[2] if calls(node, aten.new_full.default) else _FILLS[node.target]
+        return emit(aten.full.default, node.args[1], fill, dtype=value(node).dtype, device=value(node).device)
     if calls(node, aten.mm.default, aten.mv.default):
         return emit(aten.matmul.default, *node.args)
     if calls(node, aten.dropout.default) and program.domain(node) is Domain.EDGE:

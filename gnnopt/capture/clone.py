@@ -59,7 +59,7 @@ class Clone:
             result = self.module.forward(*self.args, **self.kwargs)
         with self._recorder.paused():
             after = Snapshot(self.module, self.args, self.kwargs)
-        if before.key != after.key or list(map(id, before.leaves)) != list(map(id, after.leaves)):
+        if not before.same_as(after):
             raise Unsupported("the model changes an object that it holds or is given", forward_line(self._root))
         if self._hooked_layer is not None:
             reason = "a child that passes messages has a hook, which needs the real graph"
@@ -95,7 +95,7 @@ class Clone:
         if moved:
             raise Unsupported("the model draws from Python's or NumPy's random generator", forward_line(real))
         for name, item in _attributes(twin).items():
-            if name not in attributes or (attributes[name] is not item and isinstance(item, Tensor)):
+            if name not in attributes or _differs(attributes[name], item):
                 raise Unsupported(f"the model assigns its attribute {name!r}", forward_line(real))
 
     def _call_for_real(self, position: int, real: nn.Module, twin: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -145,6 +145,10 @@ def _leaf(position: int) -> Callable[[Any], Any]:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._buffers, **module._parameters}
+
+
+def _differs(old: Any, new: Any) -> bool:
+    return old is not new and not (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
 
 
 def _state(generator: Any) -> bytes:

@@ -40,7 +40,7 @@ def is_dgl_graph(candidate: object) -> bool:
 def dgl_structure(graph: Any) -> Structure:
     """The validated copy of a graph with one edge type, kept with the index that DGL shares among its views."""
     store = vars(graph._graph)
-    ends, digest, structure = store.get("_gnnopt") or (graph.edges(), None, None)
+    ends, digest, structure = store.get("_gnnopt") or (graph.formats("coo").edges(), None, None)
     # DGL shares memory with the tensors that it was built from, and no version counter sees an edit through NumPy.
     current = [xxhash.xxh3_64_intdigest(ids.numpy()) for ids in ends if ids.is_cpu]
     if current != digest:

@@ -68,6 +68,8 @@ class Calls(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if not recorder.recording:
             return func(*args, **kwargs)
+        if recorder.refusal:
+            raise recorder.refusal
         check_stack(self._entry)
         name = getattr(func, "__name__", "")
         if reason := _UNTRACEABLE.get(func.__self__.__name__ if name == "__get__" else name) or unsupported_mode():
@@ -116,10 +118,16 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
-        if not recorder.recording or func.namespace == "prim":
+        if not recorder.recording:
             return func(*args, **kwargs)
-        check_stack(self._entry)
+        try:
+            check_stack(self._entry)
+        except Unsupported as refusal:
+            # Inside an autograd.Function, torch runs operators from C++ code that an exception would abort.
+            recorder.refusal = recorder.refusal or refusal
         with recorder.paused():
+            if recorder.refusal or func.namespace == "prim":
+                return func(*args, **kwargs)
             self._note_few_rows(func, args)
         if func in (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default):
             return recorder.ask(func, *args)

@@ -33,6 +33,8 @@ class Recorder:
         self.sources: dict[Node, Source] = {}
         self.training = torch.is_grad_enabled()
         self.recording = True
+        self.refusal: Unsupported | None = None
+        """A reason to end the trace that arose where it could not be raised."""
         self._nodes: dict[int, tuple[Any, Node | None]] = {}
         """Each object seen, kept alive so that its id stays its own. No node means that its memory was overwritten."""
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
@@ -90,6 +92,8 @@ class Recorder:
         """An argument as the graph holds it."""
         if isinstance(x, _SYMBOLIC):
             return self._size_node(x)
+        if self.refusal:
+            raise self.refusal
         x = self.fake(x)
         if id(x) not in self._nodes:
             if isinstance(x, Tensor):

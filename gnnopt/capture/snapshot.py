@@ -61,6 +61,9 @@ class Snapshot:
         self._visit((args, kwargs), 0)
         self.key = tuple(self._key)
 
+    def same_as(self, other: "Snapshot") -> bool:
+        return self.key == other.key and all(a is b for a, b in zip(self.leaves, other.leaves, strict=True))
+
     def _visit(self, x: Any, depth: int) -> None:
         kind, key = type(x), self._key
         if kind in _PLAIN or isinstance(x, np.generic):

@@ -67,6 +67,8 @@ class TracedIndex:
         return self.move(ops.edge_softmax, self.frames["edata"].check_rows(logits, "edge_softmax's input"), norm_by)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
         raise Unsupported("a DGL function other than edge_softmax is called on the graph")
 
 

@@ -1,6 +1,5 @@
 """Captures one call of a module."""
 
-import copy
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,10 +59,11 @@ def capture(module: nn.Module, args: Any, kwargs: Any, call: Call) -> Trace | Fa
 def _attempt(module: nn.Module, args: Any, kwargs: Any, call: Call, *, exact: bool) -> Trace | Failure:
     guards, training, call.derived = Guards(), torch.is_grad_enabled(), ()
     sizes = Sizes(call, guards, exact=exact)
-    state = [(x, {name: copy.copy(item) if isinstance(item, dict) else item for name, item in vars(x).items()})
-             for x in call.snapshot.leaves if isinstance(x, nn.Module)]  # fmt: skip
+    state = [(table, dict(table)) for table in _state_tables(call)]
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(training):
+        # The caller's saved-tensor hooks, as under checkpointing, must not see fake tensors.
+        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
+        with torch.inference_mode(False), torch.set_grad_enabled(training), unsaved:
             return _trace(module, args, kwargs, sizes)
     except BadInput as stop:
         raise stop.error from None
@@ -80,20 +80,16 @@ def _attempt(module: nn.Module, args: Any, kwargs: Any, call: Call, *, exact: bo
         sizes.collect_relations()
         # The program's fake tensors keep `sizes` alive, which must not keep this call's tensors and graphs.
         del sizes.call
-        _undo_writes(state)
+        # A closure over the real module can write to it, and the eager run that follows would write again.
+        for table, before in state:
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
 
 
-def _undo_writes(state: list[tuple[nn.Module, dict[str, Any]]]) -> None:
-    """A closure over the real module can leave a fake tensor on it."""
-    for module, before in state:
-        tables = [(vars(module), before), (module._buffers, before["_buffers"])]
-        for table, old in tables:
-            for name, item in list(table.items()):
-                if isinstance(item, torch._subclasses.FakeTensor):
-                    if name in old:
-                        table[name] = old[name]
-                    else:
-                        del table[name]
+def _state_tables(call: Call) -> list[dict[str, Any]]:
+    modules = [x for x in call.snapshot.leaves if isinstance(x, nn.Module)]
+    return [table for module in modules for table in (vars(module), module._buffers)]
 
 
 def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes) -> Trace:
@@ -103,7 +99,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes) -> Trace:
         sizes.in_model = True
         result = clone.run()
         sizes.in_model = False
-    if Snapshot(module, args, kwargs).key != sizes.call.snapshot.key:
+    if not Snapshot(module, args, kwargs).same_as(sizes.call.snapshot):
         raise Unsupported("the model changes its own state through a closure or a global", forward_line(module))
 
     leaves, tree = pytree.tree_flatten(result)

@@ -47,7 +47,9 @@ def _pow(x: Operand, power: Operand) -> Value:
         raise NotFusable
     if power in (1, 2, 3):
         return math.prod([x] * (int(power) - 1), start=x)
-    if power in (-1, -2, -0.5):
+    if power == -2:
+        return _pow(1 / x, 2)
+    if power in (-1, -0.5):
         return 1 / _pow(x, -power)
     return apply("sqrt", x) if power == 0.5 else apply("pow", x, power)
 

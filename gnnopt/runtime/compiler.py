@@ -3,12 +3,13 @@
 import threading
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gnnopt.capture.guards import Call, Guards, has_one_relation
 from gnnopt.capture.location import forward_line, user_line
@@ -52,13 +53,26 @@ class Options:
         return cls(backend, strict, passes)
 
 
-@dataclass
-class _Captures:
-    """One module's outcomes so far, by key."""
+Outcome = Executable | Failure
 
-    outcomes: dict[Any, list[Executable | Failure]] = field(default_factory=dict)
-    named: list[Any] = field(default_factory=list)
-    """The objects whose ids are in the keys."""
+
+class _Captures:
+    """One module's outcomes so far."""
+
+    def __init__(self) -> None:
+        self.history: list[Outcome] = []
+        self._by_key: dict[Any, list[Outcome]] = {}
+        self._named: list[Any] = []
+        """The objects whose ids are in the keys."""
+
+    def find(self, key: Any, call: Call) -> Outcome | None:
+        return next((outcome for outcome in self._by_key.get(key, ()) if outcome.guards.hold(call)), None)
+
+    def add(self, key: Any, outcome: Outcome, snapshot: Snapshot) -> None:
+        if len(self.history) < MAX_CAPTURES:
+            self.history.append(outcome)
+            self._by_key.setdefault(key, []).append(outcome)
+            self._named += snapshot.opaque
 
 
 class Compiler:
@@ -91,15 +105,15 @@ class Compiler:
         call = Call(snapshot)
         key = (snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype())
         captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
-        outcome = next((known for known in captures.outcomes.get(key, ()) if known.guards.hold(call)), None)
+        outcome = captures.find(key, call)
         if outcome is None:
-            with _capture_lock:
-                outcome = self._capture(module, args, kwargs, call, captures)
+            outcome = self._capture(module, args, kwargs, call, captures)
             if isinstance(outcome, Failure) and outcome.error is not None:
-                return self._run_after_error(module, args, kwargs, snapshot, outcome, key)
-            if _count(captures) < MAX_CAPTURES:
-                captures.outcomes.setdefault(key, []).append(outcome)
-                captures.named += snapshot.opaque
+                result = self._run_after_error(module, args, kwargs, snapshot, outcome.error)
+                captures.add(key, replace(outcome, error=None), snapshot)
+                self.fall_back(outcome.where, outcome.reason)
+                return result
+            captures.add(key, outcome, snapshot)
         if isinstance(outcome, Executable):
             return self.execute(outcome, call)
         if not outcome.quiet:
@@ -109,34 +123,32 @@ class Compiler:
     def execute(self, executable: Executable, call: Call) -> Any:
         return executable(call)
 
-    def _capture(
-        self, module: nn.Module, args: Any, kwargs: Any, call: Call, captures: _Captures
-    ) -> Executable | Failure:
-        if _count(captures) >= MAX_CAPTURES:
-            reason = (
-                f"it was captured {MAX_CAPTURES} times, as an attribute, an argument or a fixed size keeps changing"
-            )
+    def _capture(self, module: nn.Module, args: Any, kwargs: Any, call: Call, captures: _Captures) -> Outcome:
+        if len(captures.history) >= MAX_CAPTURES:
+            if isinstance(captures.history[-1], Failure):
+                return captures.history[-1]
+            reason = f"it was captured {MAX_CAPTURES} times: an attribute, argument or fixed size keeps changing"
             return Failure(forward_line(module), reason, Guards())
-        trace = capture(module, args, kwargs, call)
-        if isinstance(trace, Failure):
-            return trace
-        return Executable(trace, self.options.passes, self._toolchain(call))
+        # The caller's dispatch modes, such as a FLOP counter, are for real operators only.
+        with _capture_lock, _disable_current_modes():
+            trace = capture(module, args, kwargs, call)
+            if isinstance(trace, Failure):
+                return trace
+            return Executable(trace, self.options.passes, self._toolchain(call))
 
-    def _run_after_error(
-        self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot, failure: Failure, key: Any
-    ) -> Any:
+    def _run_after_error(self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot, error: Exception) -> Any:
         """The trace raised. If eager execution raises too, the fault is in the call and its own error says so best."""
-        assert failure.error is not None
-        if any(isinstance(graph, Graph) for graph in snapshot.graphs):
-            given = [repr(graph) for graph in snapshot.graphs] + [f"{len(x)} rows" for x in snapshot.batched]
-            failure.error.add_note(f"The model was given: {', '.join(given)}.")
-            raise failure.error
-        result = self._run_eagerly(module, args, kwargs)
-        failure.error = None
-        self._captures[module].outcomes.setdefault(key, []).append(failure)
-        self._captures[module].named += snapshot.opaque
-        self.fall_back(failure.where, failure.reason)
-        return result
+        try:
+            if any(isinstance(graph, Graph) for graph in snapshot.graphs):
+                raise error
+            return self._run_eagerly(module, args, kwargs)
+        except Exception as fault:
+            if not hasattr(fault, "__notes__"):
+                structures = Call(snapshot).structures
+                graphs = [f"a graph of {g.counts['src']} nodes and {g.num_edges} edges" for g in structures]
+                tensors = [f"a tensor of {len(x)} rows" for x in snapshot.batched]
+                fault.add_note(f"The module was given {', '.join(graphs + tensors)}.")
+            raise
 
     def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run the module's own code as it is, and give each child its chance."""
@@ -173,7 +185,3 @@ class Compiler:
             file, _, line = where.rpartition(":")
             place = (file, int(line)) if line.isdigit() else (where, 0)
             warnings.warn_explicit(f"{where}: {reason}. {consequence}", FallbackWarning, *place)
-
-
-def _count(captures: _Captures) -> int:
-    return sum(map(len, captures.outcomes.values()))

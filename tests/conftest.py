@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.runtime import compiler
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers share the cores, and OpenMP threads that spin while they wait would starve each other.
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernel_cache(tmp_path_factory):
+    os.environ.setdefault("GNNOPT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Grows by one entry for each capture and each run of the C compiler."""
+    done = []
+
+    def counted(function):
+        return lambda *args: (done.append(function.__name__), function(*args))[1]
+
+    monkeypatch.setattr(compiler, "capture", counted(compiler.capture))
+    monkeypatch.setattr(Toolchain, "build", counted(Toolchain.build))
+    return done

@@ -1,0 +1,127 @@
+import copy
+import inspect
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import gnnopt
+
+dgl = gnnopt.import_dgl()
+
+import dgl.function as fn  # noqa: E402
+import dgl.nn as dglnn  # noqa: E402
+from dgl.nn.functional import edge_softmax  # noqa: E402
+
+__all__ = ["dgl", "dglnn", "edge_softmax", "fn"]
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT.parent / "shared" / "data"
+
+
+def dataset(name):
+    path = DATA / f"{name}.npz"
+    if not path.exists():
+        pytest.skip(f"{path.name} is outside data and is not in ../shared/data")
+    return np.load(path)
+
+
+def random_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
+    """Unsorted, with parallel edges. Node 0 gets `hub` more edges each way; the last `isolated` nodes get none."""
+    src, dst = torch.randint(max(nodes - isolated, 1), (2, edges + 2 * hub))
+    dst[:hub], src[hub : 2 * hub] = 0, 0
+    order = torch.randperm(len(src))
+    graph = dgl.graph((src[order], dst[order]), num_nodes=nodes)
+    return graph.add_self_loop() if loops else graph
+
+
+def randn(*shape, dtype=torch.float64):
+    return torch.randn(*shape, dtype=dtype, requires_grad=True)
+
+
+class Layer(nn.Module):
+    """A layer from a function of (self, graph, ...), run in a local scope. Shapes become float64 parameters."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, nn.Parameter(torch.randn(member)) if isinstance(member, tuple) else member)
+        self.double()
+
+    def forward(self, graph, *args):
+        with graph.local_scope():
+            return self.function(self, graph, *args)
+
+
+def propagate(graph, x, message=None, reduce=fn.sum):
+    graph.srcdata["x"] = x
+    graph.update_all(fn.copy_u("x", "m") if message is None else lambda e: {"m": message(e)}, reduce("m", "y"))
+    return graph.dstdata["y"]
+
+
+def results(model, args, function=None):
+    """The outputs, and the gradient of a fixed random projection of them to every argument and parameter."""
+    outputs = pytree.tree_leaves((function or model)(*args))
+    leaves = [x for x in (*pytree.tree_leaves(args), *model.parameters()) if getattr(x, "requires_grad", False)]
+    generator = torch.Generator().manual_seed(1)
+    live = [y for y in outputs if getattr(y, "requires_grad", False)]
+    seeds = [torch.randn(y.shape, generator=generator, dtype=torch.float64).to(y.dtype) for y in live]
+    return outputs + list(torch.autograd.grad(live, leaves, seeds, allow_unused=True) if live else ())
+
+
+def assert_close(ours, theirs, tolerance=None):
+    for a, b in zip(ours, theirs, strict=True):
+        if not isinstance(b, torch.Tensor) or not b.is_floating_point():
+            torch.testing.assert_close(a, b)
+            continue
+        limit = tolerance or (1e-9 if a.dtype == torch.float64 else 2e-5)
+        scale = max(1.0, b.detach().nan_to_num(0, 0, 0).abs().max().item()) if b.numel() else 1.0
+        torch.testing.assert_close(a, b.to(a.dtype), rtol=limit, atol=limit * scale, equal_nan=True)
+
+
+def assert_matches(model, *args, compiled=None, tolerance=None, **options):
+    """Outputs and all gradients equal eager's, from the same seed."""
+    compiled = compiled or gnnopt.compile(model, **{"strict": True, **options})
+    seed = int(torch.randint(2**31, ()))
+    torch.manual_seed(seed)
+    ours = results(compiled, args)
+    torch.manual_seed(seed)
+    theirs = results(model, args)
+    assert [getattr(x, "dtype", None) for x in ours] == [getattr(x, "dtype", None) for x in theirs]
+    assert_close(ours, theirs, tolerance)
+    return compiled
+
+
+def assert_falls_back(model, *args, match):
+    """One warning, eager's results, and an error under strict. Returns the warning's text."""
+    with pytest.raises(gnnopt.CaptureError, match=match):
+        gnnopt.compile(copy.deepcopy(model), strict=True)(*args)
+    with pytest.warns(gnnopt.FallbackWarning, match=match) as caught:
+        compiled = assert_matches(model, *args, strict=False)
+        assert_matches(model, *args, compiled=compiled)
+    (message,) = [str(w.message) for w in caught if w.category is gnnopt.FallbackWarning]
+    return message
+
+
+def line_of(code, text):
+    lines, first = inspect.getsourcelines(code)
+    return f"{inspect.getsourcefile(code)}:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+def start_python(source, **options):
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def output_of(process):
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out

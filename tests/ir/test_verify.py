@@ -1,0 +1,56 @@
+import pytest
+from helpers import random_graph
+from layers import build, inputs
+
+from gnnopt import passes
+from gnnopt.capture.guards import Call
+from gnnopt.capture.snapshot import Snapshot
+from gnnopt.capture.trace import capture
+from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import calls
+from gnnopt.ir.region import Region
+from gnnopt.ir.verify import InvalidProgram, verify
+
+
+@pytest.fixture
+def program():
+    model, args = build("gat"), inputs("gat", random_graph())
+    return capture(model, args, {}, Call(Snapshot(model, args, {}))).program
+
+
+def first(program, target):
+    return next(node for node in program.graph.nodes if calls(node, target))
+
+
+def test_a_capture_has_symbolic_rows_and_domains(program):
+    gather, total = first(program, ops.to_edges), first(program, ops.to_nodes)
+    assert (program.domain(gather), program.domain(total)) == (Domain.EDGE, Domain.NODE)
+    assert all(node.meta["val"].shape[0].node.expr.is_Symbol for node in (gather, total))
+
+
+def wrong_domain(program):
+    first(program, ops.to_nodes).update_arg(1, first(program, ops.to_edges).args[1])
+
+
+def wrong_order(program):
+    first(program, ops.to_edges).prepend(first(program, ops.to_nodes))
+
+
+def wrong_result(program):
+    program.graph.output_node().args = ([first(program, ops.to_edges)],)
+
+
+@pytest.mark.parametrize("fault", [wrong_domain, wrong_order, wrong_result])
+def test_a_faulty_pass_is_caught_and_named(program, fault, monkeypatch):
+    monkeypatch.setattr(passes, "_STAGES", (("faulty", fault, None),))
+    with pytest.raises(InvalidProgram, match="after faulty"):
+        passes.optimise(program, ["faulty"])
+
+
+def test_a_region_with_the_wrong_operands_is_caught(program):
+    fused = passes.optimise(program, passes.PASSES)
+    call = next(node for node in fused.graph.nodes if isinstance(node.target, Region))
+    call.args = (call.args[0], *call.args[:0:-1])
+    with pytest.raises(InvalidProgram, match="does not fit"):
+        verify(fused, "a test")

@@ -1,0 +1,135 @@
+"""Each rule, where it fires and where it must not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Layer, assert_close, assert_matches, dglnn, fn, propagate, randn, random_graph, results
+from torch import nn
+
+import gnnopt
+from gnnopt.models import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv
+
+
+def layer(message, reduce=fn.sum, after=lambda self, y: y, before=lambda self, x: x):
+    def forward(self, g, x, w):
+        g.edata["w"] = w
+        return after(
+            self, propagate(g, before(self, x), lambda e: message(self, e.src["x"], e.dst["x"], e.data["w"]), reduce)
+        )
+
+    return Layer(
+        forward,
+        same=nn.Linear(8, 8),
+        narrow=nn.Linear(8, 3),
+        wide=nn.Linear(8, 20, bias=False),
+        pair=nn.Linear(16, 5),
+        mixed=nn.Linear(9, 5),
+        short=nn.Linear(3, 5),
+        norm=nn.BatchNorm1d(8),
+        a=(8,),
+        matrix=(16, 4),
+    )
+
+
+def cat(*parts):
+    return torch.cat(parts, -1)
+
+
+CASES = [
+    ("hoist_rowwise", True, layer(lambda s, u, v, w: F.layer_norm(s.same(u).tanh(), [8]).softmax(-1) * w)),
+    ("hoist_rowwise", False, layer(lambda s, u, v, w: s.norm(u).tanh())),
+    ("hoist_rowwise", False, layer(lambda s, u, v, w: u.softmax(0) + u.cumsum(0))),
+    ("hoist_rowwise", False, layer(lambda s, u, v, w: u * v)),
+    ("split_concatenation", True, layer(lambda s, u, v, w: s.pair(cat(u, v)).tanh())),
+    ("split_concatenation", True, layer(lambda s, u, v, w: (cat(v, u - v) @ s.matrix).tanh())),
+    ("split_concatenation", True, layer(lambda s, u, v, w: s.mixed(cat(u, w)).tanh())),
+    ("split_concatenation", False, layer(lambda s, u, v, w: s.mixed(cat(u * v, w)).tanh())),
+    ("distribute_over_terms", True, layer(lambda s, u, v, w: s.same(u + v).tanh())),
+    ("distribute_over_terms", True, layer(lambda s, u, v, w: ((u - v) * s.a).sum(-1).tanh())),
+    ("distribute_over_terms", False, layer(lambda s, u, v, w: s.same(u + w).tanh())),
+    ("distribute_over_terms", False, layer(lambda s, u, v, w: s.short(u[:, :3] - v[:, :3]).tanh())),
+    ("cross_scale", True, layer(lambda s, u, v, w: s.same(w * u).tanh())),
+    ("cross_scale", False, layer(lambda s, u, v, w: s.same(v * u).tanh())),
+    ("group_terms", True, layer(lambda s, u, v, w: (s.a - v + w - v.sin() + u).tanh())),
+    ("group_terms", False, layer(lambda s, u, v, w: (u - v + v.sin()).tanh())),
+    *[("extract_own_terms", True, layer(lambda s, u, v, w: v - u * w, r)) for r in (fn.sum, fn.mean, fn.max, fn.min)],
+    ("extract_own_terms", False, layer(lambda s, u, v, w: u - v)),
+    ("extract_own_terms", False, layer(lambda s, u, v, w: u * v, fn.max)),
+    ("project_first", True, layer(lambda s, u, v, w: u * w, fn.mean, lambda s, y: s.narrow(y))),
+    ("project_first", False, layer(lambda s, u, v, w: u, fn.max, lambda s, y: s.narrow(y))),
+    ("project_first", False, layer(lambda s, u, v, w: u, fn.sum, lambda s, y: s.wide(y))),
+    ("project_last", True, layer(lambda s, u, v, w: u * w, before=lambda s, x: s.wide(x))),
+    *[("project_last", True, layer(lambda s, u, v, w: s.same(u * v), r)) for r in (fn.sum, fn.mean)],
+    ("project_last", False, layer(lambda s, u, v, w: s.same(u * v), fn.max)),
+    ("sum_columns_first", True, layer(lambda s, u, v, w: u * w, after=lambda s, y: y.sum(1))),
+    ("sum_columns_first", False, layer(lambda s, u, v, w: u * w, fn.max, lambda s, y: y.sum(1))),
+]
+
+
+@pytest.mark.parametrize(("rule", "fires", "model"), CASES, ids=[f"{rule}-{fires}" for rule, fires, _ in CASES])
+def test_rule(rule, fires, model):
+    args = random_graph(loops=False, isolated=3), randn(30, 8), randn(200, 1)
+    compiled = assert_matches(model, *args, backend="reference")
+    assert (rule in [rewrite.rule for rewrite in gnnopt.explain(compiled, *args).rewrites]) == fires
+
+
+def test_dropout_stays_on_edges():
+    def forward(self, g, x):
+        g.ndata["x"] = x
+        g.apply_edges(lambda e: {"m": F.dropout(e.src["x"], 0.5)})
+        return g.edata["m"]
+
+    graph = random_graph(2, 400)
+    kept = gnnopt.compile(Layer(forward), strict=True)(graph, torch.ones(2, 1)) > 0
+    assert 0.3 < kept[graph.edges()[0] == 0].float().mean() < 0.7
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_rows_that_no_edge_reads_make_no_nan(backend):
+    def forward(self, g, x):
+        g.ndata["degree"] = g.out_degrees().to(x)[:, None]
+        return propagate(
+            g, x, lambda e: self.fc(self.w * e.src["x"] / e.src["degree"]) + self.fc(e.src["x"] - e.dst["x"])
+        )
+
+    x = randn(30, 8)
+    x.data[-1] = torch.nan
+    args, model = (random_graph(loops=False, isolated=3), x), Layer(forward, w=(8,), fc=nn.Linear(8, 8))
+    compiled = assert_matches(model, *args, backend=backend)
+    assert all(tensor.isfinite().all() for tensor in results(compiled, args))
+
+
+def test_a_maximum_skips_nan_in_a_term_that_left_it():
+    x = torch.randn(30, 8, dtype=torch.float64)
+    x[3] = torch.nan
+    with torch.no_grad():
+        assert_matches(dglnn.EdgeConv(8, 4).double(), random_graph(), x)
+
+
+@pytest.mark.parametrize("width", [3, 16])
+@pytest.mark.parametrize("reduce", [fn.sum, fn.max])
+def test_coordinates_far_from_the_origin_keep_their_digits(width, reduce):
+    model = Layer(
+        lambda self, g, p: propagate(g, p, lambda e: self.fc(e.src["x"] - e.dst["x"]), reduce), fc=nn.Linear(width, 8)
+    )
+    graph, points = random_graph(), (torch.randn(30, width) + 1e6).requires_grad_()
+    exact = results(model, (graph, points.detach().double().requires_grad_()))
+    assert_close(results(gnnopt.compile(model.float(), strict=True), (graph, points)), exact)
+
+
+@pytest.mark.parametrize(
+    ("naive", "split"),
+    [
+        (NaiveGATConv(64, 16, 4), dglnn.GATConv(64, 16, 4)),
+        (NaiveEdgeConv(64, 64), dglnn.EdgeConv(64, 64)),
+        (NaiveGMMConv(64, 64, 2, 3), dglnn.GMMConv(64, 64, 2, 3)),
+    ],
+    ids=["gat", "edgeconv", "monet"],
+)
+def test_naive_layers_do_no_more_per_edge_than_the_stock_ones(naive, split):
+    args = [random_graph(), randn(30, 64)] + [randn(230, 2)] * isinstance(naive, NaiveGMMConv)
+    assert_matches(naive.double(), *args)
+    before = gnnopt.explain(gnnopt.compile(naive, passes=("fuse", "recompute")), *args).edge_work
+    after, stock = (gnnopt.explain(model, *args).edge_work for model in (naive, split.double()))
+    assert before > 2 * after
+    assert after == stock if isinstance(naive, NaiveGATConv) else after <= stock

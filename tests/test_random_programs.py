@@ -1,0 +1,88 @@
+"""Seeded random layers on random graphs against eager float64. GNNOPT_PROGRAMS=first:end runs other seeds."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Layer, assert_close, edge_softmax, fn, randn, random_graph, results
+
+import gnnopt
+from gnnopt.passes import PASSES
+
+UNARY = [
+    torch.tanh,
+    torch.sigmoid,
+    torch.neg,
+    F.elu,
+    F.leaky_relu,
+    torch.detach,
+    lambda x: x * 0.5 + 1,
+    lambda x: x.sum(-1, keepdim=True),
+    lambda x: x.mean(1, keepdim=True),
+    lambda x: x[..., -1:],
+    lambda x: x.softmax(-1),
+    lambda x: x.flip(0),
+]
+BINARY = [torch.add, torch.add, torch.sub, torch.sub, torch.mul, torch.mul, lambda a, b: a / (b * b + 1)]
+
+
+def forward(self, g, x, e):
+    """Draws from a generator of its own, so that every call builds the same program."""
+    rng, nodes, edges = random.Random(self.seed), [x, x.sin()], [e]
+
+    def recent(values):
+        return values[-min(len(values), 1 + int(rng.expovariate(0.6)))]
+
+    def gathered():
+        g.ndata["x"], side = recent(nodes), rng.choice(["src", "dst"])
+        g.apply_edges(lambda batch: {"m": getattr(batch, side)["x"]})
+        return g.edata["m"]
+
+    def reduced():
+        g.edata["m"] = edges[-1]
+        g.update_all(fn.copy_e("m", "m"), rng.choice([fn.sum, fn.sum, fn.mean, fn.max, fn.min])("m", "y"))
+        return g.ndata["y"]
+
+    for _ in range(rng.randint(4, 14)):
+        step = rng.choice(
+            ["gather", "unary", "binary", "binary", "binary", "shared", "linear", "cat", "softmax", "reduce"]
+        )
+        values = nodes if rng.random() < 0.2 else edges
+        a, b = (gathered() if values is edges and rng.random() < 0.5 else recent(values) for _ in range(2))
+        if step == "gather":
+            edges.append(gathered())
+        elif step == "unary":
+            values.append(rng.choice(UNARY)(a))
+        elif step == "binary":
+            values.append(rng.choice(BINARY)(a, b))
+        elif step == "shared":
+            values.append(rng.choice(BINARY)(*rng.sample([a, rng.choice([self.bias, self.gain])], 2)))
+        elif step == "linear" or (step == "cat" and a.shape[1] != b.shape[1]):
+            values.append(F.linear(a, self.weight[:, : a.shape[-1]], self.bias))
+        elif step == "cat":
+            values.append(torch.cat([a, b], -1) @ self.weight.T[: a.shape[-1] + b.shape[-1]])
+        elif step == "softmax":
+            edges.append(edge_softmax(g, recent(edges), norm_by=rng.choice(["src", "dst"])))
+        else:
+            nodes.append(reduced())
+    return [reduced(), *rng.sample([recent(nodes), recent(edges)], rng.randint(0, 2))]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:40").split(":"))))
+def test_random_program(seed):
+    rng = random.Random(-seed - 1)
+    torch.manual_seed(seed)
+    heads, width = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 3, 5, 8, 13, 16, 70])
+    nodes = rng.choice([3, 20, 90])
+    graph = random_graph(
+        nodes, rng.choice([2, 60, 300]), loops=False, hub=rng.choice([0, 0, 1100]), isolated=rng.choice([0, 1])
+    )
+    model = Layer(forward, seed=seed, weight=(width, 2 * width), bias=(width,), gain=(1, heads, 1))
+    model.weight.data /= width**0.5
+    args = graph, randn(nodes, heads, width), randn(graph.num_edges(), rng.choice([1, heads]), rng.choice([1, width]))
+    passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
+    expected = results(model, args)
+    for backend in ("reference", "cpu"):
+        assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
