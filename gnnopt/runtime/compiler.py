@@ -18,16 +18,16 @@ from gnnopt.capture.snapshot import Snapshot
 from gnnopt.capture.trace import Failure, capture
 from gnnopt.errors import CaptureError, FallbackWarning
 from gnnopt.graph.graph import Graph
-from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
+from gnnopt.kernels.cpu.toolchain import ToolchainError
+from gnnopt.kernels.launch import Backend
 from gnnopt.passes import PASSES
-from gnnopt.runtime.cache import load_kernels
+from gnnopt.runtime.backends import cpu_backend
 from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.twins import eager_twin
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 MAX_CAPTURES = 16
 
-_PROBE = "#include <omp.h>\nint kernel(void) { return omp_get_max_threads(); }\n"
 _capture_lock = threading.RLock()
 
 
@@ -134,7 +134,7 @@ class Compiler:
             trace = capture(module, args, kwargs, call)
             if isinstance(trace, Failure):
                 return trace
-            return Executable(trace, self.options.passes, self._toolchain(call))
+            return Executable(trace, self.options.passes, self._backend(call))
 
     def _run_after_error(self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot, error: Exception) -> Any:
         """The trace raised. If eager execution raises too, the fault is in the call and its own error says so best."""
@@ -157,7 +157,7 @@ class Compiler:
             forward(*args, **kwargs) if forward else type(module).forward(eager_twin(module, self.run), *args, **kwargs)
         )
 
-    def _toolchain(self, call: Call) -> Toolchain | None:
+    def _backend(self, call: Call) -> Backend | None:
         if self.options.backend == "reference":
             return None
         if device := next((x.device for x in call.snapshot.leaves if isinstance(x, Tensor) and not x.is_cpu), None):
@@ -166,13 +166,11 @@ class Compiler:
             self.fall_back(user_line(), f"there are no kernels for {device.type}", "It runs in plain torch.")
             return None
         try:
-            toolchain = find_toolchain()
-            load_kernels(toolchain, [_PROBE])
+            return cpu_backend()
         except ToolchainError as error:
             cure = "The model runs in plain torch, slowly. Install gcc or clang with OpenMP, or name one in CC."
             self.warn("gnnopt", str(error), cure)
             return None
-        return toolchain
 
     def fall_back(self, where: str, reason: str, consequence: str = "This module runs eagerly.") -> None:
         if self.options.strict:

@@ -6,19 +6,19 @@ from gnnopt.capture.guards import Call
 from gnnopt.capture.trace import Trace
 from gnnopt.ir.interpreter import Interpreter
 from gnnopt.ir.region import Region
-from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.kernels.launch import Backend
 from gnnopt.passes import optimise
 from gnnopt.runtime.fused import Fused
 
 
 class Executable:
-    """With no toolchain, regions run through the reference interpreter."""
+    """With no back end, regions run through the reference interpreter."""
 
-    def __init__(self, trace: Trace, passes: tuple[str, ...], toolchain: Toolchain | None) -> None:
+    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None) -> None:
         self.trace, self.guards = trace, trace.guards
         self.program = trace.program if trace.exact else optimise(trace.program, passes)
         regions = [node.target for node in self.program.graph.nodes if isinstance(node.target, Region)]
-        self.fused = {region: Fused(region, toolchain) for region in regions} if toolchain else {}
+        self.fused = {region: Fused(region, backend) for region in regions} if backend else {}
         self._optimised = Interpreter(self.program.graph, self.fused)
         self._captured = Interpreter(trace.program.graph)
 

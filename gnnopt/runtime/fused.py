@@ -9,39 +9,30 @@ from torch import Tensor
 
 from gnnopt.graph.structure import Structure
 from gnnopt.ir.region import Region, Training
-from gnnopt.kernels.cpu.launch import CpuRegion, Entry
-from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.runtime.cache import load_kernels
+from gnnopt.kernels.launch import Backend, Code
 
 
 class Fused:
     """Kernels are built on first use, for the inputs that need gradients and the gradients that arrive."""
 
-    def __init__(self, region: Region, toolchain: Toolchain) -> None:
-        self.region, self._toolchain = region, toolchain
+    def __init__(self, region: Region, backend: Backend) -> None:
+        self.region, self._backend = region, backend
         self._plans: dict[tuple[bool, ...], Plan] = {}
 
     @cached_property
-    def code(self) -> CpuRegion:
-        return CpuRegion(self.region, self._toolchain.vector_bytes)
-
-    @cached_property
-    def _entries(self) -> list[Entry]:
-        return load_kernels(self._toolchain, self.code.sources)
+    def code(self) -> Code:
+        return self._backend(self.region)
 
     def plan(self, wanted: tuple[bool, ...]) -> "Plan":
         if wanted not in self._plans:
-            self._plans[wanted] = Plan(Training(self.region, wanted), len(self.region.outputs), self._toolchain)
+            self._plans[wanted] = Plan(Training(self.region, wanted), len(self.region.outputs), self._backend)
         return self._plans[wanted]
-
-    def launch(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self.code.run(self._entries, graph, tensors)
 
     def apply(self, graph: Structure, tensors: Sequence[Tensor], *, fresh: bool) -> Sequence[Tensor]:
         wanted = tuple(tensor.requires_grad for tensor in tensors)
         if torch.is_grad_enabled() and any(wanted):
             return _Function.apply(self.plan(wanted), graph, *tensors)[: len(self.region.outputs)]
-        outputs = self.launch(graph, tensors)
+        outputs = self.code.run(graph, tensors)
         return _unshared(outputs, tensors) if fresh else outputs
 
     def __call__(self, graph: Structure, *tensors: Tensor) -> list[Tensor]:
@@ -50,15 +41,15 @@ class Fused:
 
 
 class Plan:
-    def __init__(self, training: Training, num_outputs: int, toolchain: Toolchain) -> None:
-        self.training, self.num_outputs, self._toolchain = training, num_outputs, toolchain
-        self.forward = Fused(training.forward, toolchain)
+    def __init__(self, training: Training, num_outputs: int, backend: Backend) -> None:
+        self.training, self.num_outputs, self._backend = training, num_outputs, backend
+        self.forward = Fused(training.forward, backend)
         self._backwards: dict[tuple[bool, ...], tuple[Fused, list[int]]] = {}
 
     def backward(self, present: tuple[bool, ...]) -> tuple[Fused, list[int]]:
         if present not in self._backwards:
             region, positions = self.training.backward(present)
-            self._backwards[present] = Fused(region, self._toolchain), positions
+            self._backwards[present] = Fused(region, self._backend), positions
         return self._backwards[present]
 
 
@@ -76,7 +67,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, graph: Structure, *tensors: Tensor) -> tuple[Tensor, ...]:
         training = plan.training
-        outputs = _unshared(plan.forward.launch(graph, tensors), tensors)
+        outputs = _unshared(plan.forward.code.run(graph, tensors), tensors)
         ctx.plan, ctx.graph = plan, graph
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(tensors[x.attr] for x in training.kept_inputs), *outputs[plan.num_outputs :])

@@ -1,0 +1,90 @@
+"""Runs a region's kernels in order. Every tensor is checked here, so that no kernel can touch stray memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gnnopt.graph.structure import Structure
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.region import Region
+from gnnopt.ir.values import Value
+from gnnopt.kernels.schedule import schedule
+
+
+class Code(ABC):
+    """A region's schedule, and the source of each of its kernels in one back end's language."""
+
+    sources: list[str]
+
+    def __init__(self, region: Region, device: torch.device) -> None:
+        self.region, self.device = region, device
+        self.schedule = schedule(region)
+        kernels = self.schedule.kernels
+        last_use = {x: kernel for kernel in kernels for x in kernel.writes + kernel.reads}
+        spent = {x: kernel for x, kernel in last_use.items() if x not in self.schedule.outputs}
+        self._steps = [(kernel, kernel.writes, [x for x in spent if spent[x] is kernel]) for kernel in kernels]
+
+    @abstractmethod
+    def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
+        """Run one kernel on its reads and then its writes."""
+
+    @abstractmethod
+    def integer_type(self, x: Value) -> torch.dtype:
+        """How a mask or an edge id is stored. A mask has all bits set where it is true."""
+
+    def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, which may share memory with inputs or with each other."""
+        rows = {
+            Domain.NONE: (),
+            Domain.EDGE: (graph.num_edges,),
+            Domain.SRC: (graph.counts["src"],),
+            Domain.DST: (graph.counts["dst"],),
+            Domain.NODE: (graph.counts["dst"],),
+        }
+        if not self.region.bipartite and graph.counts["src"] != graph.counts["dst"]:
+            raise ValueError("a kernel for one set of nodes was given a bipartite graph")
+        memory = {x: self._checked(x, t, rows[x.domain]) for x, t in zip(self.region.inputs, tensors, strict=True)}
+        for position, (kernel, writes, dead) in enumerate(self._steps):
+            for x in kernel.reads:
+                if x.op == "degree":
+                    memory[x] = graph.degree(x.attr, self.region.dtype, self.device)
+            for x in writes:
+                memory[x] = torch.empty((*rows[x.domain], *x.shape), dtype=self._dtype(x), device=self.device)
+            self.call(position, graph, (*rows[kernel.domain], 1)[0], [memory[x] for x in kernel.reads + writes])
+            for x in dead:
+                del memory[x]
+        return [
+            memory[stored] if stored.shape == x.shape else memory[stored].view((*rows[x.domain], *x.shape))
+            for x, stored in zip(self.region.outputs, self.schedule.outputs, strict=True)
+        ]
+
+    def _dtype(self, x: Value) -> torch.dtype:
+        return self.region.dtype if x.kind == "real" else torch.int64 if x.kind == "seed" else self.integer_type(x)
+
+    def _checked(self, x: Value, tensor: Tensor, rows: tuple[int, ...]) -> Tensor:
+        dtype = self._dtype(x)
+        if x.kind == "mask" and tensor.dtype == torch.bool != dtype:
+            tensor = tensor.to(dtype).neg_()
+        return checked(tensor, (*rows, *x.shape), dtype, self.device)
+
+
+Backend = Callable[[Region], Code]
+
+
+def checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The tensor as contiguous memory that a kernel may read."""
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device or tensor.layout != torch.strided:
+        raise ValueError(
+            f"a kernel needs a dense {dtype} tensor of shape {shape} on {device}, "
+            f"but got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    if tensor._is_zerotensor():
+        return torch.zeros(shape, dtype=dtype, device=device)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("a kernel was given a tensor whose storage has been freed")
+    tensor = tensor.resolve_neg().contiguous()
+    if (tensor.storage_offset() + tensor.numel()) * dtype.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError("a kernel was given a tensor that is larger than its storage")
+    return tensor
