@@ -1,4 +1,5 @@
 """Ways in which a trace can go silently wrong."""
+
 import copy
 import gc
 import math

@@ -1,0 +1,105 @@
+import ctypes
+import mmap
+import platform
+import shutil
+
+import pytest
+import torch
+from helpers import Layer, assert_matches, dgl, edge_softmax, fn, propagate, randn, random_graph, results
+from layers import build, inputs
+
+import gnnopt
+from gnnopt.graph.structure import Structure
+from gnnopt.ir import movement as M
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.region import Region
+from gnnopt.runtime.backends import cpu_backend
+
+
+@pytest.mark.parametrize("name", ["gatv2", "edgeconv", "gmm"])
+@pytest.mark.parametrize(("width", "heads"), [(1, 1), (7, 1), (3, 8), (25, 4), (367, 3)])
+def test_widths(name, width, heads):
+    graph = random_graph(12, 40, hub=1100)
+    assert_matches(build(name, 4, width, heads), *inputs(name, graph, 4))
+
+
+@pytest.mark.parametrize("compiler", ["cc -march=x86-64", "cc -mno-avx512f", "clang"])
+@pytest.mark.parametrize("name", ["gatv2", "edgeconv"])
+def test_other_vector_sizes_and_compilers(compiler, name, monkeypatch):
+    if ("-m" in compiler and platform.machine() != "x86_64") or not shutil.which(compiler.split()[0]):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CC", compiler)
+    assert_matches(build(name, 4, 5, 3, torch.float32), *inputs(name, random_graph(), 4, torch.float32))
+
+
+@pytest.mark.parametrize("reduce", [fn.sum, fn.max])
+def test_the_number_of_threads_changes_no_bit(reduce):
+    def layer(self, g, x):
+        g.ndata["x"] = x
+        g.apply_edges(lambda e: {"s": ((e.src["x"] + e.dst["x"]).tanh() * self.a).sum(-1, keepdim=True)})
+        g.edata["a"] = edge_softmax(g, g.edata["s"])
+        return propagate(g, x, lambda e: e.src["x"] * e.data["a"], reduce)
+
+    model, args = Layer(layer, a=(6,)), (random_graph(500, 30_000, hub=5000), randn(500, 6))
+    compiled, before, runs = gnnopt.compile(model, strict=True), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            runs.append(results(compiled, args))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(run, runs[0], strict=True))
+
+
+def fenced(like, at_end):
+    """A copy of a tensor that ends or starts at a page which may not be touched."""
+    page, size = mmap.PAGESIZE, like.numel() * like.element_size()
+    inner = -(-size // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for offset in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + offset), ctypes.c_size_t(page), 0) == 0
+    tensor = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=page + at_end * (inner - size))
+    return tensor.view(like.shape).copy_(like.detach()).requires_grad_(like.requires_grad)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("width", [1, 3, 7, 19, 1030])
+def test_kernels_stay_inside_their_tensors(width, at_end, monkeypatch):
+    def layer(self, g, x, w):
+        g.edata["w"] = w
+        return propagate(g, x, lambda e: (e.src["x"] * e.dst["x"] + e.data["w"]).tanh(), fn.max)
+
+    graph = dgl.graph(([0, 4, 4, 0], [4, 0, 4, 0]))
+    args = graph, fenced(randn(5, width), at_end), fenced(randn(4, width), at_end)
+    compiled, empty = assert_matches(model := Layer(layer), *args), torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *a, **kw: fenced(empty(*a, **kw), at_end))
+    assert_matches(model, *args, compiled=compiled)
+
+
+def shrunk(size):
+    tensor = torch.zeros(3, 4)
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(2, 4),
+        lambda: torch.zeros(3, 3),
+        lambda: torch.zeros(3, 4, dtype=torch.float16),
+        lambda: torch.zeros(3, 4, device="meta"),
+        lambda: torch.zeros(3, 4).to_sparse(),
+        lambda: shrunk(0),
+        lambda: shrunk(8),
+    ],
+)
+def test_a_launch_checks_its_tensors(make):
+    x = V.argument(0, Domain.NODE, (4,))
+    region = Region([x], [M.edge_sum(M.gather(x, "src"), "dst", Domain.NODE)], torch.float32, False)
+    code, graph = cpu_backend()(region), Structure([2], [0], 3, 3)
+    assert code.run(graph, [torch.ones(3, 4)])[0].sum() == 4
+    with pytest.raises(ValueError, match="kernel"):
+        code.run(graph, [make()])
