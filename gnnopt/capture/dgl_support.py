@@ -43,7 +43,7 @@ def dgl_structure(graph: Any) -> Structure:
     ends, digest, structure = store.get("_gnnopt") or (graph.formats("coo").edges(), None, None)
     # DGL shares memory with the tensors that it was built from, and no version counter sees an edit through NumPy.
     current = [xxhash.xxh3_64_intdigest(ids.numpy()) for ids in ends if ids.is_cpu]
-    if current != digest:
+    if structure is None or current != digest:
         structure = Structure(ends[0], ends[1], graph.num_src_nodes(), graph.num_dst_nodes())
         store["_gnnopt"] = ends, current, structure
     return structure

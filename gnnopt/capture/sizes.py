@@ -52,7 +52,7 @@ class Sizes(ShapeEnv):
         if isinstance(size, torch.SymInt):
             self.conditions.relations.append(size.node.expr >= 2)
 
-    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.in_model:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
         symbols, sizes = self.conditions.symbols, self.call.sizes + self.call.derived

@@ -40,14 +40,14 @@ def lower(node: Node, domain: Domain, read: Callable[[Node, bool], Value]) -> Va
         graph, x, side, *rest = node.args
         return _MOVES[node.target](read(x, True), side, node_domain(side, value(graph).bipartite), *rest)
 
-    def operand(x: Node) -> Value:
+    def operand(x: Node) -> Any:
         if not is_tensor(x):
             raise NotFusable
         return read(x, x in rows)
 
     out = shape(node)[1:]
     given = arguments(node).values() if hasattr(node.target, "_schema") else node.args
-    args = fx.map_arg(tuple(given), operand)
+    args: Sequence[Any] = fx.map_arg(tuple(given), operand)
     packet = getattr(node.target, "overloadpacket", node.target)
     if packet in ELEMENTWISE:
         args = [V.reshape(x, x.shape[1:]) if isinstance(x, Value) and len(x.shape) > len(out) else x for x in args]

@@ -75,7 +75,8 @@ def _twin_class(face: type, kind: type) -> type:
 
 
 def make_twin(face: type, module: nn.Module, run: Run) -> Any:
-    twin: Any = object.__new__(_twin_class(face, type(module)))
+    kind: type = type(module)
+    twin: Any = object.__new__(_twin_class(face, kind))
     for name, item in (("__dict__", vars(module)), ("_gnnopt_module", module), ("_gnnopt_run", run)):
         object.__setattr__(twin, name, item)
     return twin
