@@ -32,6 +32,7 @@ typedef uint64_t word;
 #define INF ((real)__builtin_inf())
 #define NAN_ ((real)__builtin_nan(""))
 #define GCC_AVX2 (VECTOR_BYTES == 32 && __FMA__ && !__clang__)
+#define GCC_AVX512 (VECTOR_BYTES == 64 && __AVX512F__ && !__clang__)
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef integer ivec __attribute__((vector_size(VECTOR_BYTES)));
@@ -45,7 +46,21 @@ typedef real unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(
 #endif
 
 /* A row shorter than a vector is loaded in pieces of n numbers, repeated to fill the lanes. */
-#if __has_builtin(__builtin_shufflevector)
+#if GCC_AVX512
+/* gcc would widen the piece through the stack, where the load stalls on the narrower store. */
+#define LOAD_REPEATED(p, n, ...) load_repeated(p, n * sizeof(real))
+INLINE vec load_repeated(const real *p, int bytes) {
+    typedef float floats __attribute__((vector_size(64)));
+    typedef double doubles __attribute__((vector_size(64)));
+    typedef int64_t words __attribute__((vector_size(64)));
+    typedef float quarter __attribute__((vector_size(16), aligned(4)));
+    typedef double half __attribute__((vector_size(32), aligned(4)));
+    typedef int64_t eighth __attribute__((aligned(4)));
+    if (bytes == 8) return (vec)(*(const eighth *)p + (words){0});
+    if (bytes == 16) return (vec)__builtin_ia32_broadcastf32x4_512(*(const quarter *)p, (floats){0}, -1);
+    return (vec)__builtin_ia32_broadcastf64x4_512(*(const half *)p, (doubles){0}, -1);
+}
+#elif __has_builtin(__builtin_shufflevector)
 #define LOAD_REPEATED(p, n, ...)                                                                        \
     ({                                                                                                  \
         typedef real piece __attribute__((vector_size(n * sizeof(real)), aligned(sizeof(real))));       \
@@ -95,6 +110,8 @@ INLINE vec v_where(vec mask, vec a, vec b) {
 INLINE vec v_max(vec a, vec b) {
 #if GCC_AVX2
     return X86(max, 256)(a, b);
+#elif GCC_AVX512
+    return X86(max, 512_mask)(a, b, a, -1, 4);
 #else
     return v_where(v_gt(a, b), a, b);
 #endif
@@ -104,6 +121,8 @@ INLINE vec v_max(vec a, vec b) {
 INLINE vec v_min(vec a, vec b) {
 #if GCC_AVX2
     return X86(min, 256)(a, b);
+#elif GCC_AVX512
+    return X86(min, 512_mask)(a, b, a, -1, 4);
 #else
     return v_where(v_gt(b, a), a, b);
 #endif
@@ -112,7 +131,7 @@ INLINE vec v_min(vec a, vec b) {
 INLINE vec v_fma(vec a, vec b, vec c) {
 #if GCC_AVX2
     return X86(vfmadd, 256)(a, b, c);
-#elif VECTOR_BYTES == 64 && __AVX512F__ && !__clang__
+#elif GCC_AVX512
     return X86(vfmadd, 512_mask)(a, b, c, -1, 4);
 #elif __aarch64__ && !__clang__ && REAL_BITS == 32
     return vfmaq_f32(c, a, b);
