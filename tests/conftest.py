@@ -6,6 +6,9 @@ import torch
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.runtime import compiler
 
+if not torch.cuda.is_available():
+    # Triton reads this when it is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and OpenMP threads that spin while they wait would starve each other.
     os.environ["OMP_WAIT_POLICY"] = "passive"

@@ -4,9 +4,10 @@ import operator
 
 import torch
 
+from gnnopt.capture.indexing import fill_of
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_static, is_tensor, shape, value
 
 aten = torch.ops.aten
 
@@ -21,12 +22,18 @@ def canonicalise(program: Program) -> None:
             with program.replacing(node):
                 replacement = _canonical(program, node)
             if replacement is not None:
+                if replacement not in node.all_input_nodes and not calls(replacement, ops.filled):
+                    replacement.meta["mark"] = node.meta.get("mark")
                 node.replace_all_uses_with(replacement)
                 program.graph.erase_node(node)
 
 
 def _canonical(program: Program, node: Node) -> Node | None:
-    emit, sizes = program.emit, shape(node)
+    emit, sizes, rows = program.emit, shape(node), program.rows(node)
+    result = value(node)
+    if rows and result.is_floating_point() and not has_effect(node) and (number := fill_of(node)) is not None:
+        side = {Domain.EDGE: None, Domain.SRC: "src"}.get(rows.domain, "dst")
+        return emit(ops.filled, rows.graph, side, sizes[1:], number, result.dtype, result.device)
     if calls(node, *_VIEWS, *_SQUEEZES, aten.expand.default, aten.repeat.default, aten.slice.Tensor):
         x = node.args[0]
         if shape(x) == sizes and not calls(node, aten.repeat.default):
@@ -45,10 +52,16 @@ def _canonical(program: Program, node: Node) -> Node | None:
         # These read only their operand's type, which is no reason to keep the operand in memory.
         fill = node.args[2] if calls(node, aten.new_full.default) else _FILLS[node.target]
         return emit(aten.full.default, node.args[1], fill, dtype=value(node).dtype, device=value(node).device)
+    if (
+        calls(node, aten.embedding.default)
+        and len(sizes) == 2
+        and list(arguments(node).values())[2:] == [-1, False, False]
+    ):
+        return emit(ops.lookup, node.args[1], node.args[0])
     if calls(node, aten.mm.default, aten.mv.default):
         return emit(aten.matmul.default, *node.args)
-    if calls(node, aten.dropout.default) and program.domain(node) is Domain.EDGE:
-        seed = emit(ops.draw_seed)
+    if calls(node, aten.dropout.default) and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
+        seed = emit(ops.draw_seed, value(node).device)
         seed.meta["effect"] = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return _part(program, *node.args) if calls(node, operator.getitem) else None

@@ -4,7 +4,7 @@ import copy
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 
 from gnnopt.capture.location import Unsupported, forward_line
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.snapshot import BOOKKEEPING, GENERATORS, Snapshot, is_hooked
-from gnnopt.capture.stand_in import StandIn, TracedIndex
+from gnnopt.capture.snapshot import BOOKKEEPING, GENERATORS, Snapshot, is_graph, is_hooked, is_ids, map_integers
+from gnnopt.capture.stand_in import stand_in_for
 from gnnopt.errors import CaptureError
 from gnnopt.ir.program import extent, is_static
 
@@ -23,31 +23,40 @@ from gnnopt.ir.program import extent, is_static
 class Clone:
     """The module and its arguments, with fake tensors and stand-in graphs."""
 
-    def __init__(self, recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def __init__(self, recorder: Recorder, module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> None:
         self._recorder, self._root = recorder, module
         self._snapshot = snapshot = recorder.sizes.call.snapshot
         self._running: list[nn.Module] = []
         self._root_passes_messages = False
         self._hooked_layer: nn.Module | None = None
         self._generators = [random, np.random, *(x for x in snapshot.opaque if isinstance(x, GENERATORS))]
+        self.assignments: dict[tuple[int, str], Any] = {}
+        """What the model leaves in attributes, by the position of their module among the leaves."""
+        recorder.on_message = self._note_message
 
-        self.indices = [TracedIndex(recorder, i, self._note_message) for i in range(len(snapshot.graphs))]
-        self.graphs = [StandIn(index, index.frames) for index in self.indices]
+        sizes = iter(recorder.sizes.of_call)
+        self.graphs = [stand_in_for(recorder, i, sizes, device) for i in range(len(snapshot.graphs))]
         memo = {id(x): x for x in snapshot.opaque}
         memo.update((id(real), graph) for real, graph in zip(snapshot.graphs, self.graphs, strict=True))
-        rows = dict(zip(map(id, snapshot.batched), recorder.sizes.of_call[3 * len(self.graphs) :], strict=True))
+        rows = {id(x): {axis: next(sizes)} for x, axis in snapshot.batched}
         modules = {}
         for position, x in enumerate(snapshot.leaves):
             if isinstance(x, Tensor):
-                memo[id(x)] = recorder.add_tensor(_leaf(position), x, rows.get(id(x)), writable=id(x) not in rows)
+                memo[id(x)] = recorder.add_tensor(
+                    _leaf(position), x, rows.get(id(x), {}), writable=position < snapshot.num_owned
+                )
             elif isinstance(x, nn.Module):
                 modules[position] = x
                 memo[id(x)] = object.__new__(type(x))
         for position, real in modules.items():
             state = {name: item for name, item in vars(real).items() if name not in BOOKKEEPING}
             vars(memo[id(real)]).update(vars(nn.Module()) | copy.deepcopy(state, memo))
+            if isinstance(real, nn.RNNBase):
+                memo[id(real)]._init_flat_weights()
             vars(memo[id(real)])["_compiled_call_impl"] = self._watcher(position, real, memo[id(real)])
-        self.module, self.args, self.kwargs = copy.deepcopy((module, args, kwargs), memo)
+        self._twins = {position: memo[id(real)] for position, real in modules.items()}
+        self.module, args, kwargs = copy.deepcopy((module, args, kwargs), memo)
+        self.args, self.kwargs = map_integers(lambda _: next(sizes), args, kwargs)
 
     def _note_message(self) -> None:
         self._root_passes_messages |= self._running[-1] is self._root
@@ -55,24 +64,30 @@ class Clone:
     def run(self) -> Any:
         with self._recorder.paused():
             before = Snapshot(self.module, self.args, self.kwargs)
+        attributes = {position: _attributes(twin) for position, twin in self._twins.items()}
         with self._watching(self._root, self.module):
             result = self.module.forward(*self.args, **self.kwargs)
+        for position, twin in self._twins.items():
+            for name, item in _changes(attributes[position], twin):
+                self.assignments[position, name] = item
+                setattr(twin, name, attributes[position][name]) if name in attributes[position] else delattr(twin, name)
         with self._recorder.paused():
             after = Snapshot(self.module, self.args, self.kwargs)
         if not before.same_as(after):
             raise Unsupported("the model changes an object that it holds or is given", forward_line(self._root))
         if self._hooked_layer is not None:
             reason = "a child that passes messages has a hook, which needs the real graph"
-            raise Unsupported(reason, forward_line(self._root), quiet=not self._root_passes_messages)
+            raise Unsupported(reason, forward_line(self._root), is_idle=not self._root_passes_messages)
         return result
 
     def _watcher(self, position: int, real: nn.Module, twin: nn.Module) -> Callable[..., Any]:
         """What calling the twin does, in place of running hooks."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_hooked(real) and self._recorder.recording:
+            # torch's recurrent modules hand their weights to the library in ways that no operator shows.
+            if (is_hooked(real) or isinstance(real, nn.RNNBase)) and self._recorder.recording:
                 with self._recorder.paused():
-                    sees_graph = Snapshot(twin, args, kwargs).graphs
+                    sees_graph = any(map(_is_structure, Snapshot(nn.Module(), args, kwargs).leaves))
                 if not sees_graph:
                     return self._call_for_real(position, real, twin, args, kwargs)
                 self._hooked_layer = real
@@ -94,8 +109,8 @@ class Clone:
                 _restore(generator, state)
         if moved:
             raise Unsupported("the model draws from Python's or NumPy's random generator", forward_line(real))
-        for name, item in _attributes(twin).items():
-            if name not in attributes or _differs(attributes[name], item):
+        for name, item in _changes(attributes, twin):
+            if not _can_replay(attributes.get(name), item):
                 raise Unsupported(f"the model assigns its attribute {name!r}", forward_line(real))
 
     def _call_for_real(self, position: int, real: nn.Module, twin: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -124,10 +139,14 @@ class _HookedCall:
     def __init__(self, where: str) -> None:
         self._where = where
         self.tree: Any = None
+        self._autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
         self.types: list[tuple[list[Any], torch.dtype]] = []
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> list[Tensor]:
-        results, tree = pytree.tree_flatten(module(*args, **kwargs))
+        with ExitStack() as stack:
+            for device, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            results, tree = pytree.tree_flatten(module(*args, **kwargs))
         if tree != self.tree or not all(_fits(x, *kind) for x, kind in zip(results, self.types, strict=True)):
             raise CaptureError(f"{self._where}: a hook changed the shape or type of a child's result")
         return results
@@ -145,6 +164,20 @@ def _leaf(position: int) -> Callable[[Any], Any]:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._buffers, **module._parameters}
+
+
+def _is_structure(x: Any) -> bool:
+    return is_graph(x) or (isinstance(x, Tensor) and is_ids(x) and x.dim() == 2)
+
+
+def _changes(before: dict[str, Any], module: nn.Module) -> list[tuple[str, Any]]:
+    return [(name, x) for name, x in _attributes(module).items() if name not in before or _differs(before[name], x)]
+
+
+def _can_replay(old: Any, new: Any) -> bool:
+    """Tensors and flags can be stored after each call. A number that moves would need a new trace every time."""
+    kinds = (Tensor, bool, str, type(None), *((int, float) if old is None else ()))
+    return all(isinstance(x, kinds) and not isinstance(x, nn.Parameter) for x in pytree.tree_leaves(new))
 
 
 def _differs(old: Any, new: Any) -> bool:

@@ -1,16 +1,12 @@
-"""Importing DGL, reading its graphs, and redirecting its edge softmax during a trace."""
+"""Importing DGL and reading its graphs."""
 
 import importlib
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import xxhash
-
+from gnnopt.graph.anchors import digest
 from gnnopt.graph.structure import Structure
 
 
@@ -37,44 +33,26 @@ def is_dgl_graph(candidate: object) -> bool:
     return isinstance(candidate, getattr(sys.modules.get("dgl"), "DGLGraph", ()))
 
 
-def dgl_structure(graph: Any) -> Structure:
-    """The validated copy of a graph with one edge type, kept with the index that DGL shares among its views."""
+class Topology(NamedTuple):
+    counts: list[int]
+    """The nodes of each type."""
+    structures: list[Structure]
+
+
+def dgl_topology(graph: Any) -> Topology:
+    """The validated copy of a graph's edges, kept with the index that DGL shares among its views."""
     store = vars(graph._graph)
-    ends, digest, structure = store.get("_gnnopt") or (graph.formats("coo").edges(), None, None)
-    # DGL shares memory with the tensors that it was built from, and no version counter sees an edit through NumPy.
-    current = [xxhash.xxh3_64_intdigest(ids.numpy()) for ids in ends if ids.is_cpu]
-    if structure is None or current != digest:
-        structure = Structure(ends[0], ends[1], graph.num_src_nodes(), graph.num_dst_nodes())
-        store["_gnnopt"] = ends, current, structure
-    return structure
+    ends, known, topology = store.get("_gnnopt") or (_ends(graph), None, None)
+    # DGL shares memory with the tensors that it was built from.
+    current = [digest(ids) for pair in ends for ids in pair if ids.is_cpu]
+    if topology is None or current != known:
+        sizes = [(graph.num_src_nodes(src), graph.num_dst_nodes(dst)) for src, _, dst in graph.canonical_etypes]
+        structures = [Structure(*pair, *counts) for pair, counts in zip(ends, sizes, strict=True)]
+        topology = Topology([graph._graph.num_nodes(i) for i in range(len(graph.ntypes))], structures)
+        store["_gnnopt"] = ends, current, topology
+    return topology
 
 
-_redirect_lock = threading.Lock()
-_redirects: list[Any] = []
-
-
-@contextmanager
-def softmax_redirected(stand_in: type) -> Iterator[None]:
-    """Send `edge_softmax` on an instance of `stand_in` to its `softmax` method. Real graphs still reach DGL.
-
-    Layers import the function by name, so the redirect replaces the one that it calls in turn.
-    """
-    module: Any = sys.modules.get("dgl.ops.edge_softmax")
-    if module is None:
-        yield
-        return
-    with _redirect_lock:
-        original = _redirects[0] if _redirects else module.edge_softmax_internal
-        _redirects.append(original)
-
-        def redirected(index: Any, *args: Any, **kwargs: Any) -> Any:
-            return index.softmax(*args, **kwargs) if isinstance(index, stand_in) else original(index, *args, **kwargs)  # type: ignore[attr-defined]
-
-        module.edge_softmax_internal = redirected
-    try:
-        yield
-    finally:
-        with _redirect_lock:
-            _redirects.pop()
-            if not _redirects:
-                module.edge_softmax_internal = original
+def _ends(graph: Any) -> list[tuple[Any, Any]]:
+    listed = graph if "coo" in graph.formats()["created"] else graph.formats("coo")
+    return [listed.edges(etype=name) for name in graph.canonical_etypes]

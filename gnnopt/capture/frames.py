@@ -18,15 +18,16 @@ from gnnopt.graph.graph import Graph
 class Frame(MutableMapping[str, Tensor]):
     """The model's writes, over the real graph's features. Only the features that it reads become inputs."""
 
-    def __init__(self, recorder: Recorder, graph: int, name: str, rows: Any) -> None:
-        self._recorder, self._graph, self._name, self._rows = recorder, graph, name, rows
+    def __init__(self, recorder: Recorder, place: tuple[int, str, int], rows: Any, device: torch.device) -> None:
+        self._recorder, self.place, self._rows, self._device = recorder, place, rows, device
         self._read: dict[str, Tensor | None] = {}
+        self._is_empty = False
         self.writes: dict[str, Tensor | None] = {}
         """None marks a deletion."""
 
-    def scoped(self) -> "Frame":
+    def scoped(self, *, empty: bool = False) -> "Frame":
         clone = copy.copy(self)
-        clone.writes = dict(self.writes)
+        clone.writes, clone._is_empty = ({}, True) if empty else (dict(self.writes), self._is_empty)
         return clone
 
     def check_rows(self, tensor: Tensor, what: str) -> Tensor:
@@ -37,28 +38,30 @@ class Frame(MutableMapping[str, Tensor]):
                 raise TypeError(f"{what} must be a tensor with at least one dimension")
             rows, expected = recorder.sizes.actual(tensor.shape[0]), recorder.sizes.actual(self._rows)
             if rows != expected:
-                unit = "edges" if self._name == "edata" else "nodes"
-                real = recorder.sizes.call.snapshot.graphs[self._graph]
+                unit = "edges" if self.place[1] == "_edge_frames" else "nodes"
+                real = recorder.sizes.call.snapshot.graphs[self.place[0]]
                 error = ValueError if isinstance(real, Graph) else sys.modules["dgl"].DGLError
                 raise BadInput(error(f"{what} has {rows} rows of features, but the number of {unit} is {expected}"))
             torch._check(tensor.shape[0] == self._rows)
         return tensor
 
     def _stored(self, key: str) -> Tensor | None:
+        if self._is_empty:
+            return None
         if key not in self._read:
-            graph, name, call = self._graph, self._name, self._recorder.sizes.call
+            place, call = self.place, self._recorder.sizes.call
 
             def kind(call: Call) -> Any:
-                column = call.frame(graph, name).get(key)
-                return tensor_type(column, any_rows=True) if isinstance(column, Tensor) else type(column)
+                column = call.frame(*place).get(key)
+                return tensor_type(column, 0) if isinstance(column, Tensor) else type(column)
 
             with self._recorder.for_real():
                 self._recorder.sizes.conditions.answers.append((kind, kind(call)))
-                real = call.frame(graph, name).get(key)
+                real = call.frame(*place).get(key)
             if real is not None:
-                real = self._recorder.add_tensor(lambda call: call.frame(graph, name)[key], real, self._rows)
+                real = self._recorder.add_tensor(lambda call: call.frame(*place)[key], real, {0: self._rows})
             self._read[key] = real
-        return self._read[key]
+        return None if (stored := self._read[key]) is None else stored.to(self._device)
 
     def __getitem__(self, key: str) -> Tensor:
         tensor = self.writes[key] if key in self.writes else self._stored(key)
@@ -67,16 +70,17 @@ class Frame(MutableMapping[str, Tensor]):
         return tensor
 
     def __setitem__(self, key: str, tensor: Tensor) -> None:
-        self.writes[key] = self.check_rows(tensor, f"{self._name}[{key!r}]")
+        self.writes[key] = self.check_rows(tensor, f"the feature {key!r}")
 
     def __delitem__(self, key: str) -> None:
         self[key]
         self.writes[key] = None
 
     def __iter__(self) -> Iterator[str]:
-        graph, name = self._graph, self._name
-        keys = list(self._recorder.sizes.call.frame(graph, name))
-        self._recorder.sizes.conditions.answers.append((lambda call: list(call.frame(graph, name)), keys))
+        place, keys = self.place, []
+        if not self._is_empty:
+            keys = list(self._recorder.sizes.call.frame(*place))
+            self._recorder.sizes.conditions.answers.append((lambda call: list(call.frame(*place)), keys))
         return iter([key for key, tensor in ({key: key for key in keys} | self.writes).items() if tensor is not None])
 
     def __len__(self) -> int:

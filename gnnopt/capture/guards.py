@@ -1,70 +1,57 @@
 """One call's real inputs, and the conditions under which a trace made for another call holds for it."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-from torch import fx
+import torch
+from torch.utils._sympy.printers import PythonPrinter
 
-from gnnopt.capture.dgl_support import dgl_structure
+from gnnopt.capture.dgl_support import Topology, dgl_topology, is_dgl_graph
 from gnnopt.capture.snapshot import Snapshot
 from gnnopt.graph.graph import Graph
 from gnnopt.graph.structure import Structure
-from gnnopt.ir.interpreter import Interpreter
+from gnnopt.ir.derived import Source
 
 
-def has_one_relation(graph: Any) -> bool:
-    return isinstance(graph, Graph) or (len(graph.etypes) == 1 and len(graph.srctypes) == len(graph.dsttypes) == 1)
+def topology_of(graph: Any) -> Topology:
+    return Topology(graph._schema.counts, [graph._structure]) if isinstance(graph, Graph) else dgl_topology(graph)
+
+
+def structure_of(graph: Any) -> Structure:
+    if not isinstance(graph, Graph) and not is_dgl_graph(graph):
+        raise TypeError(f"graph must be a gnnopt.Graph or a DGLGraph, not {type(graph).__name__}")
+    structure, *others = topology_of(graph).structures
+    if others:
+        raise ValueError("the graph has several edge types; choose one, as graph[etype]")
+    return structure
 
 
 class Call:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.structures: list[Structure] = [
-            graph._structure if isinstance(graph, Graph) else dgl_structure(graph) for graph in snapshot.graphs
-        ]
-        self.sizes = (
-            *(size for s in self.structures for size in (s.counts["src"], s.counts["dst"], s.num_edges)),
-            *(tensor.shape[0] for tensor in snapshot.batched),
-        )
-        """Each graph's source, destination and edge counts, then each argument's rows."""
+        self.topologies = [topology_of(graph) for graph in snapshot.graphs]
+        self.counts = [n for x in self.topologies for n in (*x.counts, *(edges.num_edges for edges in x.structures))]
+        """For each graph, its nodes of each type and then its edges of each type."""
+        self.sizes = (*self.counts, *(tensor.shape[axis] for tensor, axis in snapshot.batched), *snapshot.integers)
         self.derived: tuple[int, ...] = ()
-        """The integers that the trace being tried computes from graphs."""
+        """The integers that the trace being tried computes from graphs and ids."""
+        self.memo: dict[Any, Any] = {}
 
-    def frame(self, graph: int, name: str) -> Any:
-        """A graph's `srcdata`, `dstdata` or `edata`."""
-        return getattr(self.snapshot.graphs[graph], name, {})
-
-
-Source = Callable[[Call], Any]
-"""Fetches one input of a program."""
+    def frame(self, graph: int, table: str, position: int) -> Any:
+        """The features of one type, from a graph's `_node_frames` or `_edge_frames`."""
+        return getattr(self.snapshot.graphs[graph], table)[position]
 
 
 @functools.lru_cache(4096)
-def evaluate(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...], sizes: tuple[int, ...]) -> Any:
-    result = expr.xreplace({symbol: sympy.Integer(size) for symbol, size in zip(symbols, sizes, strict=False)})
-    if result in (sympy.true, sympy.false) and not isinstance(result, sympy.Number):
-        return bool(result)
-    return int(result) if result.is_Integer else float(result)
-
-
-class Query:
-    """A Python value that depends on graphs alone, such as whether some node has no in-edge."""
-
-    def __init__(self, graph: fx.Graph, sources: Sequence[Source]) -> None:
-        self._run, self._sources = Interpreter(graph), sources
-
-    def __call__(self, call: Call) -> Any:
-        inputs = [source(call) for source in self._sources]
-        graphs = [x for x in inputs if isinstance(x, Structure)]
-        if len(graphs) != 1:
-            return self._run(inputs)
-        sizes = [x for x in inputs if not isinstance(x, Structure)]
-        if (known := graphs[0].answers.get(self)) is None or known[0] != sizes:
-            known = graphs[0].answers[self] = sizes, self._run(inputs)
-        return known[1]
+def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
+    """A symbolic size or condition as a function of the symbols' values. Further arguments are ignored."""
+    expr = sympy.sympify(expr)
+    body = PythonPrinter().doprint(expr.to_nnf() if isinstance(expr, sympy.Not) else expr)
+    return eval(f"lambda {''.join(f'{x}=None, ' for x in symbols)}*_: {body}", {"math": math, "torch": torch})
 
 
 @dataclass
@@ -72,19 +59,32 @@ class Guards:
     symbols: tuple[sympy.Basic, ...] = ()
     """One for each of a call's sizes, then one for each of `integers`."""
     relations: list[sympy.Basic] = field(default_factory=list)
-    integers: list[Query] = field(default_factory=list)
+    integers: list[Source] = field(default_factory=list)
     answers: list[tuple[Source, Any]] = field(default_factory=list)
     """Branches on the graph, and the types of its features, each with the answer that the trace got."""
 
+    def source(self, expr: Any) -> Source:
+        function = formula(expr, self.symbols)
+        return lambda call: function(*call.sizes, *call.derived)
+
+    @functools.cached_property
+    def _relations(self) -> list[tuple[int, Callable[..., bool]]]:
+        """Each with the number of sizes that it needs, so that a failure spares computing the later integers."""
+        last = [max(map(self.symbols.index, x.free_symbols), default=-1) + 1 for x in self.relations]
+        return sorted(zip(last, (formula(x, self.symbols) for x in self.relations), strict=True), key=lambda x: x[0])
+
     def hold(self, call: Call) -> bool:
         call.derived = ()
+        integers = iter(self.integers)
         try:
-            for query in self.integers:
-                call.derived += (query(call),)
-            sizes = call.sizes + call.derived
-            return all(evaluate(relation, self.symbols, sizes) for relation in self.relations) and all(
-                question(call) == answer for question, answer in self.answers
-            )
-        except (RuntimeError, IndexError, ArithmeticError, TypeError):
+            for needed, relation in self._relations:
+                while len(call.sizes) + len(call.derived) < needed:
+                    call.derived += (next(integers)(call),)
+                if not relation(*call.sizes, *call.derived):
+                    return False
+            for integer in integers:
+                call.derived += (integer(call),)
+            return all(question(call) == answer for question, answer in self.answers)
+        except (RuntimeError, LookupError, ArithmeticError, TypeError):
             # A question from one branch of the model may make no sense for a graph that takes another.
             return False

@@ -13,16 +13,20 @@ import torch
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "dgl", "sympy", "torch_geometric")
 # The parts of DGL that only call torch. The rest hands memory to native code, which a fake tensor does not have.
-_TRACEABLE_DGL = ("dgl.nn.", "dgl.utils.internal", "dgl.ops.edge_softmax", "dgl.backend.pytorch.tensor")
+_TRACEABLE_DGL = ("dgl.nn.", "dgl.utils.internal", "dgl.ops.", "dgl.readout", "dgl.backend.pytorch.tensor")
 
 
 class Unsupported(BaseException):
     """Ends a trace. It is no `Exception`, so that a model's own `except` clause cannot swallow it."""
 
-    def __init__(self, reason: str, where: str | None = None, *, quiet: bool = False) -> None:
+    def __init__(
+        self, reason: str, where: str | None = None, *, is_idle: bool = False, may_be_idle: bool = False
+    ) -> None:
         self.reason, self.where = reason, where or user_line()
-        self.quiet = quiet
-        """Whether the module only calls children that do all the message passing, and can be compiled alone."""
+        self.is_idle = is_idle
+        """Whether the module passes no message itself, so that running it eagerly loses nothing."""
+        self.may_be_idle = may_be_idle
+        """Whether it stopped at something, such as building a graph, that is no loss unless it passes messages too."""
 
 
 class BadInput(BaseException):
@@ -80,7 +84,5 @@ def check_stack(entry: FrameType) -> None:
         if module == "torch.autograd.function" and name == "apply":
             raise Unsupported("a custom autograd.Function has a backward pass of its own")
         if module.startswith("dgl.") and (not module.startswith(_TRACEABLE_DGL) or "zerocopy" in name):
-            outermost = [f for f in _stack() if _module(f).startswith("dgl.") and not _module(f).startswith("dgl.nn.")][
-                -1
-            ]
-            raise Unsupported(f"DGL's {outermost.f_code.co_name} needs real data")
+            *_, outermost = (f for f in _stack() if _module(f).startswith("dgl.") and "dgl.nn." not in _module(f))
+            raise Unsupported(f"DGL's {outermost.f_code.co_name} needs real data", may_be_idle=True)

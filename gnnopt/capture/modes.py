@@ -1,5 +1,6 @@
 """The two torch modes that feed a recorder: one sees the model's calls, the other the ATen operators beneath."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gnnopt.capture.location import Unsupported, check_stack
+from gnnopt.capture.questions import ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.snapshot import is_ids
 
 aten = torch.ops.aten
 
@@ -26,7 +30,6 @@ _UNTRACEABLE = {
         "the model drives autograd itself": ("backward", "grad", "requires_grad_", "detach_"),
         "a tensor's contents leave torch": (
             "numpy",
-            "tolist",
             "__array__",
             "__dlpack__",
             "data_ptr",
@@ -42,8 +45,6 @@ _UNTRACEABLE = {
 
 def unsupported_mode() -> str | None:
     """A state of torch in which recorded operators would not mean what they meant."""
-    if torch._C._is_any_autocast_enabled():
-        return "autocast is enabled"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
     return "torch.jit.trace is active" if torch.jit.is_tracing() else None
@@ -57,9 +58,11 @@ class Calls(TorchFunctionMode):
         self._recorder = recorder
         self._entry = sys._getframe(1)
         self._whole: dict[Any, Callable[..., Any]] = {
-            F.linear: lambda input, weight, bias=None: recorder.call(aten.linear.default, input, weight, bias),
+            F.linear: lambda input, weight, bias=None: recorder.call_product(aten.linear.default, input, weight, bias),
             F.layer_norm: self._layer_norm,
             F.dropout: self._dropout,
+            Tensor.tolist: _to_list,
+            **{cell: functools.partial(recorder.call_product, cell) for cell in (torch.gru_cell, torch.rnn_tanh_cell)},
             torch.dropout: lambda input, p, train: self._dropout(input, p, train),
             **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), self._matmul),
         }
@@ -73,7 +76,7 @@ class Calls(TorchFunctionMode):
         check_stack(self._entry)
         name = getattr(func, "__name__", "")
         if reason := _UNTRACEABLE.get(func.__self__.__name__ if name == "__get__" else name) or unsupported_mode():
-            raise Unsupported(reason)
+            raise Unsupported(reason, may_be_idle=name == "numpy" and is_ids(args[0]))
         switches_mode = name == "_set_grad_enabled"
         if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() > recorder.training and not switches_mode):
             raise Unsupported("the model switches gradients on, or enters inference mode")
@@ -94,12 +97,14 @@ class Calls(TorchFunctionMode):
             recorder.sizes.in_model = before
 
     def _matmul(self, input: Tensor, other: Any) -> Any:
-        return self._recorder.call(aten.matmul.default, input, other) if isinstance(other, Tensor) else NotImplemented
+        if not isinstance(other, Tensor):
+            return NotImplemented
+        return self._recorder.call_product(aten.matmul.default, input, other)
 
     def _layer_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Any:
-        return self._recorder.call(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
+        return self._recorder.call_product(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not 0 <= p <= 1:
@@ -108,6 +113,10 @@ class Calls(TorchFunctionMode):
             return input
         result = self._recorder.call(aten.dropout.default, input, float(p), True)
         return input.copy_(result) if inplace else result
+
+
+def _to_list(x: Tensor) -> Any:
+    return [_to_list(x[i]) for i in range(x.shape[0])] if x.dim() else x.item()
 
 
 class Operators(TorchDispatchMode):
@@ -130,7 +139,7 @@ class Operators(TorchDispatchMode):
                 return func(*args, **kwargs)
             self._note_few_rows(func, args)
         if func in (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default):
-            return recorder.ask(func, *args)
+            return ask(recorder, func, *args)
         if func is aten.lift_fresh.default:
             with recorder.paused():
                 result = func(*args)
@@ -144,7 +153,12 @@ class Operators(TorchDispatchMode):
         if "batch_norm" in func.__name__ and args[3] is not None and args[5]:
             recorder.mark_volatile(args[3])
             recorder.mark_volatile(args[4])
-        return recorder.call(func, *args, **kwargs)
+        if func is aten.index.Tensor:
+            args = (args[0], without_masks(recorder, *args))
+        try:
+            return recorder.call(func, *args, **kwargs)
+        except DynamicOutputShapeException:
+            return call_with_dynamic_shape(recorder, func, *args, **kwargs)
 
     def _note_few_rows(self, func: Any, args: Any) -> None:
         """A slice with fixed bounds is cut short, and an index fails, where there are fewer rows than was assumed."""

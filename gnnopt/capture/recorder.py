@@ -1,24 +1,36 @@
 """Builds a functional fx graph from the operators that run on fake tensors."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 
-from gnnopt.capture.guards import Call, Query, Source, evaluate
 from gnnopt.capture.location import Unsupported, user_line
+from gnnopt.capture.patches import tracing
 from gnnopt.capture.sizes import Sizes
+from gnnopt.capture.snapshot import is_ids
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, SymbolicEdges, has_effect, value
+from gnnopt.ir.derived import Source, Term, Terms
+from gnnopt.ir.program import Node, SymbolicEdges, value
 
 aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+_SCATTERED = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.alias.default)
+
+
+def _reshaped_like(before: Tensor, x: Tensor) -> Tensor:
+    return x.reshape(before.shape)
 
 
 def _storage(tensor: Tensor) -> int:
@@ -30,7 +42,8 @@ class Recorder:
         self.sizes = sizes
         self.fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
         self.graph = fx.Graph()
-        self.sources: dict[Node, Source] = {}
+        self.terms = Terms()
+        self.on_message: Callable[[], None] = lambda: None
         self.training = torch.is_grad_enabled()
         self.recording = True
         self.refusal: Unsupported | None = None
@@ -42,6 +55,12 @@ class Recorder:
         self._inputs: dict[int, tuple[Tensor, Node, bool]] = {}
         """By storage: an input, its placeholder, and whether the model may write to it."""
         self._volatile: set[Node] = set()
+        self._views: dict[int, tuple[Any, Tensor, Any]] = {}
+        """How each view that can be written through was made: the operator, the base, and the other operands."""
+        self._terms: dict[Node, Term | None] = {}
+        self._integers: dict[Term, Any] = {}
+        self._mark: Any = None
+        self._numbers = itertools.count()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -53,23 +72,30 @@ class Recorder:
         finally:
             self.recording, self.sizes.in_model = before
 
+    @contextmanager
+    def marking(self, mark: Any) -> Iterator[None]:
+        before, self._mark = self._mark, mark
+        try:
+            yield
+        finally:
+            self._mark = before
+
     def add_input(self, source: Source, stand_in: Any) -> Node:
-        with (
-            self.graph.inserting_after(next(reversed(self.sources))) if self.sources else self.graph.inserting_before()
-        ):
-            node = self.graph.placeholder(f"input{len(self.sources)}")
-        self.sources[node] = source
+        with self.graph.inserting_before():
+            node = self.graph.placeholder(f"input{next(self._numbers)}")
+        is_anchor = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
+        node.meta.update(source=source, derives="anchor" if is_anchor else "size" * isinstance(stand_in, _SYMBOLIC))
         self._bind(stand_in, node)
         return node
 
-    def add_tensor(self, source: Source, real: Tensor, rows: Any = None, *, writable: bool = False) -> Tensor:
-        """A fake twin of an input, with `rows` in place of its first size."""
+    def add_tensor(self, source: Source, real: Tensor, sizes: dict[int, Any], *, writable: bool = False) -> Tensor:
+        """A fake twin of an input, with `sizes` by axis in place of its own."""
         with self.paused(), self.fake_mode:
             if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_nested:
                 raise Unsupported(
                     f"only plain dense tensors can be compiled, not a {real.layout} {type(real).__name__}"
                 )
-            shape = real.shape if rows is None else (rows, *real.shape[1:])
+            shape = [sizes.get(axis, size) for axis, size in enumerate(real.shape)]
             fake = torch.empty(shape, dtype=real.dtype, device=real.device, requires_grad=real.requires_grad)
             if isinstance(real, torch.nn.Parameter):
                 fake = torch.nn.Parameter(fake, real.requires_grad)
@@ -77,12 +103,53 @@ class Recorder:
         self._fakes.setdefault(id(real), (real, fake))
         return fake
 
+    def add_ids(self, source: Source) -> Tensor:
+        """A vector of ids that a graph holds."""
+        with self.for_real():
+            real = source(self.sizes.call)
+        with self.paused():
+            length = self.new_integer(lambda call: len(source(call)), len(real), is_length=False)
+        return self.add_tensor(source, real, {0: length})
+
+    def add_pooling(self, members: Tensor, groups: Any) -> SymbolicEdges:
+        """The graph with an edge for each of `members`, to the group that it names."""
+        with self.paused():
+            edges = SymbolicEdges({"src": groups, "dst": groups}, members.shape[0], bipartite=False, is_pooling=True)
+            self.record(ops.make_graph, self._operands((members, members, groups, groups), {}), edges)
+        return edges
+
+    def term(self, node: Node) -> Term | None:
+        if node not in self._terms:
+            self.terms.of([x for x in self.graph.nodes if x not in self._terms], self._terms)
+        return self._terms[node]
+
+    def evaluate(self, wanted: Term) -> tuple[Source, Any]:
+        """The source of a derived value, and the value in this call."""
+        source = self.terms.source(wanted)
+        with self.for_real():
+            return source, source(self.sizes.call)
+
+    def integer(self, wanted: Term, *, is_length: bool) -> Any:
+        if wanted not in self._integers:
+            self._integers[wanted] = self.new_integer(*self.evaluate(wanted), is_length=is_length)
+        return self._integers[wanted]
+
+    def new_integer(self, source: Source, answer: int, *, is_length: bool) -> Any:
+        """A symbol for a derived integer. Like a graph's count, a tensor's length may turn out to be 0 or 1."""
+        sizes = self.sizes
+        sizes.conditions.integers.append(source)
+        sizes.call.derived += (answer,)
+        integer = sizes.new(answer, answer + (sizes.shift or 2 * (answer < 2)), fixed=answer < 2 and not is_length)
+        if not is_length:
+            sizes.require_several(integer)
+        return integer
+
     def fake(self, x: Any) -> Any:
         """A real tensor that the model reaches through a global or a closure is an input, by reference."""
         if not isinstance(x, Tensor) or isinstance(x, FakeTensor):
             return x
         if id(x) not in self._fakes:
-            self.add_tensor(lambda call: x, x)
+            self.add_tensor(lambda call: x, x, {})
             self.sizes.conditions.answers.append(
                 (lambda call: (x.shape, x.dtype, x.requires_grad), (x.shape, x.dtype, x.requires_grad))
             )
@@ -100,17 +167,18 @@ class Recorder:
                 raise Unsupported("a tensor was made outside torch's operators")
             return x
         if (node := self._nodes[id(x)][1]) is None:
+            if id(x) in self._views:
+                op, base, rest = self._views[id(x)]
+                return self.record(op, ((self.node(base), *rest), {}), x)
             raise Unsupported("a tensor is used after an in-place write through another view of it")
         return node
 
     def _size_node(self, size: Any) -> Any:
-        expr, conditions = size.node.expr, self.sizes.conditions
+        expr = size.node.expr
+        if expr.is_number or isinstance(expr, BooleanAtom):
+            return self.sizes.conditions.source(expr)(self.sizes.call)
         if expr not in self._size_nodes:
-
-            def source(call: Call) -> Any:
-                return evaluate(expr, conditions.symbols, call.sizes + call.derived)
-
-            self._size_nodes[expr] = self.add_input(source, size)
+            self._size_nodes[expr] = self.add_input(self.sizes.conditions.source(expr), size)
         return self._size_nodes[expr]
 
     def _bind(self, result: Any, node: Node) -> None:
@@ -127,7 +195,7 @@ class Recorder:
 
     def _add(self, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), kwargs, name=getattr(target, "__name__", "call"))
-        node.meta["where"] = user_line()
+        node.meta.update(where=user_line(), mark=self._mark)
         return node
 
     def _operands(self, args: Any, kwargs: Any) -> Any:
@@ -150,7 +218,34 @@ class Recorder:
             result = target(*args, **kwargs)
             if pytree.tree_any(lambda x: isinstance(x, Tensor), result):
                 self.record(target, operands, result)
+            if (target in _SCATTERED or target in _RESHAPES) and torch.is_grad_enabled() == self.training:
+                self._views[id(result)] = target, args[0], operands[0][1:]
             return result
+
+    def call_on_graph(self, op: Callable[..., Tensor], edges: SymbolicEdges, *args: Any) -> Tensor:
+        if isinstance(x := args[0], Tensor):
+            if not x.is_floating_point() and op is not ops.to_edges:
+                raise Unsupported(f"messages are {x.dtype}, and kernels compute in floating point")
+            with self.paused():
+                for size in x.shape[1:]:
+                    int(size)  # Kernels are specialised on widths.
+            self.on_message()
+            if x.is_cuda and x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
+                args = (x.to(torch.get_autocast_dtype("cuda")), *args[1:])  # As DGL does, on a GPU only.
+        with torch._C._DisableAutocast():
+            return self.call(op, edges, *args)
+
+    def call_product(self, target: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Record an operator whole, after the casts that autocast would make inside it."""
+        if torch._C._is_any_autocast_enabled():
+            with self.paused():
+                dtype = target(*map(self.fake, args)).dtype
+            is_cast = target is not aten.layer_norm.default or dtype == torch.float32
+            args = tuple(
+                x.to(dtype) if is_cast and isinstance(x, Tensor) and x.is_floating_point() else x for x in args
+            )
+        with torch._C._DisableAutocast():
+            return self.call(target, *args)
 
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
@@ -167,12 +262,15 @@ class Recorder:
             return result
 
     def call_in_place(self, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Record `op` as making a new value of `x`. Other views of its memory can no longer be read."""
+        """Record `op` as making a new value of `x`, and of the tensors that it is a slice or a reshaping of."""
         with self.paused():
             if not isinstance(x, FakeTensor):
                 raise Unsupported("a tensor that is neither an argument nor an attribute is written in place")
-            owner, _, writable = self._inputs.get(_storage(x), (x, None, True))
-            if owner is not x or not writable:
+            root = x
+            while id(root) in self._views:
+                root = self._views[id(root)][1]
+            owner, _, writable = self._inputs.get(_storage(x), (root, None, True))
+            if owner is not root or not writable:
                 raise Unsupported("an argument or a parameter is written in place")
             if x.requires_grad and not torch.is_grad_enabled():
                 raise Unsupported("a tensor that needs a gradient is written in place under no_grad")
@@ -181,13 +279,29 @@ class Recorder:
             pure = getattr(getattr(aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)
             if pure is None or torch.Tag.pointwise not in pure.tags or pure(x, *args, **kwargs).dtype != x.dtype:
                 pure, operands = ops.on_copy, (op, *operands)
+            chain = self._bases(x)
             op(x, *args, **kwargs)
-            if torch.Tag.inplace_view not in op.tags:
+            if torch.Tag.inplace_view in op.tags:
+                # Its shape is no longer the one that its views, or its own recipe, were made for.
+                self._views = {key: view for key, view in self._views.items() if key != id(x) and view[1] is not x}
+                chain = []
+            else:
                 for key, (other, _) in self._nodes.items():
                     if isinstance(other, Tensor) and _storage(other) == _storage(x):
                         self._nodes[key] = other, None
-            self.record(pure, (operands, named), x, effect=_draws(op))
+            written = self.record(pure, (operands, named), x, effect=_draws(op))
+            for view_op, base, before, rest in chain:
+                operands = (before, written, *rest) if view_op in _SCATTERED else (before, written)
+                written = self.record(_SCATTERED.get(view_op, _reshaped_like), (operands, {}), base)
             return x
+
+    def _bases(self, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]:
+        """The tensors that a write to `x` also changes, nearest first, each with how the last was made from it."""
+        chain = []
+        while id(x) in self._views:
+            op, x, rest = self._views[id(x)]
+            chain.append((op, x, self.node(x), rest))
+        return chain
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""
@@ -195,42 +309,12 @@ class Recorder:
             raise Unsupported("running statistics are kept outside a buffer")
         self._volatile.add(node)
 
-    def ask(self, op: Any, *args: Any) -> Any:
-        """The Python value of a tensor, which is allowed if graphs alone decide it."""
-        with self.paused():
-            operands = pytree.tree_map(self.node, args)
-            question, sources = fx.Graph(), []
-            needed = {x for x in operands if isinstance(x, fx.Node)}
-            for node in reversed(self.graph.nodes):
-                if node in needed:
-                    needed.update(node.all_input_nodes)
-            copies: dict[Node, Node] = {}
-            for node in (node for node in self.graph.nodes if node in needed):
-                if has_effect(node) or (
-                    node.op == "placeholder" and not isinstance(value(node), (SymbolicEdges, *_SYMBOLIC))
-                ):
-                    raise Unsupported("the model reads a tensor's value in Python, to branch on it or as a number")
-                copies[node] = question.node_copy(node, copies.__getitem__)
-                copies[node].meta.clear()
-                sources += [self.sources[node]] if node.op == "placeholder" else []
-            question.output(question.call_function(op, fx.map_arg(operands, copies.__getitem__)))
-            query, call, conditions = Query(question, sources), self.sizes.call, self.sizes.conditions
-            with self.for_real():
-                answer = query(call)
-            if type(answer) is not int:
-                conditions.answers.append((query, answer))
-                return answer
-            conditions.integers.append(query)
-            call.derived += (answer,)
-            integer = self.sizes.new(answer, answer, fixed=answer < 2)
-            self.sizes.require_several(integer)
-            return integer
-
     @contextmanager
     def for_real(self) -> Iterator[None]:
         """Run code on real tensors in the middle of a trace."""
         with (
             self.paused(),
+            tracing(None),
             torch.utils._python_dispatch._disable_current_modes(),
             torch.set_grad_enabled(self.training),
         ):
@@ -246,6 +330,12 @@ class Recorder:
             for user in node.users:
                 user.meta["effect"] = True
         self.graph.output(outputs)
+        # Sizes that turned out equal are one input, so that what is computed from them can be merged.
+        first: dict[Any, Node] = {}
+        for node in self._size_nodes.values():
+            if first.setdefault(value(node).node.expr, node) is not node:
+                node.replace_all_uses_with(first[value(node).node.expr])
+        self._size_nodes = first
 
 
 def _draws(target: Any) -> bool:

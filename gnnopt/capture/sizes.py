@@ -4,6 +4,7 @@ Operators see sizes of at least two, so that none takes a shortcut for an empty 
 branches on a size are answered from the real call and become guards, so `if g.num_edges() == 0` stays right.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import sympy
@@ -12,19 +13,35 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from gnnopt.capture.guards import Call, Guards, evaluate
+from gnnopt.capture.guards import Call, Guards, formula
+from gnnopt.capture.location import Unsupported
+from gnnopt.capture.patches import note_fixed_size
+from gnnopt.capture.snapshot import is_ids
+
+_UNLIKELY_SIZE = 1009
 
 
 class Sizes(ShapeEnv):
-    def __init__(self, call: Call, conditions: Guards, *, exact: bool) -> None:
+    def __init__(self, call: Call, conditions: Guards, varying: Container[int], *, exact: bool) -> None:
         super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.call, self.conditions, self.exact = call, conditions, exact
         self.in_model = False
         """Whether the model's own Python is running, rather than an operator or the compiler."""
-        counts = call.sizes[: 3 * len(call.structures)]
-        shift = 2 if min(counts) < 2 else 0
-        # A single row that is no graph's count is there to be broadcast.
-        self.of_call = [self.new(size, size + shift, fixed=size < 2 and size not in counts) for size in call.sizes]
+        self.could_be_looser = False
+        """Whether a size was fixed that another trace might keep symbolic."""
+        self._degrees: set[Any] = set()
+        counts = call.counts + [x.shape[axis] for x, axis in call.snapshot.batched if is_ids(x)]
+        self.shift = 2 if min(counts, default=2) < 2 else 0
+        first_integer = len(call.sizes) - len(call.snapshot.integers)
+        self.of_call = []
+        for position, size in enumerate(call.sizes):
+            # A single row that is no graph's count is there to be broadcast. An integer is a setting until it varies.
+            fixed = size < 2 and size not in counts
+            if position >= first_integer:
+                fixed = size < 2 or position - first_integer not in varying
+            self.of_call.append(self.new(size, size + self.shift, fixed=fixed))
+            if position >= first_integer:
+                self.require_several(self.of_call[-1])
 
     def new(self, size: int, hint: int, *, fixed: bool) -> Any:
         """The next symbol; or, if it is fixed, the size itself under a guard."""
@@ -33,34 +50,54 @@ class Sizes(ShapeEnv):
             self.conditions.symbols += (symbol := sympy.Symbol(name, integer=True),)
             self.conditions.relations.append(sympy.Eq(symbol, size))
             return size
+        made = self._symbol(name, hint)
+        self.conditions.symbols += (made.node.expr,)
+        return made
+
+    def _symbol(self, name: str, hint: int) -> Any:
         from torch._dynamo.source import ConstantSource  # Late: it imports Triton.
 
         # Not declared positive, or sympy would fold a comparison with zero before it could be intercepted.
         symbol = self.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC, positive=None)
         self.var_to_range[symbol] = ValueRanges(2, int_oo)
-        self.conditions.symbols += (symbol,)
         return self.create_symintnode(symbol, hint=hint)
+
+    def new_degree(self) -> Any:
+        """The length of a mailbox, which has no one value in a call."""
+        degree = self._symbol(f"degree{len(self._degrees)}", _UNLIKELY_SIZE)
+        self._degrees.add(degree.node.expr)
+        return degree
+
+    def _value(self, expr: Any) -> Any:
+        self._refuse_degrees(expr)
+        return formula(expr, self.conditions.symbols)(*self.call.sizes, *self.call.derived)
+
+    def _refuse_degrees(self, expr: Any) -> None:
+        if self._degrees & expr.free_symbols:
+            raise Unsupported("the reducer branches on the size of its mailbox, or needs it as a plain number")
 
     def actual(self, size: Any) -> Any:
         """A size in the real call. This adds no guard."""
-        if not isinstance(size, torch.SymInt):
-            return size
-        return evaluate(size.node.expr, self.conditions.symbols, self.call.sizes + self.call.derived)
+        return self._value(size.node.expr) if isinstance(size, torch.SymInt) else size
 
     def require_several(self, size: Any) -> None:
         """Record that an operator would act differently on fewer than two rows."""
         if isinstance(size, torch.SymInt):
+            self._refuse_degrees(size.node.expr)
             self.conditions.relations.append(size.node.expr >= 2)
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        if orig_expr.is_integer and orig_expr.free_symbols:
+            self.could_be_looser |= note_fixed_size()
         if not self.in_model:
-            return super().evaluate_expr(orig_expr, *args, **kwargs)
-        symbols, sizes = self.conditions.symbols, self.call.sizes + self.call.derived
-        answer = evaluate(orig_expr, symbols, sizes)
-        if isinstance(answer, bool):
+            answer = super().evaluate_expr(orig_expr, *args, **kwargs)
+            for guard in self.guards[-1:]:
+                self._refuse_degrees(guard.expr)
+            return answer
+        if isinstance(answer := self._value(orig_expr), bool):
             self.conditions.relations.append(orig_expr if answer else sympy.Not(orig_expr))
         else:
-            self.conditions.relations += [sympy.Eq(x, evaluate(x, symbols, sizes)) for x in orig_expr.free_symbols]
+            self.conditions.relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)
 
     def collect_relations(self) -> None:
@@ -70,3 +107,5 @@ class Sizes(ShapeEnv):
         assumed += [sympy.Eq(symbol, self.replace(symbol)) for symbol in self.conditions.symbols]
         relations = dict.fromkeys(self.conditions.relations + assumed)
         self.conditions.relations = [relation for relation in relations if relation is not sympy.true]
+        known = set(self.conditions.symbols)
+        self.conditions.relations = [x for x in self.conditions.relations if x.free_symbols <= known]

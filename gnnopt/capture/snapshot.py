@@ -4,7 +4,8 @@ import enum
 import functools
 import random
 import types
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,34 +36,57 @@ def is_graph(candidate: object) -> bool:
     return isinstance(candidate, Graph) or is_dgl_graph(candidate)
 
 
-def tensor_type(tensor: Tensor, *, any_rows: bool) -> tuple[Any, ...]:
+def is_ids(tensor: Tensor) -> bool:
+    return not tensor.dtype.is_floating_point and not tensor.dtype.is_complex and tensor.dim() > 0
+
+
+def map_integers(function: Callable[[int], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Replace the integers that are arguments, or lie directly in tuples that are."""
+
+    def mapped(x: Any) -> Any:
+        return function(x) if type(x) is int else tuple(map(mapped, x)) if type(x) is tuple else x
+
+    return mapped(tuple(args)), {name: mapped(x) for name, x in (kwargs or {}).items()}
+
+
+def tensor_type(tensor: Tensor, free_axis: int | None) -> tuple[Any, ...]:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
         return (type(tensor),)
-    sizes = (None, *tensor.shape[1:]) if any_rows and tensor.dim() else tensor.shape
+    sizes: Any = tensor.shape
+    if free_axis is not None:
+        sizes = (*sizes[:free_axis], None, *sizes[free_axis + 1 :])
     return sizes, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad
 
 
 class Snapshot:
-    """Two calls with equal keys differ only in the contents of `leaves` and in the row counts of `batched`."""
+    """Two calls with equal keys differ only in what `leaves` hold, the rows of `batched`, and `integers`."""
 
     def __init__(self, module: nn.Module, args: Any = (), kwargs: Any = None) -> None:
         self.leaves: list[Any] = []
         """Modules, tensors and graphs, each once."""
         self.graphs: list[Any] = []
-        self.batched: list[Tensor] = []
-        """The tensors among the arguments that have rows."""
+        self.batched: list[tuple[Tensor, int]] = []
+        """The tensors other than parameters and buffers, each with the axis of its rows."""
+        self.integers: list[int] = []
+        self.has_structure = False
+        """Whether there is a graph, or a tensor that may stand for one."""
+        self.is_lazy = False
+        """Whether some parameter is yet to get its shape."""
         self.opaque: list[Any] = []
         """Objects that the key knows only by identity, and which must outlive it."""
         self._key: list[Any] = []
         self._seen: dict[int, tuple[int, object]] = {}
-        self._in_arguments = False
+        self._buffers: set[int] = set()
         self._visit(module, 0)
-        self._in_arguments = True
-        self._visit((args, kwargs), 0)
+        self.num_owned = len(self.leaves)
+        """How many of the leaves belong to the module rather than the arguments."""
+        self._visit(map_integers(lambda x: self.integers.append(x) or int, args, kwargs), 0)  # type: ignore[func-returns-value]
         self.key = tuple(self._key)
 
     def same_as(self, other: "Snapshot") -> bool:
-        return self.key == other.key and all(a is b for a, b in zip(self.leaves, other.leaves, strict=True))
+        return (self.key, self.integers) == (other.key, other.integers) and all(
+            a is b for a, b in zip(self.leaves, other.leaves, strict=True)
+        )
 
     def _visit(self, x: Any, depth: int) -> None:
         kind, key = type(x), self._key
@@ -85,11 +109,10 @@ class Snapshot:
         key = self._key
         if isinstance(x, Tensor):
             self.leaves.append(x)
-            key.append(tensor_type(x, any_rows=self._in_arguments))
-            if self._in_arguments and not x.is_nested and x.dim():
-                self.batched.append(x)
+            key.append(tensor_type(x, self._free_axis(x)))
         elif isinstance(x, nn.Module):
             self.leaves.append(x)
+            self._buffers.update(map(id, x._buffers.values()))
             key.append(is_hooked(x))
             self._visit_items({name: item for name, item in vars(x).items() if name not in BOOKKEEPING}, depth)
         elif isinstance(x, dict):
@@ -97,12 +120,16 @@ class Snapshot:
         elif is_graph(x):
             self.leaves.append(x)
             self.graphs.append(x)
+            self.has_structure = True
+            key.append(x.device)
             if not isinstance(x, Graph):
-                key += (x.is_block, x.idtype, x.device, tuple(x.ntypes), tuple(x.canonical_etypes))
+                key += (x.is_block, x.idtype, tuple(x.ntypes), tuple(x.canonical_etypes))
         elif isinstance(x, list | set | frozenset):
             self._visit(tuple(x), depth)
         elif isinstance(x, np.ndarray):
             key += (x.shape, x.dtype, xxhash.xxh3_128_intdigest(x.tobytes()))
+        elif isinstance(x, weakref.ref):
+            self._visit(x(), depth)
         elif isinstance(x, functools.partial):
             self._visit((x.func, x.args, x.keywords), depth)
         elif isinstance(x, Mapping) and depth < _MAX_OBJECT_DEPTH and not hasattr(x, "__dict__"):
@@ -113,6 +140,18 @@ class Snapshot:
             key.append(id(x))
         else:
             self._visit_items(fields, depth + 1)
+
+    def _free_axis(self, x: Tensor) -> int | None:
+        if type(x) is not Tensor or x.is_nested:
+            self.is_lazy |= nn.parameter.is_lazy(x)
+            self.has_structure |= not isinstance(x, nn.Parameter)
+            return None
+        self.has_structure |= is_ids(x) or x.layout != torch.strided
+        if not x.dim() or id(x) in self._buffers:
+            return None
+        # Two rows of ids are an edge_index.
+        self.batched.append((x, int(x.dim() == 2 and x.shape[0] == 2 and x.dtype in (torch.int32, torch.int64))))
+        return self.batched[-1][1]
 
     def _visit_items(self, items: Mapping[Any, Any], depth: int) -> None:
         self._key.append(tuple(items))

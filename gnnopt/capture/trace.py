@@ -1,26 +1,31 @@
 """Captures one call of a module."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 
 from gnnopt.capture.canonical import canonicalise
 from gnnopt.capture.clone import Clone
-from gnnopt.capture.dgl_support import softmax_redirected
-from gnnopt.capture.guards import Call, Guards, Source
+from gnnopt.capture.guards import Call, Guards
 from gnnopt.capture.location import BadInput, Unsupported, forward_line, user_line
+from gnnopt.capture.mailbox import check_reducers, rewrite_mailboxes
 from gnnopt.capture.modes import Calls, Operators
+from gnnopt.capture.patches import size_patches, tracing
+from gnnopt.capture.raising import raise_indexing, uncompiled
 from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.redirects import dgl_patches
 from gnnopt.capture.sizes import Sizes
 from gnnopt.capture.snapshot import Snapshot
-from gnnopt.capture.stand_in import StandIn, TracedIndex
-from gnnopt.ir.program import Program, extent
+from gnnopt.graph.interface import Interface
+from gnnopt.ir.derived import Source
+from gnnopt.ir.program import Program, extent, value
 
 _RESULT_TYPES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str, type(None), torch.dtype)
 
@@ -29,9 +34,11 @@ _RESULT_TYPES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float
 class Trace:
     program: Program
     guards: Guards
-    sources: list[Source]
     deliver: Callable[[Call, Sequence[Any]], Any]
-    """Turns the program's outputs into the model's result, and stores the features that it left on its graphs."""
+    """Turns the program's outputs into the model's result, and stores what it left on its graphs and modules."""
+    edge_counts: list[Source]
+    """Of each graph that the program uses."""
+    uncompiled: list[tuple[str, str]]
     exact: bool
     """Whether it holds for one set of sizes only, because some are too small to stand for others."""
 
@@ -41,45 +48,81 @@ class Failure:
     where: str
     reason: str
     guards: Guards
-    quiet: bool = False
+    is_idle: bool = False
+    may_be_idle: bool = False
     error: Exception | None = None
     """What the model raised, which eager execution may well raise too."""
 
 
-def capture(module: nn.Module, args: Any, kwargs: Any, call: Call) -> Trace | Failure:
-    outcome = _attempt(module, args, kwargs, call, exact=False)
+def capture(
+    module: nn.Module, args: Any, kwargs: Any, call: Call, device: torch.device, varying: Container[int]
+) -> Trace | Failure:
+    """`varying` holds the positions of the integer arguments that are to be symbolic."""
+    attempt = partial(_attempt, module, args, kwargs, call, device, varying)
+    outcome, could_be_looser = attempt(exact=False, shadows=True)
+    while could_be_looser:
+        outcome, could_be_looser = attempt(exact=False, shadows=True)
+    if (
+        isinstance(outcome, Failure)
+        and outcome.error
+        and any(x.name in ("int", "len") for x in size_patches(shadows=True))
+    ):
+        outcome = attempt(exact=False, shadows=False)[0]
+    has_few = min(call.sizes + call.derived, default=2) < 2
     applies = outcome.guards.hold(call)
-    if min(call.sizes) < 2 and (not applies or (isinstance(outcome, Failure) and outcome.error)):
-        return _attempt(module, args, kwargs, call, exact=True)
+    if has_few and (not applies or (isinstance(outcome, Failure) and outcome.error)):
+        return attempt(exact=True, shadows=False)[0]
     if isinstance(outcome, Trace) and not applies:
         return Failure(forward_line(module), "the model gives different answers to the same question", Guards())
     return outcome
 
 
-def _attempt(module: nn.Module, args: Any, kwargs: Any, call: Call, *, exact: bool) -> Trace | Failure:
-    guards, training, call.derived = Guards(), torch.is_grad_enabled(), ()
-    sizes = Sizes(call, guards, exact=exact)
-    state = [(table, dict(table)) for table in _state_tables(call)]
+def _attempt(
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    call: Call,
+    device: torch.device,
+    varying: Container[int],
+    *,
+    exact: bool,
+    shadows: bool,
+) -> tuple[Trace | Failure, bool]:
+    guards, call.derived = Guards(), ()
+    sizes = Sizes(call, guards, varying, exact=exact)
+    outcome: Trace | Failure
     try:
-        # The caller's saved-tensor hooks, as under checkpointing, must not see fake tensors.
-        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
-        with torch.inference_mode(False), torch.set_grad_enabled(training), unsaved:
-            return _trace(module, args, kwargs, sizes)
+        with _sheltered(call):
+            outcome = _trace(module, args, kwargs, sizes, device, shadows)
     except BadInput as stop:
         raise stop.error from None
     except Unsupported as stop:
-        return Failure(stop.where, stop.reason, guards, stop.quiet)
+        outcome = Failure(stop.where, stop.reason, guards, stop.is_idle, stop.may_be_idle)
     except Exception as error:
         where = user_line(list(traceback.walk_tb(error.__traceback__)))
-        if isinstance(error, DynamicOutputShapeException):
-            return Failure(where, f"the shape that {error.func} returns depends on a tensor's values", guards)
         summary = str(error).partition("\n")[0]
-        return Failure(where, f"tracing raised {type(error).__name__}: {summary}", guards, error=error)
+        outcome = Failure(where, f"tracing raised {type(error).__name__}: {summary}", guards, error=error)
     finally:
         sizes.in_model = False
         sizes.collect_relations()
         # The program's fake tensors keep `sizes` alive, which must not keep this call's tensors and graphs.
         del sizes.call
+    return outcome, sizes.could_be_looser
+
+
+@contextmanager
+def _sheltered(call: Call) -> Iterator[None]:
+    """Keeps fake tensors out of the caller's saved-tensor hooks, autocast's cache and the real modules."""
+    modules = [x for x in call.snapshot.leaves if isinstance(x, nn.Module)]
+    state = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+    training, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(training), unsaved:
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
         # A closure over the real module can write to it, and the eager run that follows would write again.
         for table, before in state:
             for name in table.keys() - before.keys():
@@ -87,54 +130,50 @@ def _attempt(module: nn.Module, args: Any, kwargs: Any, call: Call, *, exact: bo
             table.update(before)
 
 
-def _state_tables(call: Call) -> list[dict[str, Any]]:
-    modules = [x for x in call.snapshot.leaves if isinstance(x, nn.Module)]
-    return [table for module in modules for table in (vars(module), module._buffers)]
-
-
-def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes) -> Trace:
+def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes, device: torch.device, shadows: bool) -> Trace:
     recorder = Recorder(sizes)
-    clone = Clone(recorder, module, args, kwargs)
-    with softmax_redirected(TracedIndex), recorder.fake_mode, Operators(recorder), Calls(recorder):
+    clone = Clone(recorder, module, args, kwargs, device)
+    patches = [*dgl_patches(), *size_patches(shadows=shadows)]
+    with tracing(recorder, patches), recorder.fake_mode, Operators(recorder), Calls(recorder):
         sizes.in_model = True
         result = clone.run()
         sizes.in_model = False
     if not Snapshot(module, args, kwargs).same_as(sizes.call.snapshot):
         raise Unsupported("the model changes its own state through a closure or a global", forward_line(module))
 
-    leaves, tree = pytree.tree_flatten(result)
+    frames = [frame for graph in clone.graphs for frame in graph._node_frames + graph._edge_frames]
+    writes = {(frame.place, key): tensor for frame in frames for key, tensor in frame.writes.items()}
+    leaves, tree = pytree.tree_flatten((result, writes, clone.assignments))
     graphs = {i: j for i, x in enumerate(leaves) for j, graph in enumerate(clone.graphs) if x is graph}
     for i, x in enumerate(leaves):
         if i not in graphs and not isinstance(x, _RESULT_TYPES):
-            kind = "a graph of its own" if type(x) is StandIn else f"a {type(x).__name__}"
+            kind = "a graph of its own" if issubclass(type(x), Interface) else f"a {type(x).__name__}"
             raise Unsupported(f"the model returns {kind}", forward_line(module))
-    writes = {
-        (i, name, key): tensor
-        for i, index in enumerate(clone.indices)
-        for name, frame in index.frames.items()
-        for key, tensor in frame.writes.items()
-        if name != "srcdata" or index.edges.bipartite
-    }
-    recorder.finish([None if i in graphs else x for i, x in enumerate(leaves)] + list(writes.values()))
-    for index in clone.indices:
-        counts = [extent(size) for size in index.edges.sizes().values()]
-        if not sizes.exact and counts[0] in counts[1:]:
-            raise Unsupported("the model uses node rows as edge rows", forward_line(module))
+    recorder.finish([None if i in graphs else x for i, x in enumerate(leaves)])
 
-    program = Program(recorder.graph, recorder.fake_mode)
-    canonicalise(program)
-    deliver = _delivery(tree, graphs, list(writes))
-    return Trace(program, sizes.conditions, list(recorder.sources.values()), deliver, sizes.exact)
+    program = Program(recorder.graph, recorder.fake_mode, recorder.terms)
+    program.prune()
+    with torch._C._DisableAutocast():
+        rewrite_mailboxes(program)
+        raise_indexing(program, recorder)
+        left = uncompiled(program)
+        canonicalise(program)
+    check_reducers(program)
+    if not program.graphs:
+        where, reason = left[0] if left else (forward_line(module), "it passes no message")
+        raise Unsupported(reason, where, is_idle=not left)
+    counts = [sizes.conditions.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
+    return Trace(program, sizes.conditions, partial(_deliver, tree, graphs), counts, left, sizes.exact)
 
 
-def _delivery(tree: Any, graphs: dict[int, int], writes: list[tuple[int, str, str]]) -> Callable[..., Any]:
-    def deliver(call: Call, outputs: Sequence[Any]) -> Any:
-        for (graph, name, key), tensor in zip(writes, outputs[tree.num_leaves :], strict=True):
-            if tensor is None:
-                call.frame(graph, name).pop(key, None)
-            else:
-                call.frame(graph, name)[key] = tensor
-        leaves = [call.snapshot.graphs[graphs[i]] if i in graphs else outputs[i] for i in range(tree.num_leaves)]
-        return pytree.tree_unflatten(leaves, tree)
-
-    return deliver
+def _deliver(tree: Any, graphs: dict[int, int], call: Call, outputs: Sequence[Any]) -> Any:
+    leaves = [call.snapshot.graphs[graphs[i]] if i in graphs else x for i, x in enumerate(outputs)]
+    result, writes, assignments = pytree.tree_unflatten(leaves, tree)
+    for (place, key), tensor in writes.items():
+        if tensor is None:
+            call.frame(*place).pop(key, None)
+        else:
+            call.frame(*place)[key] = tensor
+    for (position, name), item in assignments.items():
+        setattr(call.snapshot.leaves[position], name, item)
+    return result

@@ -1,12 +1,14 @@
 """CSR and CSC, and their division into work of even size."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+Integers = NDArray[Any]
 
 # The division depends on the graph alone, so that no result depends on the number of threads.
 CHUNK_EDGES = 1024
@@ -44,7 +46,7 @@ def group_edges(rows: Ids, neighbours: Ids, num_rows: int) -> Adjacency:
     return Adjacency(offsets, next(padded), next(padded), _ranges(offsets, hub_rows), *_chunks(offsets, hub_rows))
 
 
-def _table(*columns: NDArray[np.integer]) -> Ids:
+def table(*columns: Integers) -> Ids:
     return np.stack(columns, axis=1).astype(np.int32)
 
 
@@ -52,14 +54,21 @@ def _ranges(offsets: Ids, hub_rows: NDArray[np.intp]) -> Ids:
     cost = offsets + _ROW_COST * np.arange(len(offsets), dtype=np.int64)
     even = np.searchsorted(cost, np.arange(0, cost[-1], _RANGE_COST))
     cuts = np.unique(np.concatenate([even, hub_rows, hub_rows + 1, [len(offsets) - 1]]))
-    return _table(cuts[:-1], cuts[1:])[~np.isin(cuts[:-1], hub_rows)]
+    return table(cuts[:-1], cuts[1:])[~np.isin(cuts[:-1], hub_rows)]
 
 
 def _chunks(offsets: Ids, hub_rows: NDArray[np.intp]) -> tuple[Ids, Ids]:
-    starts, stops = offsets[hub_rows].astype(np.int64), offsets[hub_rows + 1]
-    pieces = -((starts - stops) // CHUNK_EDGES)
+    first, pieces, hub, begin, end = cut(offsets[hub_rows], offsets[hub_rows + 1], np.full(len(hub_rows), CHUNK_EDGES))
+    return table(hub_rows, first, first + pieces), table(hub_rows[hub], first[hub], begin, end)
+
+
+def cut(starts: Integers, stops: Integers, lengths: Integers) -> tuple[Integers, ...]:
+    """Cut each range into pieces of its own length.
+
+    Returns each range's first piece and number of pieces, then each piece's range, start and stop.
+    """
+    pieces = -((starts.astype(np.int64) - stops) // lengths)
     first = np.cumsum(pieces) - pieces
-    hub = np.repeat(np.arange(len(hub_rows)), pieces)
-    begin = starts[hub] + (np.arange(len(hub)) - first[hub]) * CHUNK_EDGES
-    end = np.minimum(begin + CHUNK_EDGES, stops[hub])
-    return _table(hub_rows, first, first + pieces), _table(hub_rows[hub], first[hub], begin, end)
+    owner = np.repeat(np.arange(len(pieces)), pieces)
+    begin = starts[owner] + (np.arange(len(owner)) - first[owner]) * lengths[owner]
+    return first, pieces, owner, begin, np.minimum(begin + lengths[owner], stops[owner])

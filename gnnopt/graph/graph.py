@@ -1,38 +1,121 @@
 """The public graph type."""
 
-from typing import Any
+import dataclasses
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
+from gnnopt.graph.interface import Interface
+from gnnopt.graph.messages import Batch, Lazy
+from gnnopt.graph.schema import Relation, Schema
 from gnnopt.graph.structure import Structure
 
 
-class Graph:
-    """A directed graph whose edge `i` runs from `src[i]` to `dst[i]`.
+class Count(int):
+    """A number that can also be called, as DGL's method of the same name is."""
+
+    def __call__(self, name: Any = None) -> int:
+        return int(self)
+
+
+class _Features(UserDict[str, Tensor]):
+    def __init__(self, rows: int, unit: str) -> None:
+        super().__init__()
+        self._rows, self._unit = rows, unit
+
+    def scoped(self, *, empty: bool = False) -> "_Features":
+        return _Features(self._rows, self._unit) if empty else self.__copy__()
+
+    def check_rows(self, tensor: Tensor, what: str) -> Tensor:
+        if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+            raise TypeError(f"{what} must be a tensor with at least one dimension")
+        if len(tensor) != self._rows:
+            raise ValueError(
+                f"{what} has {len(tensor)} rows of features, but the number of {self._unit} is {self._rows}"
+            )
+        return tensor
+
+    def __setitem__(self, key: str, tensor: Tensor) -> None:
+        self.data[key] = self.check_rows(tensor, f"the feature {key!r}")
+
+
+class Graph(Interface):
+    """A directed graph whose edge `i` runs from `src[i]` to `dst[i]`, with DGL's message-passing methods.
 
     The ids are checked and copied, so later edits to the arguments do not change the graph.
     """
 
     def __init__(self, src: Any, dst: Any, num_nodes: int) -> None:
-        self._structure = Structure(src, dst, num_nodes, num_nodes)
+        edges = Structure(src, dst, num_nodes, num_nodes)
+        device = src.device if isinstance(src, Tensor) else torch.device("cpu")
+        relation = Relation(("_N", "_E", "_N"), 0, 0, edges)
+        self._schema = Schema(["_N"], [edges.counts["dst"]], {"_N": 0}, {"_N": 0}, [relation], device)
+        self._node_frames = [_Features(edges.counts["dst"], "nodes")]
+        self._edge_frames = [_Features(edges.num_edges, "edges")]
 
     @property
-    def src(self) -> torch.Tensor:
+    def _structure(self) -> Structure:
+        return self._schema.relations[0].edges
+
+    @property
+    def src(self) -> Tensor:
         """A copy of the source ids."""
-        return torch.tensor(self._structure.ends["src"], dtype=torch.int64)
+        return torch.tensor(self._structure.ends["src"], dtype=torch.int64, device=self.device)
 
     @property
-    def dst(self) -> torch.Tensor:
+    def dst(self) -> Tensor:
         """A copy of the destination ids."""
-        return torch.tensor(self._structure.ends["dst"], dtype=torch.int64)
+        return torch.tensor(self._structure.ends["dst"], dtype=torch.int64, device=self.device)
 
     @property
-    def num_nodes(self) -> int:
-        return self._structure.counts["dst"]
+    def num_nodes(self) -> Count:
+        return Count(self._structure.counts["dst"])
 
     @property
-    def num_edges(self) -> int:
-        return self._structure.num_edges
+    def num_edges(self) -> Count:
+        return Count(self._structure.num_edges)
+
+    def to(self, device: Any) -> "Graph":
+        """The same edges and cached formats, with features, ids and degrees on `device`."""
+        moved = self.local_var()
+        moved._schema = dataclasses.replace(self._schema, device=torch.empty(0, device=device).device)
+        for frame in moved._node_frames + moved._edge_frames:
+            frame.update({key: tensor.to(device) for key, tensor in frame.items()})
+        return moved
+
+    def reverse(self, copy_ndata: bool = True, copy_edata: bool = False) -> "Graph":
+        graph = super().reverse(copy_ndata, copy_edata)
+        ends = self._structure.ends
+        edges = self._structure.cached(
+            "reversed", lambda: Structure(ends["dst"], ends["src"], *self._schema.counts * 2)
+        )
+        graph._schema = dataclasses.replace(self._schema, relations=[self._relation()._replace(edges=edges)])
+        return graph
+
+    def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
+        return op(edges, *args)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise NotImplementedError(f"{reason}, which a gnnopt.Graph does not support")
+
+    def _reduce(self, relation: Relation, function: Any, messages: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Nodes of one degree at a time, each with its messages in edge order. A node with none gets zeros."""
+        edges = self._structure.adjacency("dst")
+        offsets, edge_ids = torch.from_numpy(edges.offsets).long(), torch.from_numpy(edges.edge_ids).long()
+        degrees, buckets, parts = offsets.diff(), [], defaultdict(list)
+        # With no edges, an empty bucket still gives the results' shapes.
+        for degree in degrees[degrees > 0].unique().tolist() or [1]:
+            buckets.append(nodes := (degrees == degree).nonzero()[:, 0])
+            places = edge_ids[offsets[nodes, None] + torch.arange(degree)]
+            data, mailbox = _rows(self.ndata, nodes), _rows(messages, places)
+            for key, part in function(Batch(_size=len(nodes), data=data, mailbox=mailbox, ntype="_N")).items():
+                parts[key].append(part)
+        reduced = {key: torch.cat(tensors) for key, tensors in parts.items()}
+        rows = (torch.cat(buckets),)
+        return {key: x.new_zeros(len(degrees), *x.shape[1:]).index_put(rows, x) for key, x in reduced.items()}
 
     @classmethod
     def from_dgl(cls, graph: Any) -> "Graph":
@@ -69,3 +152,7 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+def _rows(features: Mapping[str, Tensor], rows: Tensor) -> Lazy:
+    return Lazy(features, lambda x: x[rows])

@@ -9,12 +9,17 @@ import numpy as np
 import torch
 
 from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids, group_edges
+from gnnopt.graph.tiles import Ordering, Tiles, best_ordering, build_tiles
 
 Side = Literal["src", "dst"]
 SIDES: tuple[Side, Side] = ("src", "dst")
 MAX_COUNT = 2**31 - 1 - LOOKAHEAD
 
 T = TypeVar("T")
+
+
+class IdOutOfRange(ValueError, IndexError):
+    """Also what indexing with the id would raise."""
 
 
 def opposite(side: Side) -> Side:
@@ -30,6 +35,8 @@ class Structure:
         self.num_edges = len(self.ends["src"])
         if len(self.ends["dst"]) != self.num_edges:
             raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
+        self.token = object()
+        """Stands for this graph in the cache of another, which must not keep it alive."""
         self.answers: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         self._cache: dict[Hashable, Any] = {}
 
@@ -47,6 +54,12 @@ class Structure:
         return self.cached(
             ("adjacency", side), lambda: group_edges(self.ends[side], self.ends[opposite(side)], self.counts[side])
         )
+
+    def ordering(self, side: Side) -> Ordering:
+        return self.cached(("ordering", side), lambda: best_ordering(self.adjacency(side)))
+
+    def tiles(self, side: Side) -> Tiles:
+        return self.cached(("tiles", side), lambda: build_tiles(self.adjacency(side), self.ordering(side).order))
 
     def index(self, side: Side, device: torch.device) -> torch.Tensor:
         """Each edge's endpoint, in the user's edge order."""
@@ -96,5 +109,5 @@ def _node_ids(name: str, given: Any, count: int) -> Ids:
     ids = ids.copy()
     if len(ids) and (ids.min() < 0 or ids.max() >= count):
         edge = int(np.argmax((ids < 0) | (ids >= count)))
-        raise ValueError(f"{name}[{edge}] is node id {ids[edge]}, out of range for a graph of {count} nodes")
+        raise IdOutOfRange(f"{name}[{edge}] is node id {ids[edge]}, out of range for a graph of {count} nodes")
     return ids.astype(np.int32, copy=False)

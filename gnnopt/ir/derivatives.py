@@ -42,6 +42,7 @@ _STRUCTURAL: dict[str, Callable[..., Sequence[Value | None]]] = {
     "gather": lambda y, g, x: (M.edge_sum(g, y.attr, x.domain),),
     "edge_sum": lambda y, g, e: (M.gather(g, y.attr),),
     "edge_max": lambda y, g, e: (V.where(M.wins(y), M.gather(g, y.attr), 0),),
+    **dict.fromkeys(V.AMAXIMA, lambda y, g, e: (M.shared_among_winners(g, y),)),
     "total": lambda y, g, x: (V.spread(g, x.domain),),
 }
 

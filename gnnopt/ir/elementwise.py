@@ -125,5 +125,6 @@ ELEMENTWISE: dict[Any, Callable[..., Value]] = {
     aten.elu: _elu,
     aten.softplus: _softplus,
     aten.gelu: _gelu,
+    aten.sign: lambda x: where(apply("gt", x, 0), 1, where(apply("gt", 0, x), -1, 0)),
     aten.silu: lambda x: x * apply("sigmoid", x),
 }

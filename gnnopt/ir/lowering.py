@@ -28,6 +28,8 @@ def streamed(node: Node) -> list[Node] | None:
     """The operands that a kernel would read row by row; None for an operator that has no rows to stream."""
     if calls(node, *ops.GRAPH_OPS):
         return [node.args[1]]
+    if calls(node, ops.filled):
+        return []
     return [node.args[0]] if calls(node, ops.edge_dropout) else row_operands(node)
 
 
@@ -36,6 +38,9 @@ def lower(node: Node, domain: Domain, read: Callable[[Node, bool], Value]) -> Va
     rows = streamed(node)
     if rows is None:
         raise NotFusable
+    if calls(node, ops.filled):
+        number = V.const(node.args[3], shape(node)[1:])
+        return V.spread(number if value(node).is_floating_point() else V.apply("ne", number, 0), domain)
     if calls(node, *ops.GRAPH_OPS):
         graph, x, side, *rest = node.args
         return _MOVES[node.target](read(x, True), side, node_domain(side, value(graph).bipartite), *rest)
@@ -68,8 +73,9 @@ def as_real(x: Value) -> Value:
 
 
 def _to_nodes(e: Value, side: Any, nodes: Domain, reduce: ops.Reduce) -> Value:
-    if reduce in ("max", "min"):
-        best = M.edge_max(e, side, nodes) if reduce == "max" else -M.edge_max(-e, side, nodes)
+    if reduce not in ("sum", "mean"):
+        op = f"edge_{reduce.replace('min', 'max')}"
+        best = M.edge_max(e, side, nodes, op) if "max" in reduce else -M.edge_max(-e, side, nodes, op)
         return V.where(M.has_edges(side, nodes), best, 0)
     total = M.edge_sum(e, side, nodes)
     return total if reduce == "sum" else total / V.where(M.has_edges(side, nodes), V.degree(side, nodes), 1)
@@ -99,6 +105,15 @@ def _norm(out: V.Shape, x: Value, order: float, dims: Sequence[int], *_: Any) ->
     # torch gives the norm a zero gradient at the origin, where a self loop's distance lies.
     origin = V.apply("eq", squares, 0)
     return V.where(origin, 0, V.apply("sqrt", V.where(origin, 1, squares)))
+
+
+def _layer_norm(out: V.Shape, x: Value, over: V.Shape, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+    if x.domain is not Domain.EDGE:
+        raise NotFusable
+    dims, count = range(-len(over), 0), math.prod(over)
+    x = x - _sum(x, dims) / count
+    x = x / V.apply("sqrt", _sum(x * x, dims) / count + eps) * (weight or 1)
+    return x if bias is None else x + bias
 
 
 def _slice(out: V.Shape, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
@@ -185,6 +200,7 @@ _SHAPED: dict[Any, Callable[..., Value]] = {
     aten.sum: lambda out, x, dims, *_: _sum(x, dims),
     aten.mean: lambda out, x, dims, *_: _sum(x, dims) / (x.size // math.prod(out)),
     aten.linalg_vector_norm: _norm,
+    aten.layer_norm: _layer_norm,
     aten.slice: _slice,
     aten.select: _select,
     aten.cat: _cat,

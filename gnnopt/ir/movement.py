@@ -14,6 +14,8 @@ def gather(x: Value, side: Side) -> Value:
     def build(x: Value) -> Value:
         if x.op == "spread":
             return V.spread(x.args[0], Domain.EDGE)
+        if x.op == "where" and _core(x.args[0]) is has_edges(side, x.domain):
+            return gather(V.spread(x.args[1], x.domain), side)
         return V.make("gather", (x,), Domain.EDGE, x.shape, x.kind, side)
 
     return V.under_layout(x, build)
@@ -47,9 +49,26 @@ def edge_sum(e: Value, side: Side, nodes: Domain) -> Value:
     return result
 
 
-def edge_max(e: Value, side: Side, nodes: Domain) -> Value:
+def edge_max(e: Value, side: Side, nodes: Domain, op: str = "edge_max") -> Value:
     """The largest value on each node's edges; -inf with none."""
-    return V.under_layout(e, lambda x: V.make("edge_max", (x,), nodes, x.shape, attr=side))
+    return V.under_layout(e, lambda x: V.make(op, (x,), nodes, x.shape, attr=side))
+
+
+def shared_among_winners(gradient: Value, maximum: Value) -> Value:
+    """The gradient of each edge's term of one of the `AMAXIMA`."""
+    e, side = maximum.args[0], maximum.attr
+    reaches = V.apply("eq", e, gather(maximum, side))
+    if any(x.op == "sum" and x.domain is Domain.EDGE for x in V.walk([e])):
+        # Another kernel may add a row's columns in another order, and then miss the maximum by a rounding.
+        reaches = V.apply("or", reaches, wins(maximum))
+    shares = edge_sum(V.where(reaches, 1, 0), side, maximum.domain)
+    if maximum.op == "edge_amax0":
+        shares += V.where(V.apply("eq", maximum, 0), 1, 0)
+    return V.where(reaches, gather(gradient / V.where(V.apply("gt", shares, 0), shares, 1), side), 0)
+
+
+def _core(x: Value) -> Value:
+    return _core(x.args[0]) if x.op in ("reshape", "expand") else x
 
 
 def wins(maximum: Value) -> Value:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import networkx as nx
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -25,6 +26,8 @@ class SymbolicEdges:
     counts: dict[str, Any]
     num_edges: Any
     bipartite: bool
+    is_pooling: bool = False
+    """Whether its edges are the members of groups, such as the nodes of a batch's graphs."""
 
     def index(self, side: Side, device: torch.device) -> Tensor:
         return torch.empty(self.num_edges, dtype=torch.int64, device=device)
@@ -86,6 +89,19 @@ def arguments(node: Node) -> dict[str, Any]:
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 
 
+def rows_at(graph: Node, side: Side | None) -> Rows:
+    return Rows(graph, node_domain(side, value(graph).bipartite) if side else Domain.EDGE)
+
+
+def declared_rows(node: Node) -> Rows | None:
+    """The rows of an operator that names its graph. Counts alone cannot tell, since graphs may share them."""
+    if calls(node, ops.to_edges, ops.edge_softmax):
+        return rows_at(node.args[0], None)
+    if calls(node, ops.degree, ops.per_degree, ops.filled):
+        return rows_at(*node.args[:2])
+    return rows_at(node.args[0], node.args[2]) if calls(node, ops.to_nodes) else None
+
+
 def op_name(node: Node) -> str:
     return getattr(node.target, "__name__", type(node.target).__name__).split(".")[0]
 
@@ -94,24 +110,31 @@ def op_name(node: Node) -> str:
 class Program:
     graph: fx.Graph
     fake_mode: FakeTensorMode
+    terms: Any
+    """The `Terms` of its trace."""
     rewrites: list[tuple[str, str, str]] = field(default_factory=list)
     """Pass, rule and source line of each change made."""
     _where: str = ""
 
     def __post_init__(self) -> None:
-        self.graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
+        self.find_graphs()
+
+    def find_graphs(self) -> None:
+        graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
+        self.graphs = sorted(graphs, key=lambda node: value(node).is_pooling)
 
     def copy(self) -> "Program":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return Program(graph, self.fake_mode, copy.copy(self.rewrites))
+        return Program(graph, self.fake_mode, self.terms, copy.copy(self.rewrites))
 
     def rows(self, node: Node) -> Rows | None:
         """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""
         if not is_tensor(node) or not (sizes := shape(node)) or not is_static(sizes[1:]):
             return None
-        # Graphs can share a count; an operator on one of them belongs to that one.
-        for graph in node.args[:1] if calls(node, *ops.GRAPH_OPS) else self.graphs:
+        if own := declared_rows(node):
+            return own
+        for graph in self.graphs:
             for domain, size in value(graph).sizes().items():
                 if extent(size) == sizes[0]:
                     return Rows(graph, domain)
@@ -133,6 +156,12 @@ class Program:
         node.meta.update(val=self.evaluate(node), where=self._where)
         return node
 
+    def emit_graph(self, edges: SymbolicEdges, *args: Any) -> Node:
+        node = self.graph.call_function(ops.make_graph, args)
+        node.meta.update(val=edges, where=self._where)
+        self.find_graphs()
+        return node
+
     def evaluate(self, node: Node) -> Any:
         """Run a node on its arguments' fake values."""
         args, kwargs = fx.map_arg((node.args, node.kwargs), value)
@@ -152,3 +181,19 @@ class Program:
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users and not has_effect(node):
                 self.graph.erase_node(node)
+        self.find_graphs()
+
+
+def sort_nodes(graph: fx.Graph) -> None:
+    """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    order = nx.DiGraph((x, node) for node in position for x in node.all_input_nodes)
+    output = graph.output_node()
+    fixed = [node for node in position if node.op == "placeholder" or has_effect(node)]
+    nx.add_path(order, [*fixed, output])
+    live = nx.ancestors(order, output)
+    for node in reversed(list(nx.lexicographical_topological_sort(order, key=position.__getitem__))):
+        if node not in live and node is not output:
+            graph.erase_node(node)
+    for node in nx.lexicographical_topological_sort(order.subgraph(live), key=position.__getitem__):
+        output.prepend(node)

@@ -40,6 +40,8 @@ class Region:
     policy: Policy = keep_everything
     resident: set[Value] = field(default_factory=set)
     """Inputs that the caller holds anyway, so that keeping them costs nothing."""
+    output_types: list[torch.dtype] = field(default_factory=list)
+    """What the program expects, which may be narrower than `dtype`. If empty, results stay as computed."""
 
     def __post_init__(self) -> None:
         self.__name__ = "region"

@@ -12,6 +12,7 @@ aten = torch.ops.aten
 _ROW_PRESERVING = (
     ops.reshape_rows,
     ops.expand_rows,
+    ops.lookup,
     aten.detach.default,
     aten.alias.default,
     aten._to_copy.default,
@@ -32,6 +33,10 @@ _ALONG_DIM = (
     aten.slice.Tensor,
     aten.select.int,
     aten.glu.default,
+    aten.var.correction,
+    aten.std.correction,
+    aten.logsumexp.default,
+    aten.prod.dim_int,
 )
 
 
@@ -67,6 +72,8 @@ def _candidates(node: Node) -> list[Node]:
         if len(shape(other)) == rank >= 3 and shape(other)[0] == shape(first)[0]:
             return node.all_input_nodes
         return [first] if other is not first and rank >= 2 and len(shape(other)) <= 2 else []
+    if calls(node, ops.typed_linear):
+        return list(node.args[:2])
     if calls(node, aten.bmm.default):
         return node.all_input_nodes
     if calls(node, aten.layer_norm.default):

@@ -25,7 +25,9 @@ POINTWISE = PREDICATES | {
 }
 LAYOUT = frozenset({"expand", "sum", "slice", "pad", "permute"})
 IDENTITIES = frozenset({"reshape", "detach", "spread"})
-REDUCTIONS = frozenset({"edge_sum", "edge_max", "edge_argmax"})
+AMAXIMA = frozenset({"edge_amax", "edge_amax0"})
+"""Maxima as torch takes them: see `ops.to_nodes`. They differ only in their derivatives."""
+REDUCTIONS = AMAXIMA | {"edge_sum", "edge_max", "edge_argmax"}
 """Over the edges of one node. The operator `total` sums over all rows."""
 
 

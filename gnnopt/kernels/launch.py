@@ -2,21 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gnnopt.graph.structure import Structure
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.ops import FLOATS
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
-from gnnopt.kernels.schedule import schedule
+from gnnopt.kernels.schedule import Kernel, schedule
+
+
+class Step(NamedTuple):
+    """A kernel, for a report."""
+
+    walks: str
+    sweeps: int
+    source: str
+
+
+class Choice(NamedTuple):
+    method: str
+    reason: str
 
 
 class Code(ABC):
     """A region's schedule, and the source of each of its kernels in one back end's language."""
 
     sources: list[str]
+    reads_halves = False
+    """Whether kernels widen 16-bit numbers as they load them. If not, they are given a wider copy."""
 
     def __init__(self, region: Region, device: torch.device) -> None:
         self.region, self.device = region, device
@@ -32,7 +49,20 @@ class Code(ABC):
 
     @abstractmethod
     def integer_type(self, x: Value) -> torch.dtype:
-        """How a mask or an edge id is stored. A mask has all bits set where it is true."""
+        """How a mask or an edge id is stored. A mask in an integer type has all bits set where it is true."""
+
+    def sweeps(self, position: int) -> int:
+        return len(self.schedule.kernels[position].sweeps)
+
+    def steps(self, graph: Structure) -> list[Step]:
+        def walks(kernel: Kernel) -> str:
+            rows = "parameters" if kernel.domain is Domain.NONE else f"{kernel.domain.value} rows"
+            return {"dst": "CSR", "src": "CSC", None: rows}[kernel.side]
+
+        return [Step(walks(kernel), self.sweeps(i), self.sources[i]) for i, kernel in enumerate(self.schedule.kernels)]
+
+    def empty(self, x: Value, rows: tuple[int, ...]) -> Tensor:
+        return torch.empty((*rows, *x.shape), dtype=self._dtype(x), device=self.device)
 
     def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, which may share memory with inputs or with each other."""
@@ -51,7 +81,7 @@ class Code(ABC):
                 if x.op == "degree":
                     memory[x] = graph.degree(x.attr, self.region.dtype, self.device)
             for x in writes:
-                memory[x] = torch.empty((*rows[x.domain], *x.shape), dtype=self._dtype(x), device=self.device)
+                memory[x] = self.empty(x, rows[x.domain])
             self.call(position, graph, (*rows[kernel.domain], 1)[0], [memory[x] for x in kernel.reads + writes])
             for x in dead:
                 del memory[x]
@@ -67,6 +97,11 @@ class Code(ABC):
         dtype = self._dtype(x)
         if x.kind == "mask" and tensor.dtype == torch.bool != dtype:
             tensor = tensor.to(dtype).neg_()
+        elif x.kind == "real" and tensor.dtype != dtype and tensor.dtype in FLOATS:
+            if self.reads_halves and tensor.dtype.itemsize == 2:
+                dtype = tensor.dtype
+            else:
+                tensor = checked(tensor, (*rows, *x.shape), tensor.dtype, self.device).to(dtype)
         return checked(tensor, (*rows, *x.shape), dtype, self.device)
 
 

@@ -2,30 +2,38 @@
 
 from collections.abc import Callable, Collection
 
+from gnnopt.ir.chunked import Chunked
 from gnnopt.ir.program import Program
 from gnnopt.ir.verify import signature, verify
+from gnnopt.passes.chunk import chunk
+from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.reorder import reorder
 
 Pass = Callable[[Program], None]
 
-# Each stage: its name, what it does, and what takes its place when it is switched off.
+# Each stage: the name that switches it, what it does, and what takes its place when it is switched off.
 _STAGES: tuple[tuple[str, Pass, Pass | None], ...] = (
     ("reorder", reorder, None),
+    ("fold", fold, fold),
+    ("recompute", chunk, None),
     ("fuse", fuse, isolate),
     ("recompute", recompute, None),
 )
-PASSES = tuple(name for name, _, _ in _STAGES)
+PASSES = ("reorder", "fuse", "recompute")
 
 
-def optimise(captured: Program, passes: Collection[str]) -> Program:
+def optimise(captured: Program, passes: Collection[str], *, is_chunk: bool = False) -> Program:
     verify(captured, "capture")
     expected = signature(captured)
     program = captured.copy()
     program.prune()
     for name, enabled, disabled in _STAGES:
-        if stage := enabled if name in passes else disabled:
+        if (stage := enabled if name in passes else disabled) and not (is_chunk and stage is chunk):
             stage(program)
             verify(program, name, expected)
+    for node in program.graph.nodes:
+        if isinstance(node.target, Chunked):
+            node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_chunk=True)
     return program

@@ -11,7 +11,8 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.elementwise import NotFusable
 from gnnopt.ir.lowering import lower, streamed
-from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.rows import assign_rows, operand_rows
 from gnnopt.passes.outline import VIEWS, Group, input_value, outline
 
 _DTYPES = (torch.float32, torch.float64)
@@ -28,16 +29,21 @@ class _Home(NamedTuple):
 
 def isolate(program: Program) -> None:
     """Without fusion, each graph operator is a region of its own."""
-    homes = _homes(program)
+    rows = assign_rows(program)
+    homes = _homes(program, rows)
     nodes = [node for node in homes if calls(node, *ops.GRAPH_OPS, ops.edge_dropout)]
-    outline(program, [Group(*homes[node], members=[node], anchors=[node]) for node in nodes])
+    outline(program, [Group(*homes[node], members=[node], anchors=[node]) for node in nodes], rows)
 
 
 def fuse(program: Program) -> None:
-    homes = _homes(program)
-    links = {node: [x for x in streamed(node) or () if homes.get(x) == home] for node, home in homes.items()}
+    rows = assign_rows(program)
+    homes = _homes(program, rows)
+    links = {
+        node: [x for x in streamed(node) or () if homes.get(x) == home and rows[x] == operand_rows(node, rows[node])]
+        for node, home in homes.items()
+    }
     stages = _stages(program, links)
-    anchors = _anchors(program, links)
+    anchors = _anchors(program, links, rows)
 
     # An anchor is computed once, by one region. Any other operator is copied into each region that needs it.
     related = nx.Graph()
@@ -56,37 +62,39 @@ def fuse(program: Program) -> None:
     for component in nx.connected_components(related):
         members = sorted(node for node, _ in component)
         work = [node for node in members if not calls(node, *VIEWS)]
-        if len(work) > 1 or calls(work[0], *ops.GRAPH_OPS, ops.edge_dropout):
+        if sum(not calls(node, ops.filled) for node in work) > 1 or any(
+            calls(x, *ops.GRAPH_OPS, ops.edge_dropout) for x in work
+        ):
             groups.append(Group(*homes[members[0]], members, [node for node in members if node in anchors]))
             program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
-    outline(program, groups)
+    outline(program, groups, rows)
 
 
-def _homes(program: Program) -> dict[Node, _Home]:
+def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
+    """The type in which a kernel would compute the operator, if one can."""
+    if (operands := streamed(node)) is None or not all(is_static(shape(x)[1:]) for x in [node, *operands]):
+        return None
+    tensors = [node, *(x for x in node.all_input_nodes if is_tensor(x) and not calls(x, ops.draw_seed))]
+    dtype, *others = {ops.accumulation_type(value(x).dtype) for x in tensors} - {torch.bool} or {torch.bool}
+    if others or dtype not in (*_DTYPES, torch.bool):
+        return None
+    if any(0 in shape(x) or value(x).device != value(node).device for x in tensors):
+        return None
+    try:
+        domain = operand_rows(node, rows).domain
+        result = lower(node, rows.domain, lambda x, by_row: input_value(x, domain if by_row else Domain.NONE, 0))
+    except NotFusable:
+        return None
+    is_slow = rows.domain is not Domain.EDGE and any(x.op in _SLOW for x in V.walk([result]))
+    return None if is_slow else dtype
+
+
+def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     """The operators that can be fused."""
-    moved = [value(node).dtype for node in program.graph.nodes if calls(node, *ops.GRAPH_OPS)]
+    moved = [ops.accumulation_type(value(node).dtype) for node in rows if calls(node, *ops.GRAPH_OPS)]
     usual = next((dtype for dtype in moved if dtype in _DTYPES), torch.float32)
-    homes = {}
-    for node in program.graph.nodes:
-        if node.op != "call_function" or (rows := program.rows(node)) is None or (operands := streamed(node)) is None:
-            continue
-        tensors = [node, *(x for x in node.all_input_nodes if is_tensor(x) and not calls(x, ops.draw_seed))]
-        dtype, *others = {value(x).dtype for x in tensors} - {torch.bool} or {usual}
-        if (
-            others
-            or dtype not in _DTYPES
-            or any(0 in shape(x) or value(x).device != value(node).device for x in tensors)
-        ):
-            continue
-        if any(program.rows(x) is None for x in operands):
-            continue
-        try:
-            result = lower(node, rows.domain, lambda x, by_row: input_value(program, x, by_row, 0))
-        except NotFusable:
-            continue
-        if rows.domain is Domain.EDGE or not any(x.op in _SLOW for x in V.walk([result])):
-            homes[node] = _Home(rows.graph, dtype)
-    return homes
+    types = {node: fusable_type(node, rows[node]) for node in program.graph.nodes if node in rows}
+    return {x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype) for x, dtype in types.items() if dtype}
 
 
 def _stages(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
@@ -104,7 +112,7 @@ def _stages(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
     return stages
 
 
-def _anchors(program: Program, links: dict[Node, list[Node]]) -> dict[Node, None]:
+def _anchors(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows]) -> dict[Node, None]:
     """Values needed outside any region, reductions, and node values with several users. A view is never one."""
     exposed: set[Node] = set()
     uses: dict[Node, int] = defaultdict(int)
@@ -118,7 +126,5 @@ def _anchors(program: Program, links: dict[Node, list[Node]]) -> dict[Node, None
         node
         for node in links
         if not calls(node, *VIEWS)
-        and (
-            node in exposed or calls(node, ops.to_nodes) or (program.domain(node) is not Domain.EDGE and uses[node] > 1)
-        )
+        and (node in exposed or calls(node, ops.to_nodes) or (rows[node].domain is not Domain.EDGE and uses[node] > 1))
     )

@@ -98,6 +98,16 @@ def split_concatenation(program: Program, node: Node) -> Node | None:
     return linear.biased(functools.reduce(functools.partial(program.emit, aten.add.Tensor), products))
 
 
+def cast_parts(program: Program, node: Node) -> Node | None:
+    """cast([a, b]) -> [cast(a), cast(b)], which lays the concatenation open to a linear map under autocast."""
+    if not calls(node, aten._to_copy.default) or not calls(whole := node.args[0], aten.cat.default):
+        return None
+    parts, dim = arguments(whole).values()
+    if not row_operands(whole) or not any(calls(part, ops.to_edges) for part in parts):
+        return None
+    return program.emit(aten.cat.default, [program.emit(node.target, x, **node.kwargs) for x in parts], dim)
+
+
 def distribute_over_terms(program: Program, node: Node) -> Node | None:
     """W (a ± b) + c -> W a ± W b + c, when both products then move to nodes."""
     linear = LinearMap.match(program, node)

@@ -3,7 +3,6 @@
 import operator
 from typing import NamedTuple
 
-import networkx as nx
 import torch
 from torch import fx
 
@@ -12,8 +11,9 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.interpreter import Interpreter
 from gnnopt.ir.lowering import lower
-from gnnopt.ir.program import Node, Program, calls, has_effect, shape, value
+from gnnopt.ir.program import Node, Program, Rows, calls, shape, sort_nodes, value
 from gnnopt.ir.region import Region
+from gnnopt.ir.rows import operand_rows
 from gnnopt.ir.values import Kind, Value
 
 aten = torch.ops.aten
@@ -30,15 +30,12 @@ class Group(NamedTuple):
     """The members that the rest of the program may read."""
 
 
-def input_value(program: Program, node: Node, by_row: bool, position: int) -> Value:
-    kind = _KINDS.get(value(node).dtype, "real")
-    if by_row:
-        return V.argument(position, program.domain(node), shape(node)[1:], kind)
-    return V.argument(position, Domain.NONE, shape(node), kind)
+def input_value(node: Node, domain: Domain, position: int) -> Value:
+    return V.argument(position, domain, shape(node)[domain is not Domain.NONE :], _KINDS.get(value(node).dtype, "real"))
 
 
-def outline(program: Program, groups: list[Group]) -> None:
-    built = [_build(program, group) for group in groups]
+def outline(program: Program, groups: list[Group], rows: dict[Node, Rows]) -> None:
+    built = [_build(group, rows) for group in groups]
     results: dict[Node, Node] = {}
     for group, (region, _, operands) in zip(groups, built, strict=True):
         with program.graph.inserting_before(group.anchors[-1]):
@@ -49,28 +46,29 @@ def outline(program: Program, groups: list[Group]) -> None:
                 results[anchor].meta.update(anchor.meta)
     for anchor, result in results.items():
         anchor.replace_all_uses_with(result)
-    _sort(program.graph)
+    sort_nodes(program.graph)
     bodies = {region: body for region, body, _ in built}
     for node in program.graph.nodes:
         if node.target in bodies:
             _keep_used_outputs(node, bodies[node.target])
 
 
-def _build(program: Program, group: Group) -> tuple[Region, fx.Graph, list[Node]]:
-    inputs: dict[tuple[Node, bool], Value] = {}
+def _build(group: Group, rows: dict[Node, Rows]) -> tuple[Region, fx.Graph, list[Node]]:
+    inputs: dict[tuple[Node, Domain], Value] = {}
     values: dict[Node, Value] = {}
 
     def read(x: Node, by_row: bool) -> Value:
-        if by_row and x in values:
+        domain = operand_rows(node, rows[node]).domain if by_row else Domain.NONE
+        if x in values and rows[x].domain is domain:
             return values[x]
-        return inputs.setdefault((x, by_row), input_value(program, x, by_row, len(inputs)))
+        return inputs.setdefault((x, domain), input_value(x, domain, len(inputs)))
 
     for node in group.members:
-        values[node] = lower(node, program.domain(node), read)
+        values[node] = lower(node, rows[node].domain, read)
     operands = [x for x, _ in inputs]
 
     body = fx.Graph()
-    copies = {x: body.placeholder(x.name) for x in (group.graph, *operands)}
+    copies = {x: body.placeholder(f"input{i}") for i, x in enumerate((group.graph, *operands))}
     for node in group.members:
         copies[node] = body.node_copy(node, copies.__getitem__)
     body.output([copies[x] for x in group.anchors])
@@ -95,22 +93,7 @@ def _keep_used_outputs(call: Node, body: fx.Graph) -> None:
     output: Node = body.output_node()
     output.args = ([output.args[0][position] for position in used],)
     region.outputs = [region.outputs[position] for position in used]
-    region.reference = Interpreter(body)
+    region.reference, region.output_types = Interpreter(body), [value(user).dtype for user in users]
     call.meta["val"] = [value(user) for user in users]
     for position, user in enumerate(users):
         user.args = (call, position)
-
-
-def _sort(graph: fx.Graph) -> None:
-    """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    order = nx.DiGraph((x, node) for node in position for x in node.all_input_nodes)
-    output = graph.output_node()
-    fixed = [node for node in position if node.op == "placeholder" or has_effect(node)]
-    nx.add_path(order, [*fixed, output])
-    live = nx.ancestors(order, output)
-    for node in reversed(list(nx.lexicographical_topological_sort(order, key=position.__getitem__))):
-        if node not in live and node is not output:
-            graph.erase_node(node)
-    for node in nx.lexicographical_topological_sort(order.subgraph(live), key=position.__getitem__):
-        output.prepend(node)

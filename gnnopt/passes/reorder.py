@@ -9,6 +9,7 @@ Rule = Callable[[Program, Node], Node | None]
 
 RULES: tuple[Rule, ...] = (
     hoist.hoist_rowwise,
+    linear.cast_parts,
     linear.split_concatenation,
     linear.distribute_over_terms,
     linear.cross_scale,

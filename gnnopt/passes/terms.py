@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 
 from gnnopt.ir import ops
-from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_tensor, shape, value
 
 aten = torch.ops.aten
@@ -33,14 +32,19 @@ def is_difference(node: Node) -> bool:
 
 def _terms(node: Node, positive: bool = True, root: bool = True) -> list[Term]:
     opened = is_plain_sum(node) and not is_difference(node) and (root or len(node.users) == 1)
-    if (
-        not opened
-        or is_static(shape(node))
-        or any(len(shape(x)) != len(shape(node)) and not is_static(shape(x)) for x in node.args)
-    ):
+    if not opened or any(_is_shared(x, node) and not is_static(shape(x)) for x in node.args):
         return [Term(positive, node)]
-    first, second = node.args
-    return _terms(first, positive, False) + _terms(second, positive == calls(node, aten.add.Tensor), False)
+    signs = positive, positive == calls(node, aten.add.Tensor)
+    parts = [
+        [Term(sign, x)] if _is_shared(x, node) else _terms(x, sign, False)
+        for sign, x in zip(signs, node.args, strict=True)
+    ]
+    return parts[0] + parts[1]
+
+
+def _is_shared(x: Node, whole: Node) -> bool:
+    """Whether `x` is broadcast over the rows of `whole`."""
+    return len(shape(x)) < len(shape(whole)) or shape(x)[0] != shape(whole)[0]
 
 
 def _combine(program: Program, terms: list[Term]) -> Term:
@@ -63,14 +67,12 @@ def _endpoint(node: Node) -> tuple[Node, str] | None:
 
 def group_terms(program: Program, node: Node) -> Node | None:
     """a[dst] + e + b[dst] + c -> e + (a + b + c)[dst], for shared c; likewise by source."""
-    if program.domain(node) is not Domain.EDGE:
-        return None
     terms = _terms(node)
-    shared = [term for term in terms if is_static(shape(term.node))]
+    shared = [term for term in terms if _is_shared(term.node, node)]
     # The destination first: its terms may leave a reduction next.
     for graph, side in sorted(filter(None, (_endpoint(term.node) for term in terms)), key=lambda end: end[1]):
-        group = [term for term in terms if _endpoint(term.node) == (graph, side)]
-        if len(group) + len(shared) > 1:
+        group = [term for term in terms if _endpoint(term.node) == (graph, side) and term not in shared]
+        if group and len(group) + len(shared) > 1:
             positive, total = _combine(program, [Term(sign, x.args[1]) for sign, x in group] + shared)
             rest = [term for term in terms if term not in group + shared]
             return _signed(
@@ -80,18 +82,22 @@ def group_terms(program: Program, node: Node) -> Node | None:
 
 
 def extract_own_terms(program: Program, node: Node) -> Node | None:
-    """to_nodes(e + b[dst]) -> to_nodes(e) + b where a node has edges; b times the degree for a sum."""
-    if not calls(node, ops.to_nodes) or len(node.args[1].users) > 1:
+    """to_nodes(e + b[dst]) -> to_nodes(e) + b where a node has edges; b times the degree for a sum.
+
+    Not for torch's maxima, whose gradient depends on which totals are exactly equal, or zero.
+    """
+    if not calls(node, ops.to_nodes) or len(node.args[1].users) > 1 or node.args[3].startswith("a"):
         return None
     graph, message, side, reduce = node.args
     terms = _terms(message)
     own = [term for term in terms if _endpoint(term.node) == (graph, side)]
     rest = [term for term in terms if term not in own]
-    if not own or all(is_static(shape(term.node)) for term in rest):
+    if not own or all(_is_shared(term.node, message) for term in rest):
         return None
     positive, inner = _combine(program, rest)
-    mirrored = {"max": "min", "min": "max"}.get(reduce, reduce)
-    reduced = Term(positive, program.emit(ops.to_nodes, graph, inner, side, reduce if positive else mirrored))
+    reduced = Term(
+        positive, program.emit(ops.to_nodes, graph, inner, side, reduce if positive else ops.mirrored(reduce))
+    )
     sign, outer = _combine(program, [Term(sign, x.args[1]) for sign, x in own])
     result = _signed(program, _combine(program, [reduced, Term(sign, reduce_constant(program, node, outer))]))
     if reduce in ("sum", "mean"):

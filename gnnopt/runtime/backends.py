@@ -1,17 +1,91 @@
-"""The back ends, each as a function from a region to its code."""
+"""The back ends, each as a function from a region to its code, and the choice among them."""
 
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch import Tensor
+
+from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu.launch import CpuCode
-from gnnopt.kernels.cpu.toolchain import find_toolchain
+from gnnopt.kernels.cpu.toolchain import ToolchainError, find_toolchain
 from gnnopt.kernels.launch import Backend
+from gnnopt.kernels.products import Chooser, TileKernel
 from gnnopt.runtime.cache import load_kernels
+
+BACKENDS = ("auto", "cpu", "triton", "reference")
 
 _PROBE = "#include <omp.h>\nint kernel(void) { return omp_get_max_threads(); }\n"
 
 
-def cpu_backend() -> Backend:
-    """Raises `ToolchainError` unless C with OpenMP can be built and loaded."""
-    toolchain = find_toolchain()
-    load_kernels(toolchain, [_PROBE])
-    return partial(CpuCode, vector_bytes=toolchain.vector_bytes, load=partial(load_kernels, toolchain))
+@dataclass(frozen=True)
+class Builder:
+    code: Backend
+    tiles: TileKernel | None
+    method: str
+    refusal: Callable[[Region], str | None] = lambda region: None
+
+    def __call__(self, region: Region) -> Chooser:
+        return Chooser(region, self.code, self.tiles, self.method)
+
+
+class NoKernels(Exception):
+    """The work can run in plain torch only. The arguments are the reason and the cure."""
+
+
+def check_name(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
+
+
+def common_device(tensors: Iterable[Tensor]) -> torch.device:
+    """The device of all floating-point data. Ids and single numbers may stay on the CPU."""
+    tensors = list(tensors)
+    devices = {x.device for x in tensors if not x.is_cpu or (x.dim() and x.is_floating_point())}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(
+            f"tensors are on different devices, {names}. Move the model and its features to one device with .to(); "
+            "the graph may stay on the CPU"
+        )
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def select(backend: str, device: torch.device, method: str = "auto") -> Builder | None:
+    """None for the reference path. Raises `NoKernels` where that is all that works, but was not asked for."""
+    if backend == "reference":
+        return None
+    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+        return _triton(device, method)
+    if device.type == "cpu":
+        return _cpu(method)
+    if backend == "cpu":
+        raise ValueError(f"backend='cpu' was given a tensor on {device}. Move it to the CPU, or use backend='auto'")
+    raise NoKernels(f"there are no kernels for {device.type}", "")
+
+
+def _cpu(method: str) -> Builder:
+    try:
+        toolchain = find_toolchain()
+        load_kernels(toolchain, [_PROBE])
+    except ToolchainError as error:
+        raise NoKernels(str(error), " Install gcc or clang with OpenMP, or name one in CC.") from error
+    code = partial(CpuCode, vector_bytes=toolchain.vector_bytes, load=partial(load_kernels, toolchain))
+    return Builder(code, None, method)
+
+
+def _triton(device: torch.device, method: str) -> Builder:
+    if importlib.util.find_spec("triton") is None:
+        raise RuntimeError("Triton is not installed. Run `pip install triton` (Linux only), or use backend='reference'")
+    from gnnopt.kernels.triton import blocks, launch, modules, tile_kernels
+
+    if device.type != "cuda" and not modules.INTERPRETED:
+        raise RuntimeError(
+            f"backend='triton' needs CUDA tensors, and these are on {device}. Move the model and its features to a "
+            "GPU, use backend='auto', or set TRITON_INTERPRET=1 before starting Python to run Triton's slow interpreter"
+        )
+    tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
+    return Builder(partial(launch.TritonCode, device=device), tiles, method, blocks.refusal)

@@ -11,21 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gnnopt.capture.guards import Call, Guards, has_one_relation
+from gnnopt.capture.guards import Call, Guards
 from gnnopt.capture.location import forward_line, user_line
 from gnnopt.capture.modes import unsupported_mode
 from gnnopt.capture.snapshot import Snapshot
 from gnnopt.capture.trace import Failure, capture
 from gnnopt.errors import CaptureError, FallbackWarning
-from gnnopt.graph.graph import Graph
-from gnnopt.kernels.cpu.toolchain import ToolchainError
-from gnnopt.kernels.launch import Backend
+from gnnopt.ir.ops import CheckFailed
 from gnnopt.passes import PASSES
-from gnnopt.runtime.backends import cpu_backend
+from gnnopt.runtime import backends
 from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.twins import eager_twin
+from gnnopt.runtime.watch import Watch
 
-BACKENDS = ("auto", "cpu", "triton", "reference")
 MAX_CAPTURES = 16
 
 _capture_lock = threading.RLock()
@@ -39,10 +37,7 @@ class Options:
 
     @classmethod
     def checked(cls, backend: str, strict: bool, passes: Iterable[str] | None) -> "Options":
-        if backend not in BACKENDS:
-            raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
-        if backend == "triton":
-            raise NotImplementedError("this release has no Triton back end; use backend='cpu' or 'reference'")
+        backends.check_name(backend)
         if not isinstance(strict, bool):
             raise TypeError(f"strict must be True or False, not {strict!r}")
         if isinstance(passes, str) or not isinstance(passes, Iterable | None):
@@ -64,15 +59,28 @@ class _Captures:
         self._by_key: dict[Any, list[Outcome]] = {}
         self._named: list[Any] = []
         """The objects whose ids are in the keys."""
+        self._integers: list[int] | None = None
+        self.varying: set[int] = set()
+        """The positions of the integer arguments that have changed from one capture to another."""
 
     def find(self, key: Any, call: Call) -> Outcome | None:
         return next((outcome for outcome in self._by_key.get(key, ()) if outcome.guards.hold(call)), None)
 
+    def note_integers(self, integers: list[int]) -> None:
+        self.varying.update(i for i, (a, b) in enumerate(zip(self._integers or (), integers, strict=False)) if a != b)
+        self._integers = integers
+
     def add(self, key: Any, outcome: Outcome, snapshot: Snapshot) -> None:
-        if len(self.history) < MAX_CAPTURES:
+        if len(self.history) <= MAX_CAPTURES:
             self.history.append(outcome)
             self._by_key.setdefault(key, []).append(outcome)
             self._named += snapshot.opaque
+
+
+def _autocast_state() -> tuple[Any, ...]:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    return tuple(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))
 
 
 class Compiler:
@@ -80,44 +88,43 @@ class Compiler:
         self.options = options
         self._captures: WeakKeyDictionary[nn.Module, _Captures] = WeakKeyDictionary()
         self._reported: set[tuple[str, str]] = set()
-        self._saw_graph = False
 
     def run_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        result = self.run(model, args, kwargs)
-        if not self._saw_graph:
-            reason = "no module was given a DGL graph or a gnnopt.Graph, so there is nothing to compile"
-            self.fall_back(forward_line(model), reason)
-        return result
+        return self._run_compiled(model, args, kwargs, Snapshot(model, args, kwargs))
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Call the module's forward."""
+        """Call the forward of a child whose parent runs eagerly."""
         snapshot = Snapshot(module, args, kwargs)
-        if not snapshot.graphs:
+        if not snapshot.has_structure:
             return self._run_eagerly(module, args, kwargs)
-        self._saw_graph = True
-        reason = unsupported_mode()
-        if not all(map(has_one_relation, snapshot.graphs)):
-            reason = "the graph has several node or edge types"
-        if reason:
-            self.fall_back(user_line(), reason)
-            return self._run_eagerly(module, args, kwargs)
+        return self._run_compiled(module, args, kwargs, snapshot)
 
+    def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot) -> Any:
+        if reason := unsupported_mode():
+            self.fall_back(user_line(), reason)
+        # A lazy module takes its shapes from one eager call.
+        if reason or snapshot.is_lazy:
+            return self._run_eagerly(module, args, kwargs)
         call = Call(snapshot)
-        key = (snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype())
+        key = (snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype(), _autocast_state())
         captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
         outcome = captures.find(key, call)
         if outcome is None:
             outcome = self._capture(module, args, kwargs, call, captures)
             if isinstance(outcome, Failure) and outcome.error is not None:
-                result = self._run_after_error(module, args, kwargs, snapshot, outcome.error)
+                result = self._run_after_error(module, args, kwargs, call)
                 captures.add(key, replace(outcome, error=None), snapshot)
                 self.fall_back(outcome.where, outcome.reason)
                 return result
             captures.add(key, outcome, snapshot)
-        if isinstance(outcome, Executable):
+        if isinstance(outcome, Failure):
+            return self._run_after_failure(module, args, kwargs, outcome)
+        for where, reason in outcome.uncompiled:
+            self.fall_back(where, reason, "That operator runs in plain torch.")
+        try:
             return self.execute(outcome, call)
-        if not outcome.quiet:
-            self.fall_back(outcome.where, outcome.reason)
+        except CheckFailed:
+            pass
         return self._run_eagerly(module, args, kwargs)
 
     def execute(self, executable: Executable, call: Call) -> Any:
@@ -125,29 +132,42 @@ class Compiler:
 
     def _capture(self, module: nn.Module, args: Any, kwargs: Any, call: Call, captures: _Captures) -> Outcome:
         if len(captures.history) >= MAX_CAPTURES:
-            if isinstance(captures.history[-1], Failure):
-                return captures.history[-1]
+            if isinstance(last := captures.history[-1], Failure):
+                return last
             reason = f"it was captured {MAX_CAPTURES} times: an attribute, argument or fixed size keeps changing"
-            return Failure(forward_line(module), reason, Guards())
+            return Failure(forward_line(module), reason, Guards(), may_be_idle=True)
+        device = backends.common_device(x for x in call.snapshot.leaves if isinstance(x, Tensor))
+        backend = self._backend(device)
+        captures.note_integers(call.snapshot.integers)
         # The caller's dispatch modes, such as a FLOP counter, are for real operators only.
         with _capture_lock, _disable_current_modes():
-            trace = capture(module, args, kwargs, call)
-            if isinstance(trace, Failure):
-                return trace
-            return Executable(trace, self.options.passes, self._backend(call))
+            trace = capture(module, args, kwargs, call, device, captures.varying)
+            return trace if isinstance(trace, Failure) else Executable(trace, self.options.passes, backend)
 
-    def _run_after_error(self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot, error: Exception) -> Any:
+    def _run_after_failure(self, module: nn.Module, args: Any, kwargs: Any, failure: Failure) -> Any:
+        if not failure.may_be_idle:
+            if not failure.is_idle:
+                self.fall_back(failure.where, failure.reason)
+            return self._run_eagerly(module, args, kwargs)
+        with Watch(Compiler._run_compiled.__code__) as watch:
+            result = self._run_eagerly(module, args, kwargs)
+        failure.may_be_idle, failure.is_idle = False, not watch.saw_messages
+        if watch.saw_messages:
+            self.fall_back(failure.where, failure.reason)
+        return result
+
+    def _run_after_error(self, module: nn.Module, args: Any, kwargs: Any, call: Call) -> Any:
         """The trace raised. If eager execution raises too, the fault is in the call and its own error says so best."""
         try:
-            if any(isinstance(graph, Graph) for graph in snapshot.graphs):
-                raise error
             return self._run_eagerly(module, args, kwargs)
         except Exception as fault:
             if not hasattr(fault, "__notes__"):
-                structures = Call(snapshot).structures
-                graphs = [f"a graph of {g.counts['src']} nodes and {g.num_edges} edges" for g in structures]
-                tensors = [f"a tensor of {len(x)} rows" for x in snapshot.batched]
-                fault.add_note(f"The module was given {', '.join(graphs + tensors)}.")
+                structures = [edges for topology in call.topologies for edges in topology.structures]
+                given = [f"a graph of {g.counts['src']} nodes and {g.num_edges} edges" for g in structures]
+                given += [
+                    f"a tensor of {x.shape[axis]} {'columns' if axis else 'rows'}" for x, axis in call.snapshot.batched
+                ]
+                fault.add_note(f"The module was given {', '.join(given)}.")
             raise
 
     def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -157,19 +177,12 @@ class Compiler:
             forward(*args, **kwargs) if forward else type(module).forward(eager_twin(module, self.run), *args, **kwargs)
         )
 
-    def _backend(self, call: Call) -> Backend | None:
-        if self.options.backend == "reference":
-            return None
-        if device := next((x.device for x in call.snapshot.leaves if isinstance(x, Tensor) and not x.is_cpu), None):
-            if self.options.backend == "cpu":
-                raise ValueError(f"backend='cpu' was given a tensor on {device}")
-            self.fall_back(user_line(), f"there are no kernels for {device.type}", "It runs in plain torch.")
-            return None
+    def _backend(self, device: torch.device) -> backends.Builder | None:
         try:
-            return cpu_backend()
-        except ToolchainError as error:
-            cure = "The model runs in plain torch, slowly. Install gcc or clang with OpenMP, or name one in CC."
-            self.warn("gnnopt", str(error), cure)
+            return backends.select(self.options.backend, device)
+        except backends.NoKernels as error:
+            reason, cure = error.args
+            self.warn("gnnopt", reason, f"The model runs in plain torch, slowly.{cure}")
             return None
 
     def fall_back(self, where: str, reason: str, consequence: str = "This module runs eagerly.") -> None:

@@ -1,32 +1,76 @@
 """A trace, optimised and bound to a back end."""
 
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
 from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gnnopt.capture.guards import Call
 from gnnopt.capture.trace import Trace
+from gnnopt.ir.chunked import Chunked
 from gnnopt.ir.interpreter import Interpreter
+from gnnopt.ir.program import Program
 from gnnopt.ir.region import Region
-from gnnopt.kernels.launch import Backend
 from gnnopt.passes import optimise
+from gnnopt.runtime.backends import Builder
 from gnnopt.runtime.fused import Fused
 
 
+class Bound:
+    """A program whose regions run generated kernels. With no back end they run through the reference interpreter."""
+
+    def __init__(self, program: Program, backend: Builder | None) -> None:
+        self.program = program
+        targets = [node.target for node in program.graph.nodes]
+        self.bodies = {x: Bound(x.program, backend) for x in targets if isinstance(x, Chunked)}
+        self.refusals = [refusal for body in self.bodies.values() for refusal in body.refusals]
+        """The line and reason of each region that the back end cannot take."""
+        self.fused: dict[Region, Fused] = {}
+        for node in program.graph.nodes:
+            if backend and isinstance(node.target, Region):
+                if reason := backend.refusal(node.target):
+                    self.refusals.append((node.meta["where"], reason))
+                else:
+                    self.fused[node.target] = Fused(node.target, backend)
+        self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
+        self.replacements.update(self.fused)
+        self.run = Interpreter(program.graph, self.replacements)
+        self._sources = [
+            node.meta.get("source") if node.users else None for node in program.graph.find_nodes(op="placeholder")
+        ]
+
+    def inputs(self, call: Call) -> list[Any]:
+        inputs = [source and source(call) for source in self._sources]
+        call.memo.clear()
+        return inputs
+
+
 class Executable:
-    """With no back end, regions run through the reference interpreter."""
+    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Builder | None) -> None:
+        self.trace, self.guards, self._passes, self._backend = trace, trace.guards, passes, backend
+        self._captured = Bound(trace.program, None)
+        self.optimised = self._captured if trace.exact else self._bind(passes)
+        self.uncompiled = trace.uncompiled + self.optimised.refusals
 
-    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None) -> None:
-        self.trace, self.guards = trace, trace.guards
-        self.program = trace.program if trace.exact else optimise(trace.program, passes)
-        regions = [node.target for node in self.program.graph.nodes if isinstance(node.target, Region)]
-        self.fused = {region: Fused(region, backend) for region in regions} if backend else {}
-        self._optimised = Interpreter(self.program.graph, self.fused)
-        self._captured = Interpreter(trace.program.graph)
+    def _bind(self, passes: Collection[str]) -> Bound:
+        with torch._C._DisableAutocast(), _disable_current_modes():
+            return Bound(optimise(self.trace.program, passes), self._backend)
 
-    @staticmethod
-    def is_optimised_for(call: Call) -> bool:
-        """The rewrites assume that some edge exists, and without edges there is nothing to gain."""
-        return all(graph.num_edges for graph in call.structures)
+    @cached_property
+    def _in_order(self) -> Bound:
+        return self._bind(set(self._passes) - {"reorder"})
+
+    def bound_for(self, call: Call) -> Bound:
+        """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
+        counts = [count(call) for count in self.trace.edge_counts]
+        if all(counts) or self.trace.exact:
+            return self.optimised
+        return self._in_order if any(counts) else self._captured
 
     def __call__(self, call: Call) -> Any:
-        run = self._optimised if self.is_optimised_for(call) else self._captured
-        return self.trace.deliver(call, run([source(call) for source in self.trace.sources]))
+        bound = self.bound_for(call)
+        # The program holds the casts that autocast made during the trace.
+        with torch._C._DisableAutocast():
+            return self.trace.deliver(call, bound.run(bound.inputs(call)))

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from gnnopt.capture.dgl_support import is_dgl_graph
 from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot
+from gnnopt.capture.snapshot import Snapshot, is_graph
 from gnnopt.ir import values as V
+from gnnopt.ir.chunked import Chunked
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, calls, op_name, shape
+from gnnopt.ir.program import Node, calls, op_name, shape, value
 from gnnopt.ir.region import FREE, Region
 from gnnopt.passes.outline import VIEWS
 from gnnopt.runtime.compiler import Compiler
-from gnnopt.runtime.executable import Executable
+from gnnopt.runtime.executable import Bound, Executable
 from gnnopt.runtime.fused import Fused
 from gnnopt.runtime.module import options_of
-from gnnopt.runtime.report import Fallback, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.runtime.report import Aggregation, Fallback, KernelInfo, Report, Rewrite, ValueInfo
 from gnnopt.runtime.twins import Twin, make_twin, original
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     spare = copy.deepcopy(model, {id(x): x for x in shared})
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng())
-        for graph in filter(is_dgl_graph, snapshot.graphs):
+        for graph in filter(is_graph, snapshot.graphs):
             stack.enter_context(graph.local_scope())
         make_twin(Twin, spare, reporter.run_model)(*args, **kwargs)
     return reporter.report
@@ -57,11 +57,11 @@ class _Reporter(Compiler):
             self.report.fallbacks.append(Fallback(where, reason))
 
     def execute(self, executable: Executable, call: Call) -> Any:
-        if not executable.is_optimised_for(call):
-            return executable(call)
-        self.report.rewrites += [Rewrite(*rewrite) for rewrite in executable.program.rewrites]
-        inputs = [source(call) for source in executable.trace.sources]
-        return executable.trace.deliver(call, _Observer(executable, self.report, inputs).run(*inputs))
+        bound = executable.bound_for(call)
+        self.report.rewrites += [Rewrite(*rewrite) for rewrite in bound.program.rewrites]
+        with torch._C._DisableAutocast():
+            inputs = bound.inputs(call)
+            return executable.trace.deliver(call, _Observer(bound, self.report, inputs).run(*inputs))
 
 
 def _memory(tensor: Tensor) -> int:
@@ -71,14 +71,15 @@ def _memory(tensor: Tensor) -> int:
 class _Observer(fx.Interpreter):
     """Runs a program, and notes what autograd really saves."""
 
-    def __init__(self, executable: Executable, report: Report, inputs: list[Any]) -> None:
-        super().__init__(nn.Module(), garbage_collect_values=False, graph=executable.program.graph)
+    def __init__(self, bound: Bound, report: Report, inputs: list[Any], *, is_piece: bool = False) -> None:
+        super().__init__(nn.Module(), garbage_collect_values=False, graph=bound.program.graph)
         self.extra_traceback = False
-        self._program, self._fused, self._report = executable.program, executable.fused, report
+        self._bound, self._program, self._fused, self._report = bound, bound.program, bound.fused, report
+        self._is_piece = is_piece
         self._listed = {_memory(x): x for x in inputs if isinstance(x, Tensor)}
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._fused.get(target, target)(*args, **kwargs)
+        return self._bound.replacements.get(target, target)(*args, **kwargs)
 
     def run_node(self, node: Node) -> Any:
         if node.op != "call_function":
@@ -95,18 +96,32 @@ class _Observer(fx.Interpreter):
         if node.target in self._fused:
             kept = self._note_kernels(self._fused[node.target], node, where)
         else:
+            if isinstance(node.target, Chunked):
+                self._note_pieces(node.target, *(self.env[x] for x in node.args))
             kept = [self._describe(node, tensor, where) for tensor in saved]
         for info, tensor in zip(kept, saved, strict=True):
             if self._listed.setdefault(_memory(tensor), tensor) is tensor:
-                self._report.saved.append(info)
+                (self._report.recomputed if self._is_piece else self._report.saved).append(info)
         self._note_edge_work(node, where)
         return result
+
+    def _domain(self, node: Node) -> Domain:
+        rows = self._program.rows(node)
+        return Domain.NONE if rows is None else Domain.NODE if value(rows.graph).is_pooling else rows.domain
+
+    def _note_pieces(self, work: Chunked, graph: Any, *tensors: Tensor) -> None:
+        """Every piece runs the same kernels, and what the first would save is what backward computes again."""
+        piece = work.pieces(graph, tensors[0].device)[0]
+        inputs, report = [piece.graph, *work.parts(0, piece, tensors)], self._report
+        materialised = len(report.materialised)
+        _Observer(self._bound.bodies[work], report, inputs, is_piece=True).run(*inputs)
+        del report.materialised[materialised:]
 
     def _describe(self, node: Node, tensor: Tensor, where: str) -> ValueInfo:
         """A tensor that an ordinary operator saved has the rows of one of its operands, or none."""
         for x in node.all_input_nodes:
             if self._program.rows(x) and tensor.dim() and tensor.shape[0] == self.env[x].shape[0]:
-                return ValueInfo(f"for {op_name(node)}", self._program.domain(x), tuple(tensor.shape[1:]), where)
+                return ValueInfo(f"for {op_name(node)}", self._domain(x), tuple(tensor.shape[1:]), where)
         if isinstance(node.target, Region) and tensor.dim() and len(tensor) == self.env[node.args[0]].num_edges:
             return ValueInfo("for the reference path", Domain.EDGE, tuple(tensor.shape[1:]), where)
         return ValueInfo(f"for {op_name(node)}", Domain.NONE, tuple(tensor.shape), where)
@@ -124,10 +139,11 @@ class _Observer(fx.Interpreter):
             rebuilt = [x for x in training.recomputed if x.domain is not Domain.NONE]
             self._report.recomputed += [ValueInfo(x.op, x.domain, x.shape, where) for x in rebuilt]
         for direction, function in directions.items():
-            for kernel, source in zip(function.code.schedule.kernels, function.code.sources, strict=True):
-                walks = {"dst": "CSR", "src": "CSC"}.get(kernel.side or "", f"{kernel.domain.value} rows")
-                walks = "parameters" if kernel.domain is Domain.NONE else walks
-                self._report.kernels.append(KernelInfo(direction, walks, len(kernel.sweeps), where, source))
+            graph, code = self.env[node.args[0]], function.code
+            self._report.kernels += [
+                KernelInfo(direction, x.walks, x.sweeps, where, x.source) for x in code.steps(graph)
+            ]
+            self._report.aggregations += [Aggregation(direction, *choice, where) for choice in code.choices(graph)]
         return kept
 
     def _note_edge_work(self, node: Node, where: str) -> None:
@@ -138,7 +154,10 @@ class _Observer(fx.Interpreter):
                     report.edge_work += x.args[0].size if x.op == "sum" else x.size
             edges = [x for x in region.outputs if x.domain is Domain.EDGE]
             report.materialised += [ValueInfo(x.op, x.domain, x.shape, where) for x in edges]
-        elif self._program.domain(node) is Domain.EDGE and not calls(node, *VIEWS) and op_name(node) != "getitem":
+        elif isinstance(node.target, Chunked):
+            edges = [x for x, side in zip(value(node), node.target.results, strict=True) if side is None]
+            report.materialised += [ValueInfo("chunked", Domain.EDGE, tuple(x.shape[1:]), where) for x in edges]
+        elif self._domain(node) is Domain.EDGE and not calls(node, *VIEWS) and op_name(node) != "getitem":
             row = shape(node)[1:]
             is_product = calls(node, aten.linear.default, aten.matmul.default)
             report.edge_work += math.prod(row) * (2 * self.env[node.args[0]].shape[-1] if is_product else 1)

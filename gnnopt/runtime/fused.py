@@ -9,18 +9,19 @@ from torch import Tensor
 
 from gnnopt.graph.structure import Structure
 from gnnopt.ir.region import Region, Training
-from gnnopt.kernels.launch import Backend, Code
+from gnnopt.kernels.products import Chooser
+from gnnopt.runtime.backends import Builder
 
 
 class Fused:
     """Kernels are built on first use, for the inputs that need gradients and the gradients that arrive."""
 
-    def __init__(self, region: Region, backend: Backend) -> None:
+    def __init__(self, region: Region, backend: Builder) -> None:
         self.region, self._backend = region, backend
         self._plans: dict[tuple[bool, ...], Plan] = {}
 
     @cached_property
-    def code(self) -> Code:
+    def code(self) -> Chooser:
         return self._backend(self.region)
 
     def plan(self, wanted: tuple[bool, ...]) -> "Plan":
@@ -36,12 +37,13 @@ class Fused:
         return _unshared(outputs, tensors) if fresh else outputs
 
     def __call__(self, graph: Structure, *tensors: Tensor) -> list[Tensor]:
-        outputs = zip(self.region.outputs, self.apply(graph, tensors, fresh=True), strict=True)
-        return [tensor != 0 if x.kind == "mask" else tensor for x, tensor in outputs]
+        outputs = self.apply(graph, tensors, fresh=True)
+        types = self.region.output_types or [tensor.dtype for tensor in outputs]
+        return [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(outputs, types, strict=True)]
 
 
 class Plan:
-    def __init__(self, training: Training, num_outputs: int, backend: Backend) -> None:
+    def __init__(self, training: Training, num_outputs: int, backend: Builder) -> None:
         self.training, self.num_outputs, self._backend = training, num_outputs, backend
         self.forward = Fused(training.forward, backend)
         self._backwards: dict[tuple[bool, ...], tuple[Fused, list[int]]] = {}

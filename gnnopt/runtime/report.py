@@ -22,7 +22,7 @@ class KernelInfo:
     direction: str
     """forward or backward"""
     walks: str
-    """CSR, CSC, or the domain of a kernel without sweeps."""
+    """CSR, CSC, tiles, or the domain of a kernel without sweeps."""
     sweeps: int
     where: str
     source: str
@@ -30,6 +30,20 @@ class KernelInfo:
     def __str__(self) -> str:
         sweeps = f", {self.sweeps} sweep{'s' * (self.sweeps > 1)}" if self.sweeps else ""
         return f"{self.direction} over {self.walks}{sweeps}  ({self.where})"
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    """A sum over edges."""
+
+    direction: str
+    method: str
+    """csr or tiles"""
+    reason: str
+    where: str
+
+    def __str__(self) -> str:
+        return f"{self.direction} on {self.method}: {self.reason}  ({self.where})"
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,7 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     edge_work: int = 0
     """Arithmetic operations per edge in forward, counted from the program."""
+    aggregations: list[Aggregation] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
@@ -81,6 +96,7 @@ class Report:
         sections: dict[str, list[Any]] = {
             "Rewrites": self.rewrites,
             "Kernels": self.kernels,
+            "Sums over edges": self.aggregations,
             "Saved for backward": self.saved,
             "Recomputed in backward": self.recomputed,
             "Edge values in memory": self.materialised,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import AMAXIMA, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
 
@@ -73,7 +73,8 @@ class Accumulator:
             return [state.set(k, self._code.added(state.get(k), self.term, read))]
         term = read(self.term)
         lines = [w.set(k, f"v_where(v_gt({term}, {state.get(k)}), splat_id(edge), {w.get(k)})") for w in winners]
-        return [*lines, state.set(k, f"v_max({term}, {state.get(k)})")]
+        larger = "v_max_or_nan" if self._results[0].op in AMAXIMA else "v_max"
+        return [*lines, state.set(k, f"{larger}({term}, {state.get(k)})")]
 
     def settle(self) -> list[str]:
         return [line for cells in self.cells for line in cells.settle()]

@@ -31,10 +31,10 @@ INLINE void merge_sum(real *into, const real *from, int size) {
     for (int i = 0; i < size; i++) into[i] += from[i];
 }
 
-/* With winners, their edge ids follow the maxima. The earlier chunk wins a tie. */
+/* With winners, their edge ids follow the maxima. The earlier chunk wins a tie, and NaN wins over all. */
 INLINE void merge_max(real *into, const real *from, int size, int with_winners) {
     for (int i = 0; i < size; i++) {
-        if (!(from[i] > into[i])) continue;
+        if (!(from[i] > into[i]) && from[i] == from[i]) continue;
         into[i] = from[i];
         if (with_winners) memcpy(into + size + i, from + size + i, sizeof(real));
     }

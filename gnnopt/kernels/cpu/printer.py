@@ -106,9 +106,9 @@ class _Printer:
         code = self.code
         code.edge, code.streams = Scope(), {}
         # A maximum and its winner are one accumulator.
-        grouped: dict[tuple[bool, Value], list[Value]] = defaultdict(list)
+        grouped: dict[tuple[str, Value], list[Value]] = defaultdict(list)
         for x in sweep.reductions:
-            grouped[x.op == "edge_sum", x.args[0]].append(x)
+            grouped[x.op.replace("argmax", "max"), x.args[0]].append(x)
         accumulators = [Accumulator(code, results, code.row) for results in grouped.values()]
         for accumulator in accumulators + [self.totals[x] for x in sweep.totals]:
             accumulator.update(code.edge)

@@ -117,6 +117,8 @@ INLINE vec v_max(vec a, vec b) {
 #endif
 }
 
+INLINE vec v_max_or_nan(vec a, vec b) { return v_or(v_max(a, b), v_ne(a, a)); }
+
 /* a < b ? a : b */
 INLINE vec v_min(vec a, vec b) {
 #if GCC_AVX2

@@ -1,0 +1,175 @@
+"""Raises PyG's and plain torch's indexing to graph operators.
+
+Vectors of ids with one length are the ends of one set of edges. Each pair that is used together becomes a graph.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from gnnopt.capture.indexing import (
+    Access,
+    excluded_start_ties,
+    fill_of,
+    gathers,
+    match,
+    may_count_from_the_end,
+    reduces,
+)
+from gnnopt.capture.recorder import Recorder
+from gnnopt.graph.structure import Side
+from gnnopt.ir import ops
+from gnnopt.ir.derived import term
+from gnnopt.ir.program import (
+    Node,
+    Program,
+    SymbolicEdges,
+    calls,
+    extent,
+    is_static,
+    is_tensor,
+    op_name,
+    shape,
+    sort_nodes,
+    value,
+)
+
+aten = torch.ops.aten
+
+
+class _End(NamedTuple):
+    ids: Node
+    count: Any
+
+
+def raise_indexing(program: Program, recorder: Recorder) -> None:
+    terms = program.terms.of(list(program.graph.nodes), {})
+    groups: dict[Any, dict[_End, list[Access]]] = defaultdict(lambda: defaultdict(list))
+    for node in program.graph.nodes:
+        # Ids that pick other ids are how a graph is derived, not work on it.
+        access = match(node) if is_tensor(node) and not (terms[node] and not value(node).is_floating_point()) else None
+        if access is not None:
+            groups[shape(access.ids)[0]][_End(access.ids, shape(access.rows)[0])].append(access)
+    raiser = _Raiser(program, recorder, terms)
+    node_counts = {end.count for ends in groups.values() if len(ends) > 1 for end in ends}
+    node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
+    for length, ends in groups.items():
+        raiser.raise_group(ends, is_pooling=length in node_counts)
+    for old, new in raiser.replaced.items():
+        old.replace_all_uses_with(new)
+    sort_nodes(program.graph)
+    program.prune()
+
+
+def uncompiled(program: Program) -> list[tuple[str, str]]:
+    """The line and reason of each reduction of gathered rows that is still plain indexing."""
+    terms, gathered, found = program.terms.of(list(program.graph.nodes), {}), set(), []
+    for node in program.graph.nodes:
+        if reduces(node) in gathered and value(node).is_floating_point() and not terms[node]:
+            name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
+            found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows along axis 0"))
+        elif gathers(node) or calls(node, ops.to_edges) or not gathered.isdisjoint(node.all_input_nodes):
+            gathered |= set() if calls(node, ops.to_nodes) else {node}
+    return found
+
+
+def _has_no_negative(ids: torch.Tensor) -> bool:
+    return bool((ids >= 0).all())
+
+
+def _wrapped(ids: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.where(ids < 0, ids + count, ids)
+
+
+class _Raiser:
+    def __init__(self, program: Program, recorder: Recorder, terms: dict[Node, Any]) -> None:
+        self.program, self.recorder, self.terms = program, recorder, terms
+        self.replaced: dict[Node, Node] = {}
+
+    def raise_group(self, uses: dict[_End, list[Access]], *, is_pooling: bool) -> None:
+        def scatters(end: _End) -> int:
+            return sum(access.messages is not None for access in uses[end])
+
+        for end in [end for end in uses if calls(end.ids, ops.ends)]:
+            graph, side = end.ids.args[:2]
+            if extent(value(graph).counts[side]) == end.count:
+                self._rewrite(uses.pop(end), graph, side)
+        if not uses:
+            return
+        dst = max(uses, key=lambda end: (scatters(end), not is_static((end.count,)), len(uses[end])))
+        others = [end for end in uses if end != dst]
+        others.sort(key=lambda end: (end.count != dst.count, is_static((end.count,)), -len(uses[end])))
+        # Rows of fixed number beside the graph's own two ends are a table, such as a weight for each edge type.
+        paired = [x for i, x in enumerate(others) if scatters(x) or not is_static((x.count,)) or not (i or is_pooling)]
+        if not paired and not scatters(dst):
+            others, paired = list(uses), []
+        else:
+            for i, src in enumerate(paired or [dst]):
+                graph = self._graph(src, dst, uses, is_pooling or not paired)
+                for end, side in {src: "src", dst: "dst"}.items():
+                    if end != dst or i == 0:
+                        self._rewrite(uses[end], graph, side)  # type: ignore[arg-type]
+        for end in others:
+            if end not in paired and is_static((end.count,)):
+                for access in uses[end]:
+                    ids = self._ids(end, [access])
+                    with self.program.replacing(access.node):
+                        self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
+
+    def _ids(self, end: _End, accesses: list[Access]) -> Node:
+        """The ids, counted from the start."""
+        if not any(may_count_from_the_end(access.node) for access in accesses):
+            return end.ids
+        if ids := self.terms[end.ids]:
+            source, answer = self.recorder.evaluate(term(_has_no_negative, ids))
+            self.recorder.sizes.conditions.answers.append((source, answer))
+            if answer:
+                return end.ids
+        count = self.recorder.node(value(accesses[0].rows).shape[0])
+        with self.program.replacing(self.program.graph.output_node()):
+            return self.program.emit(_wrapped, end.ids, count)
+
+    def _graph(self, src: _End, dst: _End, uses: dict[_End, list[Access]], is_pooling: bool) -> Node:
+        counts = {side: value(uses[end][0].rows).shape[0] for side, end in (("src", src), ("dst", dst))}
+        edges = SymbolicEdges(counts, value(dst.ids).shape[0], src.count != dst.count, is_pooling)
+        args = [self._ids(end, uses[end]) for end in (src, dst)] + [self.recorder.node(n) for n in counts.values()]
+        with self.program.replacing(self.program.graph.output_node()):
+            return self.program.emit_graph(edges, *args)
+
+    def _rewrite(self, accesses: list[Access], graph: Node, side: Side) -> None:
+        for access in accesses:
+            for size in value(access.rows).shape[1:]:
+                int(size)  # Kernels are specialised on widths.
+            with self.program.replacing(access.node):
+                if access.messages is None:
+                    self.replaced[access.node] = self.program.emit(ops.to_edges, graph, access.rows, side)
+                else:
+                    self.replaced[access.node] = self._reduction(access, graph, side)
+
+    def _reduction(self, access: Access, graph: Node, side: Side) -> Node:
+        emit, start, reduce, result = self.program.emit, fill_of(access.rows), access.reduce, value(access.node)
+
+        def degree() -> Node:
+            counts = emit(ops.degree, graph, side, result.dtype, result.device)
+            return emit(ops.reshape_rows, counts, (1,) * (result.dim() - 1))
+
+        if reduce in ("amax", "amin") and start == 0:
+            with self.recorder.for_real():
+                reduce += "0" * (access.include_self or excluded_start_ties())
+        is_added = access.include_self and reduce in ("sum", "mean")
+        if reduce == "sum" and fill_of(access.messages) == 1:
+            reduced = emit(aten.clone.default, emit(ops.expand_rows, degree(), shape(access.node)[1:]))
+        else:
+            reduced = emit(ops.to_nodes, graph, access.messages, side, "sum" if is_added else reduce)
+        if is_added:
+            total = reduced if start == 0 else emit(aten.add.Tensor, access.rows, reduced)
+            return total if reduce == "sum" else emit(aten.div.Tensor, total, emit(aten.add.Tensor, degree(), 1))
+        if start is None:
+            return emit(aten.where.self, emit(aten.gt.Scalar, degree(), 0), reduced, access.rows)
+        if access.include_self:
+            beaten = emit(aten.lt.Scalar if "max" in reduce else aten.gt.Scalar, reduced, start)
+            reduced = emit(aten.masked_fill.Scalar, reduced, beaten, start)
+        return (
+            reduced if start == 0 else emit(aten.masked_fill.Scalar, reduced, emit(aten.eq.Scalar, degree(), 0), start)
+        )

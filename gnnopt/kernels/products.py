@@ -1,0 +1,116 @@
+"""Finds the sums in a region that are sparse matrix products, and runs each on tiles or CSR as the graph suits."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gnnopt.graph.structure import Side, Structure
+from gnnopt.ir import values as V
+from gnnopt.ir.region import Region
+from gnnopt.ir.values import Value
+from gnnopt.kernels.launch import Backend, Choice, Step
+from gnnopt.kernels.schedule import stored_as
+
+METHODS = ("auto", "csr", "tiles")
+MIN_DENSITY = 2.5
+"""Tiles load a feature row once for each kept column, and CSR once for each edge. The margin pays for unfusing."""
+MIN_WIDTH = 32
+
+
+class TileKernel(NamedTuple):
+    run: Callable[[Structure, Side, Tensor, Tensor | None], Tensor]
+    source: str
+
+
+class Product(NamedTuple):
+    """`total` = the sum over edges of `gathered`, times a scalar `weight` if there is one."""
+
+    total: Value
+    gathered: Value
+    weight: Value | None
+
+    @classmethod
+    def match(cls, total: Value) -> "Product | None":
+        if total.op != "edge_sum" or any(x.op in V.REDUCTIONS for x in V.walk(total.args)):
+            return None
+        term = total.args[0]
+        for x, scale in (term.args, term.args[::-1]) if term.op == "mul" else [(term, None)]:
+            weight = scale.args[0] if scale is not None and scale.op == "expand" else scale
+            if stored_as(x).op == "gather" and stored_as(x).attr != total.attr and (weight is None or weight.size == 1):
+                return cls(total, stored_as(x), weight and V.spread(weight, term.domain))
+        return None
+
+
+class Chooser:
+    """Runs like the region's own code. A product on tiles splits the region into what comes before it and after."""
+
+    def __init__(self, region: Region, backend: Backend, tiles: TileKernel | None, method: str) -> None:
+        self._region, self._backend, self._tiles, self._method = region, backend, tiles, method
+        self._whole = backend(region)
+        self._values = V.walk(region.outputs)
+        self._products = list(filter(None, map(Product.match, self._values)))
+        self._obstacles = {product: self._obstacle(product) for product in self._products}
+        self._candidates = [product for product in self._products if not self._obstacles[product]]
+        self._parts: dict[Product, tuple[Chooser, Chooser]] = {}
+
+    def _obstacle(self, product: Product) -> str | None:
+        if self._tiles is None:
+            return "this back end has no tensor cores"
+        if self._method != "auto":
+            return "CSR was asked for" if self._method == "csr" else None
+        if self._region.dtype == torch.float64:
+            return "float64 gains nothing from tensor cores"
+        if product.total.size < MIN_WIDTH:
+            return f"the width, {product.total.size}, is under {MIN_WIDTH}"
+        if sum(product.gathered in x.args for x in self._values) > 1:
+            return "other work reads the same rows on each edge"
+        return None
+
+    def _choice(self, graph: Structure, product: Product) -> Choice:
+        if reason := self._obstacles[product] or (None if graph.num_edges else "there are no edges"):
+            return Choice("csr", reason)
+        if self._method == "tiles":
+            return Choice("tiles", "tiles were asked for")
+        density = graph.ordering(product.total.attr).density
+        reason = f"the tile density is {density:.2f} edges per kept column, and tiles pay from {MIN_DENSITY}"
+        return Choice("tiles" if density >= MIN_DENSITY else "csr", reason)
+
+    def _on_tiles(self, graph: Structure) -> Product | None:
+        product = next((x for x in self._candidates if self._choice(graph, x).method == "tiles"), None)
+        if product is not None and product not in self._parts:
+            region, total = self._region, product.total
+            operands = [product.gathered.args[0], *filter(None, [product.weight])]
+            result = V.argument(len(region.inputs), total.domain, total.shape)
+            before = Region(region.inputs, operands, region.dtype, region.bipartite)
+            rest = V.substitute(region.outputs, {total: result})
+            after = Region([*region.inputs, result], rest, region.dtype, region.bipartite)
+            first, second = (Chooser(part, self._backend, self._tiles, self._method) for part in (before, after))
+            self._parts[product] = first, second
+        return product
+
+    def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not self._candidates or (product := self._on_tiles(graph)) is None:
+            return self._whole.run(graph, tensors)
+        assert self._tiles
+        (before, after), total = self._parts[product], product.total
+        x, *weight = before.run(graph, tensors)
+        y = self._tiles.run(graph, total.attr, x.view(-1, total.size), weight[0].view(-1) if weight else None)
+        del x, weight
+        return after.run(graph, [*tensors, y.view(-1, *total.shape)])
+
+    def steps(self, graph: Structure) -> list[Step]:
+        if (product := self._on_tiles(graph)) is None:
+            return self._whole.steps(graph)
+        assert self._tiles
+        before, after = self._parts[product]
+        return [*before.steps(graph), Step("tiles", 1, self._tiles.source), *after.steps(graph)]
+
+    def choices(self, graph: Structure) -> list[Choice]:
+        """One for each sum over edges."""
+        if (product := self._on_tiles(graph)) is not None:
+            return [self._choice(graph, product), *self._parts[product][1].choices(graph)]
+        fused = Choice("csr", "it is fused with other work on edges")
+        sums = [x for x in self._values if x.op == "edge_sum"]
+        return [self._choice(graph, x) if (x := Product.match(total)) else fused for total in sums]

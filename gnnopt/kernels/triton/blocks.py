@@ -1,0 +1,90 @@
+"""How values lie in Triton's blocks: an axis of rows, then the value's own axes, each padded to a power of two.
+
+Padding holds anything. It is masked where it could matter: in loads, stores and sums.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.region import Region
+from gnnopt.ir.values import Shape, Value
+from gnnopt.kernels.schedule import Kernel
+
+MAX_ROW = 2**16
+"""The most numbers in one padded row, which a block holds whole."""
+_WARP = 32
+
+
+def padded(shape: Shape) -> Shape:
+    return tuple(1 << (size - 1).bit_length() for size in shape)
+
+
+def padded_size(x: Value) -> int:
+    return math.prod(padded(x.shape))
+
+
+def refusal(region: Region) -> str | None:
+    widest = max(V.walk(region.outputs), key=padded_size)
+    if padded_size(widest) <= MAX_ROW:
+        return None
+    return f"a row of shape {list(widest.shape)} is more than the {MAX_ROW:,} numbers that a GPU kernel can hold"
+
+
+def strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def same_padding(a: Shape, b: Shape) -> bool:
+    """Whether reshaping one padded block gives the other."""
+
+    def runs(shape: Shape) -> list[int]:
+        # An axis that needs no padding merges into the one before it.
+        merged = [1]
+        for size in shape:
+            if (size,) == padded((size,)):
+                merged[-1] *= size
+            elif merged == [1]:
+                merged = [size]
+            else:
+                merged.append(size)
+        return merged
+
+    return runs(a) == runs(b)
+
+
+def tuple_of(items: Iterable[object]) -> str:
+    parts = list(map(str, items))
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def block(x: Value) -> str:
+    return tuple_of(["1" if x.domain is Domain.NONE else "ROWS", *padded(x.shape)])
+
+
+def per_row(name: str, shape: Shape) -> str:
+    """A number for each row, ready to broadcast over values of that shape."""
+    return f"{name}[:{', None' * len(shape)}]" if shape else name
+
+
+class Settings(NamedTuple):
+    rows: int
+    warps: int
+
+
+def settings(kernel: Kernel) -> Settings:
+    """The block that fills the registers without spilling, from a count of the values held at once.
+
+    A sweep takes one warp where it can: Triton then moves data between lanes by shuffles, and no barrier holds a short
+    row back for a long one.
+    """
+    values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op != "const"]
+    widest = max(map(padded_size, values), default=1)
+    held = [x for x in values if x in kernel.reads or x.op == "gather"] + kernel.reductions + kernel.all_totals
+    per_thread = 8 if sum(map(padded_size, held)) <= 6 * widest else 4
+    warps = min(max(widest // (_WARP * per_thread), 1 if kernel.sweeps else 4), 16)
+    if kernel.domain is Domain.NONE:
+        return Settings(1, warps)
+    return Settings(min(max(_WARP * warps * per_thread // widest, 1), _WARP * warps), warps)

@@ -1,0 +1,51 @@
+"""Functions that generated kernels call. They avoid libdevice, which Triton's interpreter cannot run."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    # Near zero, dividing by log(y) cancels the rounding of y.
+    y = tl.exp(x)
+    return tl.where(y == 1, x, tl.where(tl.abs(x) < 0.5, (y - 1) * x / tl.log(y), y - 1))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    y = 1 + x
+    return tl.where(y == 1, x, tl.where(tl.abs(x) < 0.5, tl.log(y) * x / (y - 1), tl.log(y)))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    y = expm1(tl.where(x > 20, 20, x) * 2)
+    return y / (y + 2)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    size = tl.where(exponent == 0, 1, tl.exp(tl.log(tl.abs(x)) * exponent))
+    is_even, is_whole = tl.floor(exponent * 0.5) * 2 == exponent, tl.floor(exponent) == exponent
+    return tl.where((x >= 0) | is_even, size, tl.where(is_whole, -size, float("nan")))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def survives(seed_address: tl.tensor, edge: tl.tensor, column: tl.tensor, THRESHOLD: tl.constexpr) -> tl.tensor:
+    """The dropout hash, equal to the one in ir/ops.py."""
+    seed = tl.load(seed_address)
+    key = _mix(edge.to(tl.uint32) ^ seed.to(tl.uint32))
+    bits = _mix((column.to(tl.uint32) * 0x9E3779B9 + key) ^ (seed >> 32).to(tl.uint32))
+    return (bits >> 8) >= THRESHOLD

@@ -1,0 +1,199 @@
+"""Prints region values as Triton, on demand, each in the outermost scope that can hold it."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.values import Shape, Value
+from gnnopt.kernels.schedule import Kernel, stored_as
+from gnnopt.kernels.triton.blocks import block, padded, padded_size, per_row, same_padding, strides, tuple_of
+
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"},
+    **{"gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "same_id": "=="},
+}
+_PREFIX = {"neg": "-", "not": "~"}
+_OURS = {"expm1": "expm1", "log1p": "log1p", "tanh": "tanh", "sigmoid": "sigmoid", "pow": "power"}
+
+
+@dataclass
+class Scope:
+    live: str | None = None
+    """The mask of the rows that have work here."""
+    lines: list[str] = field(default_factory=list)
+    known: dict[Any, str] = field(default_factory=dict)
+
+
+def literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def _scaled(name: str, factor: int) -> str:
+    return name if factor == 1 else f"{name} * {factor}"
+
+
+class Expressions:
+    def __init__(self, kernel: Kernel, buffers: dict[Value, str], real: str) -> None:
+        self.kernel, self.buffers, self.real = kernel, buffers, real
+        self.program, self.row, self.edge = Scope(), Scope("has_row"), Scope("has_edge")
+        self.indices: set[str] = set()
+        """Which of "neighbour" and "edge" the present sweep reads."""
+        self.calls: set[str] = set()
+        self._reads = set(kernel.reads)
+        self._numbers = itertools.count()
+
+    def scope(self, x: Value) -> Scope:
+        return self.program if x.domain is Domain.NONE else self.row if x.domain is self.kernel.domain else self.edge
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def let(self, scope: Scope, expression: str, stem: str = "t") -> str:
+        if expression.isidentifier():
+            return expression
+        if expression not in scope.known:
+            scope.known[expression] = self.fresh(stem)
+            scope.lines.append(f"{scope.known[expression]} = {expression}")
+        return scope.known[expression]
+
+    def axis(self, shape: Shape, axis: int) -> str:
+        """The position along one axis."""
+        view = ", ".join(":" if other == axis else "None" for other in range(-1, len(shape)))
+        return self.let(self.program, f"tl.arange(0, {padded(shape)[axis]})[{view}]", "i")
+
+    def columns(self, shape: Shape, steps: Shape | None = None) -> str:
+        """Each element's offset in a row."""
+        steps = steps or strides(shape)
+        terms = [_scaled(self.axis(shape, axis), steps[axis]) for axis, size in enumerate(shape) if size > 1]
+        return self.let(self.program, " + ".join(terms) or f"tl.zeros({(1, *shape)}, tl.int32)", "i")
+
+    def _inside(self, shape: Shape, axes: Any = None) -> list[str]:
+        ragged = [axis for axis in axes or range(len(shape)) if shape[axis] != padded(shape)[axis]]
+        return [self.let(self.program, f"{self.axis(shape, axis)} < {shape[axis]}", "inside") for axis in ragged]
+
+    def access(self, start: str, shape: Shape, live: str | None, steps: Shape | None = None) -> tuple[str, str]:
+        """The addresses of a value's elements, and the mask argument that goes with them."""
+        conditions = ([per_row(live, shape)] if live else []) + self._inside(shape)
+        return f"{start} + {self.columns(shape, steps)}", f", mask={' & '.join(conditions)}" if conditions else ""
+
+    def load(self, start: str, shape: Shape, live: str | None, steps: Shape | None = None) -> str:
+        addresses, mask = self.access(start, shape, live, steps)
+        return f"tl.load({addresses}{mask}{', other=0' * bool(mask)})"
+
+    def store(self, start: str, shape: Shape, name: str, scope: Scope) -> None:
+        addresses, mask = self.access(start, shape, scope.live)
+        scope.lines.append(f"tl.store({addresses}, {name}{mask})")
+
+    @staticmethod
+    def row_in(buffer: str, index: str, x: Value) -> str:
+        return f"{buffer} + {_scaled(per_row(index, x.shape), x.size)}"
+
+    def row_of(self, stored: Value, like: Value, index: str | None = None) -> str:
+        """The address of the present row in the buffer of `stored`, seen with the shape of `like`."""
+        if stored.domain is Domain.NONE:
+            return self.buffers[stored]
+        index = index or ("row" if stored.domain is self.kernel.domain else "edge")
+        self.indices.add(index)
+        return self.row_in(self.buffers[stored], index, like)
+
+    def _in_memory(self, x: Value) -> tuple[Value, str | None, Scope] | None:
+        """The buffer that holds the value's numbers in order, the index into it, and the scope that reads it."""
+        if x in self._reads:
+            return x, None, self.scope(x)
+        if x.op == "gather" and x.attr != self.kernel.side:
+            return stored_as(x.args[0]), "neighbour", self.edge
+        return self._in_memory(x.args[0]) if x.op in ("reshape", "detach", "gather") else None
+
+    def _read(self, place: tuple[Value, str | None, Scope], whole: Value, shape: Shape, start: int = 0) -> str:
+        """Load part of a value. An input may be stored in a narrower type."""
+        stored, index, scope = place
+        address = self.row_of(stored, whole, index) + (f" + {start}" if start else "")
+        widen = f".to({self.real})" if stored.op == "input" and stored.kind == "real" else ""
+        return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen)
+
+    def value(self, x: Value) -> str:
+        """The name of a block that holds the value."""
+        scope = self.scope(x)
+        if x not in scope.known:
+            if place := self._in_memory(x):
+                scope.known[x] = self._read(place, x, x.shape)
+            else:
+                scope.known[x] = self.let(scope, self._computed(x))
+        return scope.known[x]
+
+    def _computed(self, x: Value) -> str:
+        edge = "edge" if self.kernel.sweeps else "row"
+        if x.op == "const":
+            return f"tl.full({block(x)}, {literal(x.attr)}, {self.real})"
+        if x.op == "edge_id":
+            self.indices.add(edge)
+            return edge
+        if x.op == "survives":
+            self.indices.add(edge)
+            self.calls.add("survives")
+            return f"survives({self.buffers[x.args[0]]}, {per_row(edge, x.shape)}, {self.columns(x.shape)}, {x.attr})"
+        if x.op in V.POINTWISE:
+            return self._pointwise(x)
+        if x.op in ("detach", "gather"):
+            return self.value(x.args[0])
+        if x.op in ("spread", "expand"):
+            return f"tl.broadcast_to({self.value(x.args[0])}, {block(x)})"
+        return getattr(self, f"_{x.op}")(x, x.args[0])
+
+    def _pointwise(self, x: Value) -> str:
+        # Triton may round a literal to float32, and takes two of them for no block at all.
+        is_plain = self.real == "tl.float32" and x.op in _INFIX and any(arg.op != "const" for arg in x.args)
+        operands = [literal(arg.attr) if is_plain and arg.op == "const" else self.value(arg) for arg in x.args]
+        if x.op in _INFIX:
+            return f" {_INFIX[x.op]} ".join(operands)
+        if x.op in _PREFIX:
+            return _PREFIX[x.op] + operands[0]
+        if x.op in _OURS:
+            self.calls.add(_OURS[x.op])
+        return f"{_OURS.get(x.op, f'tl.{x.op}')}({', '.join(operands)})"
+
+    def _sum(self, x: Value, operand: Value) -> str:
+        axes = [axis for axis, size in enumerate(x.shape) if size != operand.shape[axis]]
+        text = self.value(operand)
+        if inside := self._inside(operand.shape, axes):
+            text = f"tl.where({' & '.join(inside)}, {text}, 0)"
+        for axis in reversed(axes):
+            text = f"tl.sum({text}, {axis + 1}, keep_dims=True)"
+        return text
+
+    def _permute(self, x: Value, operand: Value) -> str:
+        return f"tl.permute({self.value(operand)}, {(0, *(axis + 1 for axis in x.attr))})"
+
+    def _reshape(self, x: Value, operand: Value) -> str:
+        if same_padding(x.shape, operand.shape):
+            return f"tl.reshape({self.value(operand)}, {block(x)})"
+        lead, column = "1" if x.domain is Domain.NONE else "ROWS", self.columns(x.shape)
+        axes = zip(operand.shape, strides(operand.shape), strides(padded(operand.shape)), strict=True)
+        source = " + ".join(_scaled(f"{column} // {old} % {size}", new) for size, old, new in axes if size > 1)
+        source = self.let(self.program, f"tl.reshape({source}, (1, {padded_size(x)}))", "i")
+        flat = f"tl.reshape({self.value(operand)}, ({lead}, {padded_size(operand)}))"
+        return f"tl.reshape({_picked(x, flat, source, tuple_of([lead, padded_size(x)]), 1)}, {block(x)})"
+
+    def _slice(self, x: Value, operand: Value) -> str:
+        axis, start = x.attr
+        if place := self._in_memory(operand):
+            return self._read(place, operand, x.shape, start * strides(operand.shape)[axis])
+        source_axis = f"tl.minimum({self.axis(x.shape, axis)} + {start}, {operand.shape[axis] - 1})"
+        return _picked(x, self.value(operand), source_axis, block(x), axis + 1)
+
+    def _pad(self, x: Value, operand: Value) -> str:
+        axis, start = x.attr
+        position = self.let(self.program, f"{self.axis(x.shape, axis)} - {start}", "i")
+        inside = self.let(self.program, f"({position} >= 0) & ({position} < {operand.shape[axis]})", "inside")
+        part = self.value(operand)
+        if operand.shape[axis] > 1:
+            part = _picked(x, part, f"tl.where({inside}, {position}, 0)", block(x), axis + 1)
+        return f"tl.where({inside}, {part}, 0)"
+
+
+def _picked(x: Value, source: str, positions: str, shape: str, axis: int) -> str:
+    before, after = (".to(tl.int32)", ".to(tl.int1)") if x.kind == "mask" else ("", "")
+    return f"tl.gather({source}{before}, tl.broadcast_to({positions}, {shape}), {axis}){after}"

@@ -1,0 +1,48 @@
+"""Turns generated source into Triton functions, and launches them. Triton keeps their machine code in its own cache."""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import sys
+import threading
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+"""Fixed by TRITON_INTERPRET when Triton is first imported."""
+
+# The interpreter patches Triton's language for the length of a launch.
+_interpreter_lock = threading.Lock()
+
+
+@functools.cache
+def load_module(source: str) -> ModuleType:
+    module = ModuleType(f"gnnopt_kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    # Triton reads a function's source back through `inspect`.
+    file = f"{module.__name__}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    sys.modules[module.__name__] = module
+    exec(compile(source, file, "exec"), vars(module))
+    return module
+
+
+def launch(function: Any, grid: tuple[int, ...], args: Sequence[Any], **settings: Any) -> None:
+    """Run a function on its tensors' device. It gets `INDEX`, a type wide enough for any offset into them."""
+    tensors = [x for x in args if isinstance(x, torch.Tensor)]
+    # Half the range, as masked lanes compute offsets a little past the end.
+    index = tl.int64 if any(x.numel() >= 2**30 for x in tensors) else tl.int32
+    with contextlib.ExitStack() as stack:
+        if INTERPRETED:
+            stack.enter_context(_interpreter_lock)
+            stack.enter_context(np.errstate(all="ignore"))
+        elif tensors[0].is_cuda:
+            stack.enter_context(torch.cuda.device(tensors[0].device))
+        # Backward recomputes values and relies on their rounding as in forward, so only explicit fma is fused.
+        function[grid](*args, INDEX=index, enable_fp_fusion=False, **settings)

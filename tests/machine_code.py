@@ -1,0 +1,54 @@
+"""Compiles Triton kernels for a GPU that need not be there. Import it in a process without TRITON_INTERPRET."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from gnnopt.kernels.triton import modules, tile_kernels  # noqa: F401  Imported as they are on a GPU.
+
+
+class Binary(NamedTuple):
+    name: str
+    registers: int
+    spilled_bytes: int
+    sass: str
+    ttgir: str
+
+
+def _compile(function, args, settings, capability, index):
+    options = {"num_warps": settings.pop("num_warps", 4), "enable_fp_fusion": False}
+    given = dict(zip(function.arg_names, args, strict=False))
+    constants = settings | {"INDEX": index} | {name: x for name, x in given.items() if x is None}
+    signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in function.arg_names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, x in enumerate(args) if isinstance(x, torch.Tensor)}
+    source = ASTSource(function, signature, constants, aligned)
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    registers, stack, local = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK", "LOCAL"))
+    return Binary(function.__name__, registers, stack + local, kernel.asm["sass"], kernel.asm["ttgir"])
+
+
+@contextlib.contextmanager
+def compiling(capability, index=tl.int32):
+    """Inside, `backend="triton"` compiles each kernel instead of running it. Yields the growing list of binaries."""
+    binaries = []
+
+    def launch(function, grid, args, **settings):
+        binaries.append(_compile(function, args, settings, capability, index))
+
+    with mock.patch.multiple(modules, launch=launch, INTERPRETED=True):
+        yield binaries

@@ -1,0 +1,29 @@
+import math
+
+import pytest
+from catalogue import LIBRARIES, PAGE, W, arguments, row
+from helpers import assert_matches
+
+import gnnopt
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::gnnopt.FallbackWarning")
+
+
+@pytest.mark.parametrize(("library", "name"), [(library, x) for library in LIBRARIES for x in LIBRARIES[library]])
+def test_layer(library, name, work):
+    entry = LIBRARIES[library][name]
+    model, args = entry.build().double(), arguments(entry)
+    report = gnnopt.explain(model, *args)
+    if entry.fallback in (None, "no message"):
+        compiled = assert_matches(model, *args, tolerance=1e-7)
+        work.clear()
+        assert_matches(model, *arguments(entry, nodes=60, edges=400), compiled=compiled, tolerance=1e-7)
+        assert bool(report.kernels) == (entry.fallback is None)
+        assert not work or entry.fallback
+        kept = [x for x in report.saved if x.domain is gnnopt.Domain.EDGE and math.prod(x.shape) >= W // 2]
+        assert bool(kept) == entry.keeps_edges, kept
+    else:
+        with pytest.warns(gnnopt.FallbackWarning, match=entry.fallback):
+            assert_matches(model, *args, strict=False)
+    section = PAGE.read_text().split(f"## {library}\n")[1]
+    assert row(name, entry, report) in section, "docs/support.md is out of date: run tests/catalogue.py"
