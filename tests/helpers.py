@@ -21,6 +21,8 @@ from dgl.nn.functional import edge_softmax  # noqa: E402
 
 __all__ = ["dgl", "dglnn", "edge_softmax", "fn"]
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where Triton runs."""
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 
@@ -72,7 +74,7 @@ def results(model, args, function=None):
     leaves = [x for x in (*pytree.tree_leaves(args), *model.parameters()) if getattr(x, "requires_grad", False)]
     generator = torch.Generator().manual_seed(1)
     live = [y for y in outputs if getattr(y, "requires_grad", False)]
-    seeds = [torch.randn(y.shape, generator=generator, dtype=torch.float64).to(y.dtype) for y in live]
+    seeds = [torch.randn(y.shape, generator=generator, dtype=torch.float64).to(y) for y in live]
     return outputs + list(torch.autograd.grad(live, leaves, seeds, allow_unused=True) if live else ())
 
 
@@ -97,6 +99,13 @@ def assert_matches(model, *args, compiled=None, tolerance=None, **options):
     assert [getattr(x, "dtype", None) for x in ours] == [getattr(x, "dtype", None) for x in theirs]
     assert_close(ours, theirs, tolerance)
     return compiled
+
+
+def assert_matches_on_triton(model, *args, tolerance=None):
+    """Against eager on the CPU, where the graph stays."""
+    compiled = gnnopt.compile(copy.deepcopy(model).to(DEVICE), backend="triton", strict=True)
+    moved = [x.to(DEVICE) if isinstance(x, torch.Tensor) else x for x in args]
+    assert_close([x if x is None else x.cpu() for x in results(compiled, moved)], results(model, args), tolerance)
 
 
 def assert_falls_back(model, *args, match):

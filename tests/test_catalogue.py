@@ -16,6 +16,7 @@ def test_layer(library, name, work):
     report = gnnopt.explain(model, *args)
     if entry.fallback in (None, "no message"):
         compiled = assert_matches(model, *args, tolerance=1e-7)
+        compiled(*args)  # The first call may have set an attribute.
         work.clear()
         assert_matches(model, *arguments(entry, nodes=60, edges=400), compiled=compiled, tolerance=1e-7)
         assert bool(report.kernels) == (entry.fallback is None)

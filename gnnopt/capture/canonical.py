@@ -2,12 +2,13 @@
 
 import operator
 
+import sympy
 import torch
 
 from gnnopt.capture.indexing import fill_of
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, arguments, calls, closure, has_effect, is_static, is_tensor, shape, sort_nodes, value
 
 aten = torch.ops.aten
 
@@ -26,16 +27,19 @@ def canonicalise(program: Program) -> None:
                     replacement.meta["mark"] = node.meta.get("mark")
                 node.replace_all_uses_with(replacement)
                 program.graph.erase_node(node)
+    sort_nodes(program.graph)
 
 
 def _canonical(program: Program, node: Node) -> Node | None:
     emit, sizes, rows = program.emit, shape(node), program.rows(node)
     result = value(node)
-    if rows and result.is_floating_point() and not has_effect(node) and (number := fill_of(node)) is not None:
+    if rows and result.is_floating_point() and not has_effect(node) and (number := fill_of(node)) is not None and node not in closure([rows.graph], "all_input_nodes"):
         side = {Domain.EDGE: None, Domain.SRC: "src"}.get(rows.domain, "dst")
         return emit(ops.filled, rows.graph, side, sizes[1:], number, result.dtype, result.device)
     if calls(node, *_VIEWS, *_SQUEEZES, aten.expand.default, aten.repeat.default, aten.slice.Tensor):
         x = node.args[0]
+        if calls(node, *_VIEWS) and calls(x, aten.reshape.default) and program.rows(x.args[0]):
+            x = x.args[0]
         if shape(x) == sizes and not calls(node, aten.repeat.default):
             return x
         if program.rows(node) and program.rows(x) and shape(x)[0] == sizes[0]:
@@ -58,6 +62,8 @@ def _canonical(program: Program, node: Node) -> Node | None:
         and list(arguments(node).values())[2:] == [-1, False, False]
     ):
         return emit(ops.lookup, node.args[1], node.args[0])
+    if calls(node, aten.bmm.default) and not rows and all(calls(x, aten.reshape.default) for x in node.args):
+        return _product_by_row(program, node)
     if calls(node, aten.mm.default, aten.mv.default):
         return emit(aten.matmul.default, *node.args)
     if calls(node, aten.dropout.default) and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
@@ -65,6 +71,18 @@ def _canonical(program: Program, node: Node) -> Node | None:
         seed.meta["effect"] = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return _part(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _product_by_row(program: Program, node: Node) -> Node | None:
+    """A batch of several matrices for each row, as einsum makes, with the rows as an axis of their own."""
+    wholes = [x.args[0] for x in node.args]
+    if not all(map(program.rows, wholes)) or len({shape(x)[0] for x in wholes}) > 1:
+        return None
+    share = sympy.sympify(shape(node)[0]) / shape(wholes[0])[0]
+    if not share.is_Integer or not all(is_static(shape(x)[1:]) for x in node.args):
+        return None
+    parts = [program.emit(ops.reshape_rows, x.args[0], (int(share), *shape(x)[1:])) for x in node.args]
+    return program.emit(aten.reshape.default, program.emit(aten.matmul.default, *parts), [-1, *shape(node)[1:]])
 
 
 def _repeat(program: Program, x: Node, sizes: tuple[int, ...]) -> Node:

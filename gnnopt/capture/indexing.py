@@ -10,6 +10,7 @@ from gnnopt.ir.program import Node, arguments, calls, is_tensor, shape, value
 
 aten = torch.ops.aten
 
+_ID_TYPES = (torch.int32, torch.int64)
 _SAME_IDS = (aten.alias, aten.clone, aten.detach, aten._to_copy, aten.slice)
 _SPREAD_IDS = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.expand, aten.repeat)
 _FILLS = {
@@ -21,14 +22,19 @@ _SCATTERS = {"scatter_add", "scatter_reduce", "scatter", "index_add", "index_red
 
 
 class Access(NamedTuple):
-    """`rows[ids]` if `messages` is None; else `messages` reduced into `rows` at `ids`."""
+    """`rows[ids]` if `messages` is None; else `messages` reduced into `rows` at `ids`; both along `axis`."""
 
     node: Node
     ids: Node
     rows: Node
+    axis: int
     messages: Node | None = None
     reduce: str = "sum"
     include_self: bool = True
+
+    @property
+    def num_rows(self) -> Any:
+        return value(self.rows).shape[self.axis]
 
 
 def _call(node: Node) -> tuple[Any, dict[str, Any]]:
@@ -54,21 +60,23 @@ def fill_of(node: Node) -> float | None:
     return _FILLS.get(packet)
 
 
-def _vector(ids: Node) -> Node | None:
-    """The vector of which each of this tensor's columns is a copy."""
+def _vector(ids: Node, axis: int) -> Node | None:
+    """The vector that runs along `axis` of a tensor which only repeats it along the others."""
+    length = shape(ids)[axis]
     while (packet := _call(ids)[0]) in _SAME_IDS + _SPREAD_IDS and is_tensor(source := ids.args[0]):
-        is_column = all(size == 1 for size in shape(source)[1:])
+        before, after, moved = shape(source), shape(ids), axis
         if packet in _SAME_IDS:
-            is_whole = value(source).dtype in (torch.int32, torch.int64) and value(ids).dtype.itemsize >= 4
-            keeps = is_whole and shape(source) == shape(ids)
+            keeps = before == after and all(value(x).dtype in _ID_TYPES for x in (source, ids))
         elif packet in (aten.expand, aten.repeat):
-            keeps = len(shape(source)) == len(shape(ids)) and shape(source)[:1] == shape(ids)[:1]
+            moved = axis - len(after) + len(before)
+            keeps = moved >= 0 and before[moved] == length
         else:
-            keeps = is_column and shape(source)[:1] == shape(ids)[:1]
+            keeps = all([size for size in sizes if size != 1] == [length] for sizes in (before, after))
+            moved = before.index(length) if keeps else axis
         if not keeps:
             break
-        ids = source
-    return ids if len(shape(ids)) == 1 and value(ids).dtype in (torch.int32, torch.int64) else None
+        ids, axis = source, moved
+    return ids if len(shape(ids)) == 1 and value(ids).dtype in _ID_TYPES else None
 
 
 def reduces(node: Node) -> Node | None:
@@ -90,23 +98,28 @@ def match(node: Node) -> Access | None:
     messages = reduces(node)
     if not (messages or packet in _GATHERS) or given.get("alpha", 1) != 1 or given.get("sparse_grad"):
         return None
-    rows, index = given["self"], given.get("index")
+    rows, index, axis = given["self"], given.get("index"), given.get("dim", 0)
     if "indices" in given:
-        index = given["indices"][0] if not any(given["indices"][1:]) else None
-    if index is None or not shape(rows) or given.get("dim", 0) % len(shape(rows)):
+        (axis, index), *others = [(i, x) for i, x in enumerate(given["indices"]) if x is not None]
+        index = None if others else index
+    if index is None or not shape(rows) or not shape(index):
         return None
+    axis %= len(shape(rows))
     by_element = packet.__name__.startswith(("scatter", "gather"))
-    if shape(index)[1:] != (shape(rows)[1:] if by_element else ()) or (ids := _vector(index)) is None:
+    if (ids := _vector(index, axis if by_element else 0)) is None:
+        return None
+    on_edges = (*shape(rows)[:axis], *shape(ids), *shape(rows)[axis + 1 :])
+    if shape(index) != (on_edges if by_element else shape(ids)):
         return None
     if messages is None:
-        return Access(node, ids, rows)
+        return Access(node, ids, rows, axis)
     reduce = {"add": "sum"}.get(given.get("reduce", "sum"), given.get("reduce", "sum"))
-    if shape(messages) != (*shape(ids), *shape(rows)[1:]) or not value(rows).is_floating_point():
+    if shape(messages) != on_edges or not value(rows).is_floating_point():
         return None
     include_self = given.get("include_self", True)
     if reduce not in ("sum", "mean", "amax", "amin") or (reduce[0] == "a" and include_self and fill_of(rows) is None):
         return None
-    return Access(node, ids, rows, messages, reduce, include_self)
+    return Access(node, ids, rows, axis, messages, reduce, include_self)
 
 
 def may_count_from_the_end(node: Node) -> bool:
@@ -116,7 +129,7 @@ def may_count_from_the_end(node: Node) -> bool:
 @functools.cache
 def excluded_start_ties() -> bool:
     """Whether this torch gives a share of a maximum's gradient to a starting value that it was told to leave out."""
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         x = torch.zeros(1, requires_grad=True, device="cpu")
         best = torch.zeros_like(x).scatter_reduce(0, x.long(), x, "amax", include_self=False)
         return bool(torch.autograd.grad(best, x)[0] != 1)

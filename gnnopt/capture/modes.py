@@ -1,6 +1,5 @@
 """The two torch modes that feed a recorder: one sees the model's calls, the other the ATen operators beneath."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +61,9 @@ class Calls(TorchFunctionMode):
             F.layer_norm: self._layer_norm,
             F.dropout: self._dropout,
             Tensor.tolist: _to_list,
-            **{cell: functools.partial(recorder.call_product, cell) for cell in (torch.gru_cell, torch.rnn_tanh_cell)},
+            torch.tensor: _tensor,
+            torch.gru_cell: self._gru_cell,
+            torch.lstm_cell: self._lstm_cell,
             torch.dropout: lambda input, p, train: self._dropout(input, p, train),
             **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), self._matmul),
         }
@@ -106,6 +107,20 @@ class Calls(TorchFunctionMode):
     ) -> Any:
         return self._recorder.call_product(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
 
+    # torch's own cells fix the number of rows, and write through views.
+
+    def _gru_cell(self, x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
+        linear = self._whole[F.linear]
+        (reset, keep, new), hidden = linear(x, w_x, b_x).chunk(3, 1), linear(h, w_h, b_h).chunk(3, 1)
+        new = (new + hidden[2] * (reset + hidden[0]).sigmoid()).tanh()
+        return (h - new) * (keep + hidden[1]).sigmoid() + new
+
+    def _lstm_cell(self, x: Tensor, state: Any, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Any:
+        linear = self._whole[F.linear]
+        admit, keep, new, emit = (linear(x, w_x, b_x) + linear(state[0], w_h, b_h)).chunk(4, 1)
+        cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+        return emit.sigmoid() * cell.tanh(), cell
+
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not 0 <= p <= 1:
             raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
@@ -113,6 +128,13 @@ class Calls(TorchFunctionMode):
             return input
         result = self._recorder.call(aten.dropout.default, input, float(p), True)
         return input.copy_(result) if inplace else result
+
+
+def _tensor(data: Any, **options: Any) -> Tensor:
+    """`torch.tensor` would fix any size among its numbers."""
+    if not isinstance(data, list | tuple) or torch.SymInt not in (kinds := set(map(type, data))) or kinds - {torch.SymInt, int}:
+        return torch.tensor(data, **options)
+    return torch.stack([torch.full((), number, **options) for number in data])
 
 
 def _to_list(x: Tensor) -> Any:

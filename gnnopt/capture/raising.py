@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gnnopt.capture.axes import keep_rows_first, rows_back, rows_first
 from gnnopt.capture.indexing import (
     Access,
     excluded_start_ties,
@@ -50,7 +51,7 @@ def raise_indexing(program: Program, recorder: Recorder) -> None:
         # Ids that pick other ids are how a graph is derived, not work on it.
         access = match(node) if is_tensor(node) and not (terms[node] and not value(node).is_floating_point()) else None
         if access is not None:
-            groups[shape(access.ids)[0]][_End(access.ids, shape(access.rows)[0])].append(access)
+            groups[shape(access.ids)[0]][_End(access.ids, extent(access.num_rows))].append(access)
     raiser = _Raiser(program, recorder, terms)
     node_counts = {end.count for ends in groups.values() if len(ends) > 1 for end in ends}
     node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
@@ -59,6 +60,7 @@ def raise_indexing(program: Program, recorder: Recorder) -> None:
     for old, new in raiser.replaced.items():
         old.replace_all_uses_with(new)
     sort_nodes(program.graph)
+    keep_rows_first(program)
     program.prune()
 
 
@@ -68,7 +70,7 @@ def uncompiled(program: Program) -> list[tuple[str, str]]:
     for node in program.graph.nodes:
         if reduces(node) in gathered and value(node).is_floating_point() and not terms[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
-            found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows along axis 0"))
+            found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows"))
         elif gathers(node) or calls(node, ops.to_edges) or not gathered.isdisjoint(node.all_input_nodes):
             gathered |= set() if calls(node, ops.to_nodes) else {node}
     return found
@@ -112,7 +114,7 @@ class _Raiser:
                         self._rewrite(uses[end], graph, side)  # type: ignore[arg-type]
         for end in others:
             if end not in paired and is_static((end.count,)):
-                for access in uses[end]:
+                for access in (access for access in uses[end] if access.axis == 0):
                     ids = self._ids(end, [access])
                     with self.program.replacing(access.node):
                         self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
@@ -126,12 +128,12 @@ class _Raiser:
             self.recorder.sizes.conditions.answers.append((source, answer))
             if answer:
                 return end.ids
-        count = self.recorder.node(value(accesses[0].rows).shape[0])
+        count = self.recorder.node(accesses[0].num_rows)
         with self.program.replacing(self.program.graph.output_node()):
             return self.program.emit(_wrapped, end.ids, count)
 
     def _graph(self, src: _End, dst: _End, uses: dict[_End, list[Access]], is_pooling: bool) -> Node:
-        counts = {side: value(uses[end][0].rows).shape[0] for side, end in (("src", src), ("dst", dst))}
+        counts = {side: uses[end][0].num_rows for side, end in (("src", src), ("dst", dst))}
         edges = SymbolicEdges(counts, value(dst.ids).shape[0], src.count != dst.count, is_pooling)
         args = [self._ids(end, uses[end]) for end in (src, dst)] + [self.recorder.node(n) for n in counts.values()]
         with self.program.replacing(self.program.graph.output_node()):
@@ -139,15 +141,18 @@ class _Raiser:
 
     def _rewrite(self, accesses: list[Access], graph: Node, side: Side) -> None:
         for access in accesses:
-            for size in value(access.rows).shape[1:]:
-                int(size)  # Kernels are specialised on widths.
+            for axis, size in enumerate(value(access.rows).shape):
+                if axis != access.axis:
+                    int(size)  # Kernels are specialised on widths.
             with self.program.replacing(access.node):
+                rows = rows_first(self.program, access.rows, access.axis)
                 if access.messages is None:
-                    self.replaced[access.node] = self.program.emit(ops.to_edges, graph, access.rows, side)
+                    result = self.program.emit(ops.to_edges, graph, rows, side)
                 else:
-                    self.replaced[access.node] = self._reduction(access, graph, side)
+                    result = self._reduction(access, rows, graph, side)
+                self.replaced[access.node] = self.program.emit(rows_back, result, access.axis) if access.axis else result
 
-    def _reduction(self, access: Access, graph: Node, side: Side) -> Node:
+    def _reduction(self, access: Access, rows: Node, graph: Node, side: Side) -> Node:
         emit, start, reduce, result = self.program.emit, fill_of(access.rows), access.reduce, value(access.node)
 
         def degree() -> Node:
@@ -159,14 +164,15 @@ class _Raiser:
                 reduce += "0" * (access.include_self or excluded_start_ties())
         is_added = access.include_self and reduce in ("sum", "mean")
         if reduce == "sum" and fill_of(access.messages) == 1:
-            reduced = emit(aten.clone.default, emit(ops.expand_rows, degree(), shape(access.node)[1:]))
+            reduced = emit(aten.clone.default, emit(ops.expand_rows, degree(), shape(rows)[1:]))
         else:
-            reduced = emit(ops.to_nodes, graph, access.messages, side, "sum" if is_added else reduce)
+            messages = rows_first(self.program, access.messages, access.axis)
+            reduced = emit(ops.to_nodes, graph, messages, side, "sum" if is_added else reduce)
         if is_added:
-            total = reduced if start == 0 else emit(aten.add.Tensor, access.rows, reduced)
+            total = reduced if start == 0 else emit(aten.add.Tensor, rows, reduced)
             return total if reduce == "sum" else emit(aten.div.Tensor, total, emit(aten.add.Tensor, degree(), 1))
         if start is None:
-            return emit(aten.where.self, emit(aten.gt.Scalar, degree(), 0), reduced, access.rows)
+            return emit(aten.where.self, emit(aten.gt.Scalar, degree(), 0), reduced, rows)
         if access.include_self:
             beaten = emit(aten.lt.Scalar if "max" in reduce else aten.gt.Scalar, reduced, start)
             reduced = emit(aten.masked_fill.Scalar, reduced, beaten, start)

@@ -276,7 +276,7 @@ class Recorder:
                 raise Unsupported("a tensor that needs a gradient is written in place under no_grad")
             args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
             operands, named = self._operands((x, *args), kwargs)
-            pure = getattr(getattr(aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)
+            pure = _pure_form(op)
             if pure is None or torch.Tag.pointwise not in pure.tags or pure(x, *args, **kwargs).dtype != x.dtype:
                 pure, operands = ops.on_copy, (op, *operands)
             chain = self._bases(x)
@@ -336,6 +336,17 @@ class Recorder:
             if first.setdefault(value(node).node.expr, node) is not node:
                 node.replace_all_uses_with(first[value(node).node.expr])
         self._size_nodes = first
+
+
+def _pure_form(op: Any) -> Any:
+    """The overload that takes what an in-place one does. Their names do not always agree."""
+
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    packet: Any = getattr(aten, op.overloadpacket.__name__[:-1], None)
+    overloads = (getattr(packet, name) for name in (packet.overloads() if packet else ()))
+    return next((overload for overload in overloads if parameters(overload) == parameters(op)), None)
 
 
 def _draws(target: Any) -> bool:

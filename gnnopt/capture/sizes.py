@@ -95,7 +95,10 @@ class Sizes(ShapeEnv):
                 self._refuse_degrees(guard.expr)
             return answer
         if isinstance(answer := self._value(orig_expr), bool):
-            self.conditions.relations.append(orig_expr if answer else sympy.Not(orig_expr))
+            self.conditions.relations.append(relation := orig_expr if answer else sympy.Not(orig_expr))
+            if isinstance(relation, sympy.Eq) and all(side.is_Symbol for side in relation.args):
+                # Two sizes that the model finds equal are one from here on, so that their rows can be fused.
+                self._maybe_guard_rel(relation)
         else:
             self.conditions.relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)

@@ -1,7 +1,7 @@
 """A captured forward pass: a functional fx graph whose values carry a fake tensor with symbolic row counts."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -182,6 +182,17 @@ class Program:
             if node.op == "call_function" and not node.users and not has_effect(node):
                 self.graph.erase_node(node)
         self.find_graphs()
+
+
+def closure(start: Iterable[Node], step: str) -> set[Node]:
+    """All that is reached by one or more steps to `users`, or to `all_input_nodes`."""
+    found: set[Node] = set()
+    pending = list(start)
+    while pending:
+        fresh = set(getattr(pending.pop(), step)) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def sort_nodes(graph: fx.Graph) -> None:

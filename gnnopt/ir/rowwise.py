@@ -74,6 +74,8 @@ def _candidates(node: Node) -> list[Node]:
         return [first] if other is not first and rank >= 2 and len(shape(other)) <= 2 else []
     if calls(node, ops.typed_linear):
         return list(node.args[:2])
+    if calls(node, aten.linalg_cross.default):
+        return node.all_input_nodes if _spares_rows([arguments(node)["dim"]], rank) else []
     if calls(node, aten.bmm.default):
         return node.all_input_nodes
     if calls(node, aten.layer_norm.default):

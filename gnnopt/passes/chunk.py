@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import fx
@@ -13,7 +12,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.chunked import Chunked, Role
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, is_tensor, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.rows import assign_rows, operand_rows
 from gnnopt.passes.fuse import fusable_type
 from gnnopt.passes.outline import VIEWS
@@ -31,15 +30,6 @@ def chunk(program: Program) -> None:
     # Each outlining changes the program, so the next group is looked for afresh.
     while group := _Search(program).first_group():
         _outline(program, group)
-
-
-def _closure(start: Iterable[Node], step: str) -> set[Node]:
-    found, pending = set(), list(start)
-    while pending:
-        fresh = set(getattr(pending.pop(), step)) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 class _Search:
@@ -85,6 +75,9 @@ class _Search:
         exposed = [x for x in self.local if x in self.unique and any(user not in self.local for user in x.users)]
         for sink in reductions + exposed:
             cone = self._cone(sink)
+            # What an operator over all edges needs, such as batch norm, is computed beforehand.
+            barriers = [x for x in closure([sink], "all_input_nodes") if x not in self.local]
+            cone -= closure(barriers, "all_input_nodes")
             if cone.isdisjoint(self.heavy) or (sink in exposed and not self._saves_memory(sink, cone)):
                 continue
             if group := self._grown(_Group(self.rows[sink].graph, None, set()), cone):
@@ -101,14 +94,14 @@ class _Search:
     def _grown(self, group: _Group, cone: set[Node]) -> _Group | None:
         """The group with the cone and whatever lies on a path between its members, if all that stays within a piece."""
         members = group.members | cone
-        between = (_closure(members, "users") & _closure(members, "all_input_nodes")) - members
+        between = (closure(members, "users") & closure(members, "all_input_nodes")) - members
         if not all(x in self.local and self.rows[x].graph is group.graph for x in between):
             return None
         members = members.union(*map(self._cone, between))
         sides = {x.args[2] for x in members if calls(x, ops.to_nodes, ops.edge_softmax)}
         sides |= {x.args[2] for x in members if calls(x, ops.to_edges) and x.args[1] in members}
         reads_whole = any(x in members and x not in self.local[user] for user in members for x in user.all_input_nodes)
-        if len(sides) > 1 or reads_whole or _closure(members, "users") & _closure(members, "all_input_nodes") - members:
+        if len(sides) > 1 or reads_whole or closure(members, "users") & closure(members, "all_input_nodes") - members:
             return None
         return _Group(group.graph, next(iter(sides), None), members)
 

@@ -129,15 +129,21 @@ class _Observer(fx.Interpreter):
     def _note_kernels(self, fused: Fused, node: Node, where: str) -> list[ValueInfo]:
         wanted = tuple(self.env[x].requires_grad for x in node.args[1:])
         directions, kept = {"forward": fused}, []
+        # A pooling's edges are the user's nodes, and its nodes the user's graphs.
+        renamed = {Domain.EDGE: Domain.NODE} if value(node.args[0]).is_pooling else {}
+
+        def describe(x: V.Value) -> ValueInfo:
+            return ValueInfo(x.op, renamed.get(x.domain, x.domain), x.shape, where)
+
         if torch.is_grad_enabled() and any(wanted):
             plan = fused.plan(wanted)
             training, directions["forward"] = plan.training, plan.forward
             present = tuple(flag and i < plan.num_outputs for i, flag in enumerate(training.differentiable))
             if any(present):
                 directions["backward"] = plan.backward(present)[0]
-                kept = [ValueInfo(x.op, x.domain, x.shape, where) for x in training.kept_inputs + training.checkpoints]
+                kept = [describe(x) for x in training.kept_inputs + training.checkpoints]
             rebuilt = [x for x in training.recomputed if x.domain is not Domain.NONE]
-            self._report.recomputed += [ValueInfo(x.op, x.domain, x.shape, where) for x in rebuilt]
+            self._report.recomputed += map(describe, rebuilt)
         for direction, function in directions.items():
             graph, code = self.env[node.args[0]], function.code
             self._report.kernels += [
@@ -149,6 +155,8 @@ class _Observer(fx.Interpreter):
     def _note_edge_work(self, node: Node, where: str) -> None:
         report = self._report
         if isinstance(region := node.target, Region):
+            if value(node.args[0]).is_pooling:
+                return
             for x in V.walk(region.outputs):
                 if x.op in V.REDUCTIONS or (x.domain is Domain.EDGE and x.op not in FREE | {"input"}):
                     report.edge_work += x.args[0].size if x.op == "sum" else x.size

@@ -18,7 +18,8 @@ def compile(model: M, *, backend: str = "auto", strict: bool = False, passes: It
     The two share all state: parameters, buffers, mode, attributes and hooks. `model` itself still runs eagerly.
 
     Args:
-        backend: "auto" chooses by the tensors' device, "cpu" runs generated C, "reference" runs plain torch.
+        backend: "auto" chooses by the tensors' device, "cpu" runs generated C, "triton" generated Triton, and
+            "reference" plain torch.
         strict: raise `CaptureError` where part of the model would run eagerly, instead of warning.
         passes: a subset of ("reorder", "fuse", "recompute"); all by default.
     """

@@ -179,16 +179,11 @@ GLOBAL_GRAPH = random_graph()
 
 REFUSED = {
     "some of the graph": lambda self, g, x: x[g.in_degrees([0, 1]) % 30],
-    "'edges'": lambda self, g, x: x[g.edges()[0]],
-    "cannot be captured": lambda self, g, x: propagate(g.reverse(), x),
-    "other than edge_softmax": lambda self, g, x: propagate(dgl.reverse(g), x),
-    "autograd.Function": lambda self, g, x: dgl.ops.copy_u_sum(g, x),
     "needs real data": lambda self, g, x: propagate(dgl.knn_graph(x, 3), x),
     "real data": lambda self, g, x: propagate(GLOBAL_GRAPH.local_var(), x),
     "reads a tensor's value": lambda self, g, x: propagate(g, x if x.sum() > 0 else -x),
     "depends on a tensor's values": lambda self, g, x: propagate(g, x)[x[:, 0] > 0],
     "leave torch": lambda self, g, x: propagate(g, x) * float(x.detach().numpy().max()),
-    "bfloat16": lambda self, g, x: propagate(g, x.bfloat16()),
 }
 
 
@@ -198,17 +193,5 @@ def test_what_cannot_be_captured_runs_eagerly(reason):
     assert message.startswith((__file__, propagate.__code__.co_filename))
 
 
-def test_a_heterograph_falls_back():
-    graph = dgl.heterograph({("a", "r", "b"): ([0, 1, 2], [0, 1, 1]), ("b", "s", "b"): ([0, 1], [1, 0])})
-    model = dglnn.HeteroGraphConv({name: dglnn.GraphConv(3, 2) for name in "rs"}).double()
-    args = graph, {"a": randn(3, 3), "b": randn(2, 3)}
-    assert_falls_back(model, *args, match="several node or edge types")
-
-
-def test_a_model_without_a_graph_says_so():
-    assert_falls_back(nn.Linear(3, 2).double(), randn(4, 3), match="nothing to compile")
-
-
-def test_autocast_falls_back():
-    with torch.autocast("cpu"):
-        assert_falls_back(dglnn.GraphConv(4, 2), random_graph(), torch.randn(30, 4), match="autocast")
+def test_a_model_that_passes_no_message_simply_runs():
+    assert_matches(nn.Linear(3, 2).double(), randn(4, 3))

@@ -81,9 +81,8 @@ def test_custom_backward_passes_stay_eager_around_a_compiled_child(reason, step,
 def test_an_attribute_write_happens_for_real(args):
     model = dglnn.SGConv(4, 2, cached=True).double()
     expected = copy.deepcopy(model)(*args)
-    compiled = gnnopt.compile(model)
-    with pytest.warns(gnnopt.FallbackWarning, match="_cached_h"):
-        assert_close([compiled(*args)], [expected])
+    compiled = gnnopt.compile(model, strict=True)
+    assert_close([compiled(*args)], [expected])
     assert type(model._cached_h) is torch.Tensor
     assert_close([compiled(args[0], randn(30, 4))], [expected])
 
@@ -233,15 +232,15 @@ def test_python_numbers_from_the_graph_are_never_stale(scale):
         assert_matches(model, random_graph(nodes, edges, loops=False), randn(nodes, 4), compiled=compiled)
 
 
-def test_an_integer_from_an_argument_is_never_stale(args):
+def test_an_integer_from_an_argument_is_symbolic(args, work):
     def forward(self, g, x, batch):
         return x.new_zeros(int(batch.max()) + 1, 2).index_add(0, batch, self.conv(g, x))
 
     model = Layer(forward, conv=dglnn.GraphConv(4, 2))
-    compiled = gnnopt.compile(model)
-    with pytest.warns(gnnopt.FallbackWarning, match=line_of(forward, "batch.max")):
-        for graphs in (3, 5):
-            assert_matches(model, *args, torch.arange(30) % graphs, compiled=compiled)
+    compiled = gnnopt.compile(model, strict=True)
+    for graphs in (3, 5, 9):
+        assert_matches(model, *args, torch.arange(30) % graphs, compiled=compiled)
+    assert work.count("capture") == 1
 
 
 def test_scalars_from_the_mailbox_size_follow_each_degree(args):
@@ -250,7 +249,7 @@ def test_scalars_from_the_mailbox_size_follow_each_degree(args):
         g.update_all(fn.copy_u("x", "m"), lambda n: {"y": n.mailbox["m"].mean(1) * np.log(n.mailbox["m"].size(1) + 1)})
         return g.ndata["y"]
 
-    assert_falls_back(Layer(forward), *args, match="mailbox")
+    assert_matches(Layer(forward), *args)
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -278,10 +277,21 @@ def test_in_place_operators(args):
     assert_matches(Layer(forward, fc=nn.Linear(4, 4)), *args)
 
 
-def test_a_write_through_a_view_falls_back(args):
+def test_writes_through_views(args):
     def forward(self, g, x):
         h = x.clone()
+        pairs, last = h.view(-1, 2, 2), h[:, 3]
         h[:, :2] = 0
+        pairs[:, 1][:, 1] *= x[:, 0]
+        return propagate(g, h), last + pairs.sum((1, 2))
+
+    assert_matches(Layer(forward), *args)
+
+
+def test_a_write_through_an_unknown_view_falls_back(args):
+    def forward(self, g, x):
+        h = x.clone()
+        h.T.mul_(2)
         return propagate(g, h)
 
     assert_falls_back(Layer(forward), *args, match="another view")
@@ -315,7 +325,7 @@ def test_literals_and_global_tensors(args):
 
 
 def test_a_size_that_keeps_being_fixed_stops_capturing(work):
-    model = Layer(lambda self, g, x: self.conv(g, x) / len(x), conv=dglnn.GraphConv(4, 2))
+    model = Layer(lambda self, g, x: self.conv(g, x) / math.log(len(x)) + propagate(g, x[:, :2]), conv=dglnn.GraphConv(4, 2))
     compiled = gnnopt.compile(model)
     with pytest.warns(gnnopt.FallbackWarning, match="captured 16 times"):
         for nodes in range(10, 40):
@@ -328,7 +338,7 @@ def test_a_compiled_model_keeps_no_graph_or_input_alive():
     graph, x = random_graph(), randn(30, 4)
     graph.ndata["f"] = feature = randn(30, 4)
     compiled(graph, x).sum().backward()
-    references = [weakref.ref(item) for item in (graph, x, feature, graph._graph._gnnopt[2])]
+    references = [weakref.ref(item) for item in (graph, x, feature, graph._graph._gnnopt[2].structures[0])]
     del graph, x, feature
     gc.collect()
     assert [reference() for reference in references] == [None] * 4

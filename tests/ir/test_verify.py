@@ -1,4 +1,5 @@
 import pytest
+import torch
 from helpers import random_graph
 from layers import build, inputs
 
@@ -16,7 +17,7 @@ from gnnopt.ir.verify import InvalidProgram, verify
 @pytest.fixture
 def program():
     model, args = build("gat"), inputs("gat", random_graph())
-    return capture(model, args, {}, Call(Snapshot(model, args, {}))).program
+    return capture(model, args, {}, Call(Snapshot(model, args, {})), torch.device("cpu"), ()).program
 
 
 def first(program, target):

@@ -14,7 +14,7 @@ from gnnopt.ir import movement as M
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
-from gnnopt.runtime.backends import cpu_backend
+from gnnopt.runtime.backends import select
 
 
 @pytest.mark.parametrize("name", ["gatv2", "edgeconv", "gmm"])
@@ -99,7 +99,7 @@ def shrunk(size):
 def test_a_launch_checks_its_tensors(make):
     x = V.argument(0, Domain.NODE, (4,))
     region = Region([x], [M.edge_sum(M.gather(x, "src"), "dst", Domain.NODE)], torch.float32, False)
-    code, graph = cpu_backend()(region), Structure([2], [0], 3, 3)
+    code, graph = select("cpu", torch.device("cpu"))(region), Structure([2], [0], 3, 3)
     assert code.run(graph, [torch.ones(3, 4)])[0].sum() == 4
     with pytest.raises(ValueError, match="kernel"):
         code.run(graph, [make()])

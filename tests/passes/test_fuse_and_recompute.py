@@ -39,7 +39,7 @@ def test_without_recompute_edge_values_are_saved():
 
 def test_a_narrow_edge_value_is_saved_in_place_of_a_wide_one():
     def forward(self, g, x, e):
-        g.edata["gate"] = self.fc(e).sum(-1, keepdim=True).sigmoid()
+        g.edata["gate"] = self.fc(e).cumsum(0).sum(-1, keepdim=True).sigmoid()
         return propagate(g, x, lambda edges: edges.src["x"] * edges.data["gate"])
 
     model, args = Layer(forward, fc=nn.Linear(30, 30)), (random_graph(), randn(30, 4), randn(230, 30))
@@ -47,13 +47,15 @@ def test_a_narrow_edge_value_is_saved_in_place_of_a_wide_one():
     assert [value.shape for value in gnnopt.explain(model, *args).saved if value.domain is Domain.EDGE] == [(1,)]
 
 
-def test_a_large_product_on_edges_splits_the_region_and_is_reported():
+def test_a_large_product_on_edges_reaches_memory_only_without_recompute():
     def forward(self, g, x):
         return propagate(g, x, lambda e: self.fc(e.src["x"] * e.dst["x"]) * e.src["x"], fn.max)
 
     model, args = Layer(forward, fc=nn.Linear(30, 30)), (random_graph(), randn(30, 30))
     assert_matches(model, *args)
-    assert [value.name for value in gnnopt.explain(model, *args).materialised] == ["mul", "linear"]
+    assert not gnnopt.explain(model, *args).materialised
+    whole = gnnopt.compile(model, passes=["reorder", "fuse"])
+    assert [value.name for value in gnnopt.explain(whole, *args).materialised] == ["mul", "linear"]
 
 
 def test_reductions_on_both_sides_feed_each_other():

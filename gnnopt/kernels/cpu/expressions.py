@@ -131,7 +131,8 @@ class Expressions:
             return _spell(x, [self.vector(arg, k) for arg in x.args])
         if self.is_wide(x.args[0]):
             return lanes.load(self.array(x), x.size, self.width, k)
-        return self._sum(x, scope)[k] if x.op == "sum" else self._rearranged(x, elements, scope)
+        # A sum starts from zero, so it is never -0, which atan2 and division would tell apart.
+        return f"{self._sum(x, scope)[k]} + {lanes.ZERO}" if x.op == "sum" else self._rearranged(x, elements, scope)
 
     def _rearranged(self, x: Value, elements: tuple[int, ...], scope: Scope) -> str:
         operand = x.args[0]

@@ -162,7 +162,8 @@ class Expressions:
             text = f"tl.where({' & '.join(inside)}, {text}, 0)"
         for axis in reversed(axes):
             text = f"tl.sum({text}, {axis + 1}, keep_dims=True)"
-        return text
+        # A sum starts from zero, so it is never -0, which atan2 and division would tell apart.
+        return f"{text} + 0"
 
     def _permute(self, x: Value, operand: Value) -> str:
         return f"tl.permute({self.value(operand)}, {(0, *(axis + 1 for axis in x.attr))})"

@@ -18,6 +18,9 @@ import triton.language as tl
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 """Fixed by TRITON_INTERPRET when Triton is first imported."""
 
+_NARROW_LIMIT = 2**30
+"""Half of int32's range, as masked lanes compute offsets a little past a tensor's end."""
+
 # The interpreter patches Triton's language for the length of a launch.
 _interpreter_lock = threading.Lock()
 
@@ -36,8 +39,7 @@ def load_module(source: str) -> ModuleType:
 def launch(function: Any, grid: tuple[int, ...], args: Sequence[Any], **settings: Any) -> None:
     """Run a function on its tensors' device. It gets `INDEX`, a type wide enough for any offset into them."""
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
-    # Half the range, as masked lanes compute offsets a little past the end.
-    index = tl.int64 if any(x.numel() >= 2**30 for x in tensors) else tl.int32
+    index = tl.int64 if any(x.numel() >= _NARROW_LIMIT for x in tensors) else tl.int32
     with contextlib.ExitStack() as stack:
         if INTERPRETED:
             stack.enter_context(_interpreter_lock)
