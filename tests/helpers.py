@@ -47,8 +47,8 @@ def randn(*shape, dtype=torch.float64):
     return torch.randn(*shape, dtype=dtype, requires_grad=True)
 
 
-class Layer(nn.Module):
-    """A layer from a function of (self, graph, ...), run in a local scope. Shapes become float64 parameters."""
+class Plain(nn.Module):
+    """A module from a function of (self, ...). Shapes become float64 parameters."""
 
     def __init__(self, function, **members):
         super().__init__()
@@ -56,6 +56,13 @@ class Layer(nn.Module):
         for name, member in members.items():
             setattr(self, name, nn.Parameter(torch.randn(member)) if isinstance(member, tuple) else member)
         self.double()
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+class Layer(Plain):
+    """Its function takes a graph first, and runs in a local scope."""
 
     def forward(self, graph, *args):
         with graph.local_scope():
@@ -70,7 +77,7 @@ def propagate(graph, x, message=None, reduce=fn.sum):
 
 def results(model, args, function=None):
     """The outputs, and the gradient of a fixed random projection of them to every argument and parameter."""
-    outputs = pytree.tree_leaves((function or model)(*args))
+    outputs = pytree.tree_leaves((model if function is None else function)(*args))
     leaves = [x for x in (*pytree.tree_leaves(args), *model.parameters()) if getattr(x, "requires_grad", False)]
     generator = torch.Generator().manual_seed(1)
     live = [y for y in outputs if getattr(y, "requires_grad", False)]

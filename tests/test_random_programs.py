@@ -1,4 +1,7 @@
-"""Seeded random layers on random graphs against eager float64. GNNOPT_PROGRAMS=first:end runs other seeds."""
+"""Seeded random layers on random graphs, each back end against eager float64.
+
+GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only the small graphs.
+"""
 
 import os
 import random
@@ -6,7 +9,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, assert_close, edge_softmax, fn, randn, random_graph, results
+from helpers import Layer, assert_close, assert_matches_on_triton, edge_softmax, fn, randn, random_graph, results
+from torch_geometric.utils import scatter, softmax
 
 import gnnopt
 from gnnopt.passes import PASSES
@@ -28,7 +32,11 @@ UNARY = [
 BINARY = [torch.add, torch.add, torch.sub, torch.sub, torch.mul, torch.mul, lambda a, b: a / (b * b + 1)]
 
 
-def forward(self, g, x, e):
+def mailbox_reducer(message, out):
+    return lambda nodes: {out: (nodes.mailbox[message].softmax(1) * nodes.mailbox[message]).mean(1)}
+
+
+def forward(self, g, index, x, e):
     """Draws from a generator of its own, so that every call builds the same program."""
     rng, nodes, edges = random.Random(self.seed), [x, x.sin()], [e]
 
@@ -37,12 +45,16 @@ def forward(self, g, x, e):
 
     def gathered():
         g.ndata["x"], side = recent(nodes), rng.choice(["src", "dst"])
+        if self.by_index:
+            return g.ndata["x"][index[int(side == "dst")]]
         g.apply_edges(lambda batch: {"m": getattr(batch, side)["x"]})
         return g.edata["m"]
 
     def reduced():
-        g.edata["m"] = edges[-1]
-        g.update_all(fn.copy_e("m", "m"), rng.choice([fn.sum, fn.sum, fn.mean, fn.max, fn.min])("m", "y"))
+        g.edata["m"], name = edges[-1], rng.choice(["sum", "sum", "mean", "max", "min"])
+        if self.by_index:
+            return scatter(edges[-1], index[rng.choice([0, 1, 1])], dim_size=x.shape[0], reduce=name)
+        g.update_all(fn.copy_e("m", "m"), rng.choice([getattr(fn, name)] * 3 + [mailbox_reducer])("m", "y"))
         return g.ndata["y"]
 
     for _ in range(rng.randint(4, 14)):
@@ -63,6 +75,8 @@ def forward(self, g, x, e):
             values.append(F.linear(a, self.weight[:, : a.shape[-1]], self.bias))
         elif step == "cat":
             values.append(torch.cat([a, b], -1) @ self.weight.T[: a.shape[-1] + b.shape[-1]])
+        elif step == "softmax" and self.by_index:
+            edges.append(softmax(recent(edges), index[rng.choice([0, 1])], num_nodes=x.shape[0]))
         elif step == "softmax":
             edges.append(edge_softmax(g, recent(edges), norm_by=rng.choice(["src", "dst"])))
         else:
@@ -71,7 +85,9 @@ def forward(self, g, x, e):
 
 
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:40").split(":"))))
-def test_random_program(seed):
+def test_random_program(seed, monkeypatch):
+    monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
+    monkeypatch.setattr("gnnopt.ir.chunked._NUMBERS", {"cpu": 1, "cuda": 1})
     rng = random.Random(-seed - 1)
     torch.manual_seed(seed)
     heads, width = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 3, 5, 8, 13, 16, 70])
@@ -79,10 +95,15 @@ def test_random_program(seed):
     graph = random_graph(
         nodes, rng.choice([2, 60, 300]), loops=False, hub=rng.choice([0, 0, 1100]), isolated=rng.choice([0, 1])
     )
-    model = Layer(forward, seed=seed, weight=(width, 2 * width), bias=(width,), gain=(1, heads, 1))
+    model = Layer(
+        forward, seed=seed, by_index=seed % 2 == 1, weight=(width, 2 * width), bias=(width,), gain=(1, heads, 1)
+    )
     model.weight.data /= width**0.5
-    args = graph, randn(nodes, heads, width), randn(graph.num_edges(), rng.choice([1, heads]), rng.choice([1, width]))
+    e = randn(graph.num_edges(), rng.choice([1, heads]), rng.choice([1, width]))
+    args = graph, torch.stack(graph.edges()), randn(nodes, heads, width), e
     passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
     expected = results(model, args)
     for backend in ("reference", "cpu"):
         assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
+    if graph.num_edges() <= 60 and nodes <= 20:
+        assert_matches_on_triton(model, *args, tolerance=1e-7)

@@ -8,7 +8,19 @@ import torch
 from gnnopt.capture.indexing import fill_of
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, arguments, calls, closure, has_effect, is_static, is_tensor, shape, sort_nodes, value
+from gnnopt.ir.program import (
+    Node,
+    Program,
+    arguments,
+    calls,
+    closure,
+    has_effect,
+    is_static,
+    is_tensor,
+    shape,
+    sort_nodes,
+    value,
+)
 
 aten = torch.ops.aten
 
@@ -33,7 +45,13 @@ def canonicalise(program: Program) -> None:
 def _canonical(program: Program, node: Node) -> Node | None:
     emit, sizes, rows = program.emit, shape(node), program.rows(node)
     result = value(node)
-    if rows and result.is_floating_point() and not has_effect(node) and (number := fill_of(node)) is not None and node not in closure([rows.graph], "all_input_nodes"):
+    if (
+        rows
+        and result.is_floating_point()
+        and not has_effect(node)
+        and (number := fill_of(node)) is not None
+        and node not in closure([rows.graph], "all_input_nodes")
+    ):
         side = {Domain.EDGE: None, Domain.SRC: "src"}.get(rows.domain, "dst")
         return emit(ops.filled, rows.graph, side, sizes[1:], number, result.dtype, result.device)
     if calls(node, *_VIEWS, *_SQUEEZES, aten.expand.default, aten.repeat.default, aten.slice.Tensor):

@@ -53,7 +53,10 @@ def fill_of(node: Node) -> float | None:
     if packet in (aten.full, aten.new_full, aten.full_like, aten.fill_, aten.fill):
         number = given.get("fill_value", given.get("value"))
         return number if isinstance(number, int | float) else None
-    if packet is aten._to_copy and value(node).dtype == value(given["self"]).dtype:
+    if (
+        packet in (aten.detach, aten.alias, aten.clone, aten._to_copy)
+        and value(node).dtype == value(given["self"]).dtype
+    ):
         return fill_of(given["self"])
     if packet is aten._to_copy or packet in _SPREAD_IDS:
         return number if (number := fill_of(given["self"])) in (0, 1) else None

@@ -132,7 +132,11 @@ class Calls(TorchFunctionMode):
 
 def _tensor(data: Any, **options: Any) -> Tensor:
     """`torch.tensor` would fix any size among its numbers."""
-    if not isinstance(data, list | tuple) or torch.SymInt not in (kinds := set(map(type, data))) or kinds - {torch.SymInt, int}:
+    if (
+        not isinstance(data, list | tuple)
+        or torch.SymInt not in (kinds := set(map(type, data)))
+        or kinds - {torch.SymInt, int}
+    ):
         return torch.tensor(data, **options)
     return torch.stack([torch.full((), number, **options) for number in data])
 

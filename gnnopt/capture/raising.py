@@ -1,11 +1,13 @@
 """Raises PyG's and plain torch's indexing to graph operators.
 
-Vectors of ids with one length are the ends of one set of edges. Each pair that is used together becomes a graph.
+Two vectors of ids whose gathers and scatters feed each other are the ends of one set of edges, and become a graph.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import networkx as nx
 import torch
 
 from gnnopt.capture.axes import keep_rows_first, rows_back, rows_first
@@ -19,7 +21,7 @@ from gnnopt.capture.indexing import (
     reduces,
 )
 from gnnopt.capture.recorder import Recorder
-from gnnopt.graph.structure import Side
+from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ops
 from gnnopt.ir.derived import term
 from gnnopt.ir.program import (
@@ -27,6 +29,7 @@ from gnnopt.ir.program import (
     Program,
     SymbolicEdges,
     calls,
+    closure,
     extent,
     is_static,
     is_tensor,
@@ -46,22 +49,39 @@ class _End(NamedTuple):
 
 def raise_indexing(program: Program, recorder: Recorder) -> None:
     terms = program.terms.of(list(program.graph.nodes), {})
-    groups: dict[Any, dict[_End, list[Access]]] = defaultdict(lambda: defaultdict(list))
-    for node in program.graph.nodes:
-        # Ids that pick other ids are how a graph is derived, not work on it.
-        access = match(node) if is_tensor(node) and not (terms[node] and not value(node).is_floating_point()) else None
-        if access is not None:
-            groups[shape(access.ids)[0]][_End(access.ids, extent(access.num_rows))].append(access)
-    raiser = _Raiser(program, recorder, terms)
-    node_counts = {end.count for ends in groups.values() if len(ends) > 1 for end in ends}
+    # Ids that pick other ids are how a graph is derived, not work on it.
+    nodes = [x for x in program.graph.nodes if is_tensor(x) and (value(x).is_floating_point() or not terms[x])]
+    accesses = {node: access for node in nodes if (access := match(node))}
+    groups: list[dict[_End, list[Access]]] = []
+    for members in _connected(nodes, accesses):
+        groups.append(defaultdict(list))
+        for access in members:
+            groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
+    node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends}
     node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
-    for length, ends in groups.items():
-        raiser.raise_group(ends, is_pooling=length in node_counts)
+    raiser = _Raiser(program, recorder, terms)
+    for ends in sorted(groups, key=lambda ends: len(ends) == 1):
+        raiser.raise_group(ends, is_pooling=shape(next(iter(ends)).ids)[0] in node_counts)
     for old, new in raiser.replaced.items():
         old.replace_all_uses_with(new)
     sort_nodes(program.graph)
     keep_rows_first(program)
     program.prune()
+
+
+def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list[Access]]:
+    """The accesses in sets between which values flow without leaving the edges."""
+    for length in dict.fromkeys(shape(access.ids)[0] for access in accesses.values()):
+        own = {node: access for node, access in accesses.items() if shape(access.ids)[0] == length}
+        on_edges = {x for x in nodes if x.op == "call_function" and length in shape(x) and fill_of(x) is None}
+        flow = nx.Graph()
+        flow.add_nodes_from(own)
+        for node in nodes:
+            operands = [own[node].messages] if node in own else node.all_input_nodes * (node in on_edges)
+            flow.add_edges_from((x, node) for x in operands if x in on_edges and not (x in own and own[x].messages))
+        for component in nx.connected_components(flow):
+            if members := [own[node] for node in sorted(component) if node in own]:
+                yield members
 
 
 def uncompiled(program: Program) -> list[tuple[str, str]]:
@@ -88,6 +108,7 @@ class _Raiser:
     def __init__(self, program: Program, recorder: Recorder, terms: dict[Node, Any]) -> None:
         self.program, self.recorder, self.terms = program, recorder, terms
         self.replaced: dict[Node, Node] = {}
+        self._graphs: dict[tuple[_End, _End], Node] = {}
 
     def raise_group(self, uses: dict[_End, list[Access]], *, is_pooling: bool) -> None:
         def scatters(end: _End) -> int:
@@ -97,6 +118,8 @@ class _Raiser:
             graph, side = end.ids.args[:2]
             if extent(value(graph).counts[side]) == end.count:
                 self._rewrite(uses.pop(end), graph, side)
+        if len(uses) == 1 and (found := self._graph_with(*next(iter(uses.items())))):
+            self._rewrite(uses.popitem()[1], *found)
         if not uses:
             return
         dst = max(uses, key=lambda end: (scatters(end), not is_static((end.count,)), len(uses[end])))
@@ -108,10 +131,12 @@ class _Raiser:
             others, paired = list(uses), []
         else:
             for i, src in enumerate(paired or [dst]):
-                graph = self._graph(src, dst, uses, is_pooling or not paired)
-                for end, side in {src: "src", dst: "dst"}.items():
+                ends = (dst, src) if (dst, src) in self._graphs else (src, dst)
+                if ends not in self._graphs:
+                    self._graphs[ends] = self._graph(src, dst, uses, is_pooling or not paired)
+                for end, side in dict(zip(ends, SIDES, strict=True)).items():
                     if end != dst or i == 0:
-                        self._rewrite(uses[end], graph, side)  # type: ignore[arg-type]
+                        self._rewrite(uses[end], self._graphs[ends], side)
         for end in others:
             if end not in paired and is_static((end.count,)):
                 for access in (access for access in uses[end] if access.axis == 0):
@@ -119,9 +144,16 @@ class _Raiser:
                     with self.program.replacing(access.node):
                         self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
 
+    def _graph_with(self, end: _End, accesses: list[Access]) -> tuple[Node, Side] | None:
+        """A graph that has this end, and that does not itself depend on these uses of it."""
+        for ends, graph in self._graphs.items():
+            if end in ends and closure([graph], "all_input_nodes").isdisjoint(access.node for access in accesses):
+                return graph, "dst" if end == ends[1] else "src"
+        return None
+
     def _ids(self, end: _End, accesses: list[Access]) -> Node:
         """The ids, counted from the start."""
-        if not any(may_count_from_the_end(access.node) for access in accesses):
+        if not all(may_count_from_the_end(access.node) for access in accesses):
             return end.ids
         if ids := self.terms[end.ids]:
             source, answer = self.recorder.evaluate(term(_has_no_negative, ids))
@@ -150,7 +182,9 @@ class _Raiser:
                     result = self.program.emit(ops.to_edges, graph, rows, side)
                 else:
                     result = self._reduction(access, rows, graph, side)
-                self.replaced[access.node] = self.program.emit(rows_back, result, access.axis) if access.axis else result
+                self.replaced[access.node] = (
+                    self.program.emit(rows_back, result, access.axis) if access.axis else result
+                )
 
     def _reduction(self, access: Access, rows: Node, graph: Node, side: Side) -> Node:
         emit, start, reduce, result = self.program.emit, fill_of(access.rows), access.reduce, value(access.node)

@@ -216,6 +216,8 @@ class Recorder:
             operands = self._operands(args, kwargs)
             args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
             result = target(*args, **kwargs)
+            if isinstance(result, Tensor) and any(result is x for x in args):
+                result = aten.alias.default(result)
             if pytree.tree_any(lambda x: isinstance(x, Tensor), result):
                 self.record(target, operands, result)
             if (target in _SCATTERED or target in _RESHAPES) and torch.is_grad_enabled() == self.training:

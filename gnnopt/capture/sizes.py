@@ -9,7 +9,9 @@ from typing import Any
 
 import sympy
 import torch
+from sympy.logic.boolalg import BooleanAtom
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import ToFloat
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -89,6 +91,12 @@ class Sizes(ShapeEnv):
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if orig_expr.is_integer and orig_expr.free_symbols:
             self.could_be_looser |= note_fixed_size()
+        if self._degrees & orig_expr.free_symbols:
+            certain = orig_expr.xreplace({x: sympy.Dummy(integer=True, positive=True) for x in self._degrees}).replace(
+                ToFloat, lambda x: x
+            )
+            if isinstance(certain, BooleanAtom):
+                return certain
         if not self.in_model:
             answer = super().evaluate_expr(orig_expr, *args, **kwargs)
             for guard in self.guards[-1:]:

@@ -20,7 +20,7 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, enum.Enum, *GENERATORS)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, enum.Enum, torch.SymInt, *GENERATORS)
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"} | {
     "_compiled_call_impl"
 }

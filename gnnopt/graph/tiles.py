@@ -14,7 +14,7 @@ from gnnopt.graph.formats import Adjacency, Ids, cut, table
 TILE = 16
 UNIT_TILES = 32
 _HASHES = 4
-_SAMPLED_WINDOWS = 1024
+_SAMPLES = 256
 
 
 class Tiles(NamedTuple):
@@ -40,7 +40,7 @@ class Ordering(NamedTuple):
 
 
 def best_ordering(edges: Adjacency) -> Ordering:
-    """The stored order or MinHash's, whichever makes the denser tiles in an even sample of windows."""
+    """The stored order or MinHash's, whichever makes the denser tiles in a sample of windows."""
     stored = np.arange(len(edges.offsets) - 1, dtype=np.int32)
     return max((Ordering(x, _density(edges, x)) for x in (stored, _minhash_order(edges))), key=lambda x: x.density)
 
@@ -93,9 +93,15 @@ def _runs(starts: NDArray[np.integer], lengths: NDArray[np.integer]) -> tuple[ND
 
 
 def _density(edges: Adjacency, order: Ids) -> float:
-    stride = max(len(order) // (TILE * _SAMPLED_WINDOWS), 1)
-    entries = _entries(edges, order[np.arange(len(order)) // TILE % stride == 0])
-    return len(entries.places) / max(TILE * int((-(-entries.kept // TILE)).sum()), 1)
+    """Windows are sampled in proportion to their edges, since a few with hubs may hold most of them."""
+    if not edges.offsets[-1]:
+        return 0.0
+    sizes = np.add.reduceat(np.diff(edges.offsets)[order], np.arange(0, len(order), TILE))
+    picked = np.searchsorted(np.cumsum(sizes), (np.arange(_SAMPLES) + 0.5) * (edges.offsets[-1] / _SAMPLES))
+    windows, hits = np.unique(picked, return_counts=True)
+    positions = (TILE * windows[:, None] + np.arange(TILE)).ravel()
+    kept = -(-_entries(edges, order[positions[positions < len(order)]]).kept // TILE) * TILE
+    return float(_SAMPLES / (hits * kept / sizes[windows]).sum())
 
 
 def build_tiles(edges: Adjacency, order: Ids) -> Tiles:

@@ -79,7 +79,9 @@ class _Derived:
         self._wanted, self._sources = wanted, {slot: sources[slot] for slot in wanted.slots}
 
     def __call__(self, call: Any) -> Any:
-        return _Evaluation({slot: source(call) for slot, source in self._sources.items()}, call.memo).get(self._wanted, keep=True)
+        return _Evaluation({slot: source(call) for slot, source in self._sources.items()}, call.memo).get(
+            self._wanted, keep=True
+        )
 
 
 class _Evaluation:

@@ -5,6 +5,7 @@ import math
 import operator
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from gnnopt.graph.structure import Side
@@ -16,6 +17,8 @@ from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, sh
 from gnnopt.ir.rows import assign_rows, operand_rows
 from gnnopt.passes.fuse import fusable_type
 from gnnopt.passes.outline import VIEWS
+
+aten = torch.ops.aten
 
 
 @dataclass(eq=False)
@@ -29,7 +32,25 @@ class _Group:
 def chunk(program: Program) -> None:
     # Each outlining changes the program, so the next group is looked for afresh.
     while group := _Search(program).first_group():
-        _outline(program, group)
+        reductions = [x for x in group.members if calls(x, ops.to_nodes) and group.members.isdisjoint(x.users)]
+        # A float16 sum could overflow where its mean does not.
+        if means := [x for x in reductions if x.args[3] == "mean" and value(x).dtype != torch.float16]:
+            _divide_afterwards(program, min(means))
+        else:
+            _outline(program, group)
+
+
+def _divide_afterwards(program: Program, mean: Node) -> None:
+    """A sum's pieces add up, so that a hub's edges need not be taken at once."""
+    graph, messages, side, _ = mean.args
+    emit, result = program.emit, value(mean)
+    with program.replacing(mean):
+        degree = emit(
+            ops.reshape_rows, emit(ops.degree, graph, side, result.dtype, result.device), (1,) * (result.dim() - 1)
+        )
+        total = emit(ops.to_nodes, graph, messages, side, "sum")
+        mean.replace_all_uses_with(emit(aten.div.Tensor, total, emit(aten.clamp.default, degree, 1)))
+    program.graph.erase_node(mean)
 
 
 class _Search:

@@ -20,4 +20,14 @@ class _Fragment(nn.Module):
 
 
 def backend(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    return compile(_Fragment(traced))
+    # With dynamic shapes, torch wraps a Python float in a tensor, which the graph at once unwraps.
+    wrapped = set()
+    for position, node in enumerate(traced.graph.find_nodes(op="placeholder")):
+        if node.users and all(user.target == "item" for user in node.users):
+            wrapped.add(position)
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                traced.graph.erase_node(user)
+    traced.recompile()
+    compiled = compile(_Fragment(traced))
+    return lambda *args: compiled(*(x.item() if position in wrapped else x for position, x in enumerate(args)))

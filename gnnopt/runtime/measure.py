@@ -29,7 +29,7 @@ def training_step(model: nn.Module, args: Sequence[Any]) -> Step:
     def step() -> list[Tensor]:
         output = model(*args)
         if not seeds:
-            seeds.append(torch.randn(output.shape, dtype=output.dtype, generator=torch.Generator().manual_seed(0)).to(output.device))
+            seeds.append(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output))
         return [output.detach(), *torch.autograd.grad(output, leaves, seeds)]
 
     return step

@@ -325,7 +325,9 @@ def test_literals_and_global_tensors(args):
 
 
 def test_a_size_that_keeps_being_fixed_stops_capturing(work):
-    model = Layer(lambda self, g, x: self.conv(g, x) / math.log(len(x)) + propagate(g, x[:, :2]), conv=dglnn.GraphConv(4, 2))
+    model = Layer(
+        lambda self, g, x: self.conv(g, x) / math.log(len(x)) + propagate(g, x[:, :2]), conv=dglnn.GraphConv(4, 2)
+    )
     compiled = gnnopt.compile(model)
     with pytest.warns(gnnopt.FallbackWarning, match="captured 16 times"):
         for nodes in range(10, 40):

@@ -109,12 +109,13 @@ def test_tiles_hold_each_edge_once(seed):
 def test_tiles_of_a_web_graph():
     data = dataset("cnr2000")
     assert_tiles_hold(graph := gnnopt.Graph(data["src"], data["dst"], int(data["num_nodes"])))
-    assert graph._structure.ordering("src").density > 3
+    exact = graph.num_edges / len(graph._structure.tiles("dst").columns)
+    assert graph._structure.ordering("dst").density == pytest.approx(exact, rel=0.1)
 
 
 def test_reordering_finds_shuffled_communities():
     edges = communities(40)._structure
-    assert edges.ordering("dst").density > 4 * T._density(edges.adjacency("dst"), np.arange(640))
+    assert edges.ordering("dst").density > 3 * T._density(edges.adjacency("dst"), np.arange(640))
 
 
 def test_the_compiler_chooses_for_each_graph_and_says_why():
