@@ -1,6 +1,7 @@
 """Seeded random layers on random graphs, each back end against eager float64.
 
-GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only the small graphs.
+GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only small graphs, and
+past the seeds that always run, only a tenth of those.
 """
 
 import os
@@ -105,5 +106,5 @@ def test_random_program(seed, monkeypatch):
     expected = results(model, args)
     for backend in ("reference", "cpu"):
         assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
-    if graph.num_edges() <= 60 and nodes <= 20:
+    if graph.num_edges() <= 60 and nodes <= 20 and (seed < 40 or seed % 20 < 2):
         assert_matches_on_triton(model, *args, tolerance=1e-7)

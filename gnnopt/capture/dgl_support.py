@@ -46,13 +46,18 @@ def dgl_topology(graph: Any) -> Topology:
     # DGL shares memory with the tensors that it was built from.
     current = [digest(ids) for pair in ends for ids in pair if ids.is_cpu]
     if topology is None or current != known:
-        sizes = [(graph.num_src_nodes(src), graph.num_dst_nodes(dst)) for src, _, dst in graph.canonical_etypes]
-        structures = [Structure(*pair, *counts) for pair, counts in zip(ends, sizes, strict=True)]
-        topology = Topology([graph._graph.num_nodes(i) for i in range(len(graph.ntypes))], structures)
+        counts = [graph._graph.num_nodes(i) for i in range(len(graph.ntypes))]
+        types = [(graph.get_ntype_id_from_src(a), graph.get_ntype_id_from_dst(b)) for a, _, b in graph.canonical_etypes]
+        topology = Topology(
+            counts, [Structure(*pair, counts[a], counts[b]) for pair, (a, b) in zip(ends, types, strict=True)]
+        )
         store["_gnnopt"] = ends, current, topology
     return topology
 
 
 def _ends(graph: Any) -> list[tuple[Any, Any]]:
-    listed = graph if "coo" in graph.formats()["created"] else graph.formats("coo")
-    return [listed.edges(etype=name) for name in graph.canonical_etypes]
+    """`graph.edges()` for each type, without the wrappers that make it cost as much as a small graph's kernels."""
+    dgl = sys.modules["dgl"]
+    index = graph._graph if "coo" in graph._graph.formats()["created"] else graph.formats("coo")._graph
+    listings = [dgl.heterograph_index._CAPI_DGLHeteroEdges(index, i, "eid") for i in range(len(graph.etypes))]
+    return [(dgl.backend.from_dgl_nd(listing(0)), dgl.backend.from_dgl_nd(listing(1))) for listing in listings]

@@ -2,11 +2,13 @@
 
 import enum
 import functools
+import operator
 import random
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from gnnopt.capture.dgl_support import is_dgl_graph
 from gnnopt.graph.graph import Graph
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_own_hooks = operator.attrgetter(*HOOK_TABLES)
+_global_hooks = operator.attrgetter(*(f"_global{table}" for table in HOOK_TABLES))
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
@@ -25,11 +29,12 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffe
     "_compiled_call_impl"
 }
 _MAX_OBJECT_DEPTH = 3
+_PYG_SIGNATURES = "torch_geometric.inspector"
+"""Each PyG layer holds a large record of its methods' signatures, which follows from its class."""
 
 
 def is_hooked(module: nn.Module) -> bool:
-    state = vars(module)
-    return any(state[table] or getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
+    return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
 
 
 def is_graph(candidate: object) -> bool:
@@ -90,7 +95,7 @@ class Snapshot:
 
     def _visit(self, x: Any, depth: int) -> None:
         kind, key = type(x), self._key
-        if kind in _PLAIN or isinstance(x, np.generic):
+        if kind in _PLAIN or issubclass(kind, np.generic):
             key += (kind, x)
         elif isinstance(x, tuple):
             key += (kind, len(x))
@@ -114,7 +119,7 @@ class Snapshot:
             self.leaves.append(x)
             self._buffers.update(map(id, x._buffers.values()))
             key.append(is_hooked(x))
-            self._visit_items({name: item for name, item in vars(x).items() if name not in BOOKKEEPING}, depth)
+            self._visit_items(vars(x), depth, BOOKKEEPING)
         elif isinstance(x, dict):
             self._visit_items(x, depth)
         elif is_graph(x):
@@ -135,7 +140,12 @@ class Snapshot:
         elif isinstance(x, Mapping) and depth < _MAX_OBJECT_DEPTH and not hasattr(x, "__dict__"):
             self.opaque.append(x)
             self._visit_items(x, depth + 1)
-        elif isinstance(x, _CODE) or depth >= _MAX_OBJECT_DEPTH or not (fields := _fields(x)):
+        elif (
+            isinstance(x, _CODE)
+            or type(x).__module__ == _PYG_SIGNATURES
+            or depth >= _MAX_OBJECT_DEPTH
+            or not (fields := _fields(x))
+        ):
             self.opaque.append(x)
             key.append(id(x))
         else:
@@ -153,10 +163,34 @@ class Snapshot:
         self.batched.append((x, int(x.dim() == 2 and x.shape[0] == 2 and x.dtype in (torch.int32, torch.int64))))
         return self.batched[-1][1]
 
-    def _visit_items(self, items: Mapping[Any, Any], depth: int) -> None:
-        self._key.append(tuple(items))
-        for item in items.values():
-            self._visit(item, depth)
+    def _visit_items(self, items: Mapping[Any, Any], depth: int, skipped: frozenset[str] = frozenset()) -> None:
+        """This runs on every call, so plain values are taken in bulk."""
+        values = tuple(items.values())
+        layout = _layout(tuple(items), tuple(map(type, values)), skipped)
+        self._key += (layout.signature, layout.plain(values))
+        for position in layout.others:
+            if position not in layout.dicts or values[position]:
+                self._key.append(position)
+                self._visit(values[position], depth)
+
+
+class _Layout(NamedTuple):
+    signature: str
+    plain: Callable[[tuple[Any, ...]], Any]
+    others: list[int]
+    dicts: set[int]
+
+
+@functools.lru_cache(4096)
+def _layout(names: tuple[Any, ...], kinds: tuple[type, ...], skipped: frozenset[str]) -> _Layout:
+    kept = [i for i, name in enumerate(names) if name not in skipped]
+    plain = [i for i in kept if kinds[i] in _PLAIN]
+    return _Layout(
+        repr([(names[i], id(kinds[i])) for i in kept]),
+        operator.itemgetter(*plain) if plain else lambda values: (),
+        [i for i in kept if kinds[i] not in _PLAIN],
+        {i for i in kept if kinds[i] in (dict, OrderedDict)},
+    )
 
 
 def _fields(x: object) -> dict[str, Any]:

@@ -163,7 +163,12 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes, device: torc
         where, reason = left[0] if left else (forward_line(module), "it passes no message")
         raise Unsupported(reason, where, is_idle=not left)
     counts = [sizes.conditions.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
-    return Trace(program, sizes.conditions, partial(_deliver, tree, graphs), counts, left, sizes.exact)
+    deliver = _deliver_one if isinstance(result, Tensor) and len(leaves) == 1 else partial(_deliver, tree, graphs)
+    return Trace(program, sizes.conditions, deliver, counts, left, sizes.exact)
+
+
+def _deliver_one(call: Call, outputs: Sequence[Any]) -> Any:
+    return outputs[0]
 
 
 def _deliver(tree: Any, graphs: dict[int, int], call: Call, outputs: Sequence[Any]) -> Any:

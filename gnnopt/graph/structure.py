@@ -69,7 +69,7 @@ class Structure:
 
     def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return self.cached(
-            ("degree", side, dtype, device), lambda: torch.tensor(self._degree(side), dtype=dtype, device=device)
+            ("degree", side, dtype, device), lambda: torch.from_numpy(self._degree(side)).to(device, dtype)
         )
 
     def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> torch.Tensor | None:
@@ -84,7 +84,9 @@ class Structure:
         return self.cached(("touched", sides, device), build)
 
     def _degree(self, side: Side) -> np.ndarray:
-        return self.cached(("degree", side), lambda: np.bincount(self.ends[side], minlength=self.counts[side]))
+        if edges := self._cache.get(("adjacency", side)):
+            return edges.offsets[1:] - edges.offsets[:-1]
+        return np.bincount(self.ends[side], minlength=self.counts[side])
 
 
 def _node_count(count: int) -> int:
@@ -105,9 +107,9 @@ def _node_ids(name: str, given: Any, count: int) -> Ids:
         raise ValueError(f"{name} has {len(ids):,} edges; the limit is {MAX_COUNT:,}")
     if len(ids) and ids.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, not {ids.dtype}")
-    # Check a copy, which nobody else can change between the check and its use.
-    ids = ids.copy()
-    if len(ids) and (ids.min() < 0 or ids.max() >= count):
+    # The copy, which nobody else can change, is checked too. A negative id reads as a huge unsigned one.
+    copy = ids.astype(np.int32, order="C")
+    if len(ids) and (copy.view(np.uint32).max() >= count or (ids.itemsize > 4 and np.bitwise_or.reduce(ids) >> 31)):
         edge = int(np.argmax((ids < 0) | (ids >= count)))
         raise IdOutOfRange(f"{name}[{edge}] is node id {ids[edge]}, out of range for a graph of {count} nodes")
-    return ids.astype(np.int32, copy=False)
+    return copy

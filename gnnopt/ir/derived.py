@@ -3,8 +3,9 @@
 Equal computations are one `Term`, so the layers of a model share a graph's self loops, norms and formats.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -93,26 +94,31 @@ class _Evaluation:
 
     def get(self, x: Any, *, keep: bool = False) -> Any:
         if not isinstance(x, Term):
-            return x
+            return [*map(self.get, x)] if isinstance(x, list) else x
         owners = [self._owners[slot] for slot in x.slots]
         stamp = tuple(getattr(owner, "token", owner) for owner in owners)
         cache: Any = next((owner.answers for owner in owners if hasattr(owner, "answers")), {})
         if (known := cache.get(x)) is not None and known[0] == stamp:
             return known[1]
         if (x, stamp) not in self._memo:
-            self._memo[x, stamp] = self._compute(x)
+            with _lasting() if keep else contextlib.nullcontext():
+                self._memo[x, stamp] = self._compute(x)
         if keep:
             cache[x] = stamp, self._memo[x, stamp]
         return self._memo[x, stamp]
 
     def _compute(self, x: Term) -> Any:
-        args, kwargs = fx.node.map_aggregate((x.args, x.kwargs), self.get)
-        # What is cached must serve a later training step, and must not share the caller's memory.
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            if x.target is not None:
-                return x.target(*args, **kwargs)
-            leaf = self._leaves[x.slots[0]]
-            return leaf.clone() if isinstance(leaf, Tensor) else leaf
+        if x.target is not None:
+            return x.target(*map(self.get, x.args), **{name: self.get(arg) for name, arg in x.kwargs.items()})
+        leaf = self._leaves[x.slots[0]]
+        return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+@contextlib.contextmanager
+def _lasting() -> Iterator[None]:
+    """What is cached must serve later calls in any mode. It is made from copies of the caller's ids."""
+    with torch.inference_mode(False), torch._C._DisableAutocast():
+        yield
 
 
 def _owner(x: Any, memo: dict[Any, Any]) -> Any:

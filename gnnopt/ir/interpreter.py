@@ -5,31 +5,37 @@ from typing import Any
 
 from torch import fx
 
-from gnnopt.ir.program import Node
-
 
 class Interpreter:
-    """Calls each node's target, which is its reference implementation, or the replacement given for that target."""
+    """Calls each node's target, which is its reference implementation, or the replacement given for that target.
+
+    The calls are written out as one function. Its source holds nothing but generated names.
+    """
 
     def __init__(self, graph: fx.Graph, replacements: Mapping[Any, Callable[..., Any]] | None = None) -> None:
-        self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
-        self._outputs = graph.output_node().args[0]
+        names = {node: f"v{i}" for i, node in enumerate(graph.nodes)}
         last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
-        self._steps = [
-            (
-                node,
-                (replacements or {}).get(node.target, node.target),
-                [used for used in node.all_input_nodes if last_use[used] is node],
-            )
-            for node in graph.nodes
-            if node.op == "call_function"
-        ]
+        constants: dict[str, Any] = {}
+
+        def spell(x: Any) -> str:
+            if isinstance(x, fx.Node):
+                return names[x]
+            if isinstance(x, list | tuple):
+                return ("[{}]" if isinstance(x, list) else "({})").format("".join(f"{spell(item)}, " for item in x))
+            if isinstance(x, dict):
+                return "{" + ", ".join(f"{spell(key)}: {spell(item)}" for key, item in x.items()) + "}"
+            constants[name := f"c{len(constants)}"] = x
+            return name
+
+        lines = [f"[{', '.join(names[node] for node in graph.nodes if node.op == 'placeholder')}] = inputs"]
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            target = (replacements or {}).get(node.target, getattr(node.target, "_op", node.target))
+            operands = [*map(spell, node.args), *([f"**{spell(node.kwargs)}"] if node.kwargs else [])]
+            lines.append(f"{names[node]} = {spell(target)}({', '.join(operands)})")
+            lines += [f"del {names[used]}" for used in node.all_input_nodes if last_use[used] is node]
+        lines.append(f"return {spell(graph.output_node().args[0])}")
+        exec("\n    ".join(["def run(inputs):", *lines]), constants)
+        self._run = constants["run"]
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        values: dict[Node, Any] = dict(zip(self._inputs, inputs, strict=True))
-        read = values.__getitem__
-        for node, target, dead in self._steps:
-            values[node] = target(*fx.map_arg(node.args, read), **fx.map_arg(node.kwargs, read))
-            for used in dead:
-                del values[used]
-        return fx.map_arg(self._outputs, read)
+        return self._run(inputs)

@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.ops import FLOATS
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
+from gnnopt.kernels.memory import empty
 from gnnopt.kernels.schedule import Kernel, schedule
+
+_COUNTS = {Domain.NONE: 0, Domain.EDGE: 1, Domain.SRC: 2, Domain.DST: 3, Domain.NODE: 3}
 
 
 class Step(NamedTuple):
@@ -41,7 +44,20 @@ class Code(ABC):
         kernels = self.schedule.kernels
         last_use = {x: kernel for kernel in kernels for x in kernel.writes + kernel.reads}
         spent = {x: kernel for x, kernel in last_use.items() if x not in self.schedule.outputs}
-        self._steps = [(kernel, kernel.writes, [x for x in spent if spent[x] is kernel]) for kernel in kernels]
+        # All that a run needs is worked out here, since on a small graph it would cost more than the kernels.
+        self._types = {x: self._dtype(x) for x in [*region.inputs, *last_use]}
+        self._counts = {x: _COUNTS[x.domain] for x in [*self._types, *region.outputs]}
+        self._steps = [
+            (
+                kernel.side,
+                _COUNTS[kernel.domain],
+                [x for x in kernel.reads if x.op == "degree"],
+                kernel.writes,
+                kernel.reads + kernel.writes,
+                [x for x in spent if spent[x] is kernel],
+            )
+            for kernel in kernels
+        ]
 
     @abstractmethod
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
@@ -50,6 +66,10 @@ class Code(ABC):
     @abstractmethod
     def integer_type(self, x: Value) -> torch.dtype:
         """How a mask or an edge id is stored. A mask in an integer type has all bits set where it is true."""
+
+    @abstractmethod
+    def prepare(self, graph: Structure, side: Side) -> Any:
+        """What kernels need in order to walk the edges of each node on `side`. It is cached with the graph."""
 
     def sweeps(self, position: int) -> int:
         return len(self.schedule.kernels[position].sweeps)
@@ -62,31 +82,27 @@ class Code(ABC):
         return [Step(walks(kernel), self.sweeps(i), self.sources[i]) for i, kernel in enumerate(self.schedule.kernels)]
 
     def empty(self, x: Value, rows: tuple[int, ...]) -> Tensor:
-        return torch.empty((*rows, *x.shape), dtype=self._dtype(x), device=self.device)
+        return empty((*rows, *x.shape), self._dtype(x), self.device)
 
     def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, which may share memory with inputs or with each other."""
-        rows = {
-            Domain.NONE: (),
-            Domain.EDGE: (graph.num_edges,),
-            Domain.SRC: (graph.counts["src"],),
-            Domain.DST: (graph.counts["dst"],),
-            Domain.NODE: (graph.counts["dst"],),
-        }
-        if not self.region.bipartite and graph.counts["src"] != graph.counts["dst"]:
+        sources, targets = graph.counts.values()
+        if not self.region.bipartite and sources != targets:
             raise ValueError("a kernel for one set of nodes was given a bipartite graph")
-        memory = {x: self._checked(x, t, rows[x.domain]) for x, t in zip(self.region.inputs, tensors, strict=True)}
-        for position, (kernel, writes, dead) in enumerate(self._steps):
-            for x in kernel.reads:
-                if x.op == "degree":
-                    memory[x] = graph.degree(x.attr, self.region.dtype, self.device)
+        rows, counts, device = ((), (graph.num_edges,), (sources,), (targets,)), self._counts, self.device
+        memory = {x: self._checked(x, t, rows[counts[x]]) for x, t in zip(self.region.inputs, tensors, strict=True)}
+        for position, (side, count, degrees, writes, buffers, dead) in enumerate(self._steps):
+            if side:
+                self.prepare(graph, side)  # Degrees then come from its offsets.
+            for x in degrees:
+                memory[x] = graph.degree(x.attr, self.region.dtype, device)
             for x in writes:
-                memory[x] = self.empty(x, rows[x.domain])
-            self.call(position, graph, (*rows[kernel.domain], 1)[0], [memory[x] for x in kernel.reads + writes])
+                memory[x] = empty(rows[counts[x]] + x.shape, self._types[x], device)
+            self.call(position, graph, rows[count][0] if count else 1, [memory[x] for x in buffers])
             for x in dead:
                 del memory[x]
         return [
-            memory[stored] if stored.shape == x.shape else memory[stored].view((*rows[x.domain], *x.shape))
+            memory[stored] if stored.shape == x.shape else memory[stored].view(rows[counts[x]] + x.shape)
             for x, stored in zip(self.region.outputs, self.schedule.outputs, strict=True)
         ]
 
@@ -94,15 +110,15 @@ class Code(ABC):
         return self.region.dtype if x.kind == "real" else torch.int64 if x.kind == "seed" else self.integer_type(x)
 
     def _checked(self, x: Value, tensor: Tensor, rows: tuple[int, ...]) -> Tensor:
-        dtype = self._dtype(x)
-        if x.kind == "mask" and tensor.dtype == torch.bool != dtype:
-            tensor = tensor.to(dtype).neg_()
-        elif x.kind == "real" and tensor.dtype != dtype and tensor.dtype in FLOATS:
-            if self.reads_halves and tensor.dtype.itemsize == 2:
+        dtype, shape = self._types[x], rows + x.shape
+        if tensor.dtype is not dtype:
+            if x.kind == "mask" and tensor.dtype == torch.bool:
+                tensor = tensor.to(dtype).neg_()
+            elif x.kind == "real" and self.reads_halves and tensor.dtype in (torch.float16, torch.bfloat16):
                 dtype = tensor.dtype
-            else:
-                tensor = checked(tensor, (*rows, *x.shape), tensor.dtype, self.device).to(dtype)
-        return checked(tensor, (*rows, *x.shape), dtype, self.device)
+            elif x.kind == "real" and tensor.dtype in FLOATS:
+                tensor = checked(tensor, shape, tensor.dtype, self.device).to(dtype)
+        return checked(tensor, shape, dtype, self.device)
 
 
 Backend = Callable[[Region], Code]
@@ -117,9 +133,10 @@ def checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: 
         )
     if tensor._is_zerotensor():
         return torch.zeros(shape, dtype=dtype, device=device)
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError("a kernel was given a tensor whose storage has been freed")
-    tensor = tensor.resolve_neg().contiguous()
-    if (tensor.storage_offset() + tensor.numel()) * dtype.itemsize > tensor.untyped_storage().nbytes():
-        raise ValueError("a kernel was given a tensor that is larger than its storage")
+    if not tensor.is_contiguous() or tensor.is_neg():
+        if not tensor.untyped_storage().nbytes():
+            raise ValueError("a kernel was given a tensor whose storage has been freed")
+        return empty(shape, dtype, device).copy_(tensor.detach())
+    if tensor.storage_offset() * dtype.itemsize + tensor.nbytes > tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError("a kernel was given a tensor whose storage has been freed or is too small")
     return tensor

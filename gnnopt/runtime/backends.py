@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from gnnopt.ir.region import Region
+from gnnopt.kernels.cpu.cache import shipped
 from gnnopt.kernels.cpu.launch import CpuCode
-from gnnopt.kernels.cpu.toolchain import ToolchainError, find_toolchain
+from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.kernels.launch import Backend
 from gnnopt.kernels.products import Chooser, TileKernel
-from gnnopt.runtime.cache import load_kernels
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
-
-_PROBE = "#include <omp.h>\nint kernel(void) { return omp_get_max_threads(); }\n"
 
 
 @dataclass(frozen=True)
@@ -61,20 +59,19 @@ def select(backend: str, device: torch.device, method: str = "auto") -> Builder 
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         return _triton(device, method)
     if device.type == "cpu":
-        return _cpu(method)
+        return Builder(partial(CpuCode, toolchain=cpu_toolchain()), None, method)
     if backend == "cpu":
         raise ValueError(f"backend='cpu' was given a tensor on {device}. Move it to the CPU, or use backend='auto'")
     raise NoKernels(f"there are no kernels for {device.type}", "")
 
 
-def _cpu(method: str) -> Builder:
+def cpu_toolchain() -> Toolchain:
+    """One that is known to build and load C with OpenMP."""
     try:
-        toolchain = find_toolchain()
-        load_kernels(toolchain, [_PROBE])
+        shipped(toolchain := find_toolchain(), "edges.c")
     except ToolchainError as error:
         raise NoKernels(str(error), " Install gcc or clang with OpenMP, or name one in CC.") from error
-    code = partial(CpuCode, vector_bytes=toolchain.vector_bytes, load=partial(load_kernels, toolchain))
-    return Builder(code, None, method)
+    return toolchain
 
 
 def _triton(device: torch.device, method: str) -> Builder:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from gnnopt.capture.snapshot import HOOK_TABLES
+from gnnopt.capture.snapshot import HOOK_TABLES, is_hooked
 
 Run = Callable[[nn.Module, Any, Any], Any]
 """Calls a module's forward with arguments and keyword arguments."""
@@ -31,9 +31,9 @@ class Twin:
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         module = self._gnnopt_module
-        hooked = any(vars(module)[table] for table in HOOK_TABLES)
-        caller: Any = make_twin(_HookCaller, module, self._gnnopt_run) if hooked else self
-        return nn.Module._call_impl(caller, *args, **kwargs)
+        if not is_hooked(module):
+            return self._gnnopt_run(module, args, kwargs)
+        return nn.Module._call_impl(make_twin(_HookCaller, module, self._gnnopt_run), *args, **kwargs)
 
 
 def _hook_table(name: str) -> property:

@@ -21,7 +21,6 @@ from helpers import (
     dglnn,
     edge_softmax,
     fn,
-    line_of,
     propagate,
     randn,
     random_graph,

@@ -8,8 +8,10 @@ import torch
 from helpers import dgl
 
 from gnnopt import Graph
-from gnnopt.graph.formats import CHUNK_EDGES
 from gnnopt.graph.sources import power_law, read_npz
+from gnnopt.kernels.cpu.cache import shipped
+from gnnopt.kernels.cpu.edges import CHUNK_EDGES, adjacency, divide
+from gnnopt.kernels.cpu.toolchain import find_toolchain
 
 SRC, DST = [0, 2, 2, 1, 2], [1, 0, 0, 1, 3]
 
@@ -75,10 +77,16 @@ def test_grouping_is_stable_and_work_covers_each_row_and_edge_once(seed, side):
     assert grouped.edge_ids[: len(order)].tolist() == order.tolist()
     assert grouped.neighbours[: len(order)].tolist() == others[order].tolist()
     assert np.diff(grouped.offsets).tolist() == rows.bincount(minlength=graph.num_nodes).tolist()
-    covered = [row for first, end in grouped.ranges for row in range(first, end)] + grouped.hubs[:, 0].tolist()
+    library = shipped(find_toolchain(), "edges.c")
+    for ids in (torch.arange(len(rows)), order):
+        native = adjacency(library, gnnopt.Graph(others[ids], rows[ids], graph.num_nodes)._structure, "dst")
+        assert all(map(np.array_equal, native[:2], grouped))
+        assert ids[native.edge_ids[: len(ids)]].tolist() == order.tolist()
+    work = divide(library, grouped.offsets)
+    covered = [row for first, end in work.ranges for row in range(first, end)] + work.hubs[:, 0].tolist()
     assert sorted(covered) == list(range(graph.num_nodes))
-    for row, first, end in grouped.hubs:
-        pieces = [range(begin, stop) for _, _, begin, stop in grouped.chunks[first:end]]
+    for row, first, end in work.hubs:
+        pieces = [range(begin, stop) for _, _, begin, stop in work.chunks[first:end]]
         assert [j for piece in pieces for j in piece] == list(range(*grouped.offsets[row : row + 2]))
         assert all(0 < len(piece) <= CHUNK_EDGES for piece in pieces)
 

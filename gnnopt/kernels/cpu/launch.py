@@ -1,7 +1,7 @@
 """Calls generated C."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -10,40 +10,43 @@ from torch import Tensor
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
+from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu.cache import load_libraries, shipped
 from gnnopt.kernels.cpu.printer import print_kernel
+from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import Code
-
-Entry = Callable[[ctypes.Array[ctypes.c_int64]], int]
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _NO_EDGES = (0,) * 9
 
 
 class CpuCode(Code):
-    def __init__(self, region: Region, vector_bytes: int, load: Callable[[Sequence[str]], list[Entry]]) -> None:
+    def __init__(self, region: Region, toolchain: Toolchain) -> None:
         super().__init__(region, torch.device("cpu"))
-        self.sources = [print_kernel(kernel, region.dtype.itemsize, vector_bytes) for kernel in self.schedule.kernels]
-        self._load = load
+        self.sources = [print_kernel(x, region.dtype.itemsize, toolchain.vector_bytes) for x in self.schedule.kernels]
+        self._toolchain = toolchain
 
     @cached_property
-    def _entries(self) -> list[Entry]:
-        return self._load(self.sources)
+    def _entries(self) -> list[Callable[..., int]]:
+        return [library.kernel for library in load_libraries(self._toolchain, self.sources)]
 
     def integer_type(self, x: Value) -> torch.dtype:
         """As wide as the numbers, so that all share one vector type."""
         return _BITS[self.region.dtype]
 
+    def prepare(self, graph: Structure, side: Side) -> tuple[int, ...]:
+        return graph.cached(("c", side), lambda: self._describe(graph, side))[0]
+
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         """Fill a `call_t` of driver.h."""
         side = self.schedule.kernels[position].side
-        edges = _NO_EDGES if side is None else graph.cached(("c", side), lambda: _describe(graph, side))
-        words = (torch.get_num_threads(), rows, *edges, *(buffer.data_ptr() for buffer in buffers))
+        tables = _NO_EDGES if side is None else self.prepare(graph, side)
+        words = (torch.get_num_threads(), rows, *tables, *[buffer.data_ptr() for buffer in buffers])
         if self._entries[position]((ctypes.c_int64 * len(words))(*words)):
             raise MemoryError("a kernel could not allocate its working memory")
 
-
-def _describe(graph: Structure, side: Side) -> tuple[int, ...]:
-    edges = graph.adjacency(side)
-    tables = (edges.ranges, edges.hubs, edges.chunks)
-    arrays = (edges.offsets, edges.neighbours, edges.edge_ids, *tables)
-    return (*map(len, tables), *(array.ctypes.data for array in arrays))
+    def _describe(self, graph: Structure, side: Side) -> tuple[tuple[int, ...], edges.Work]:
+        library = shipped(self._toolchain, "edges.c")
+        adjacency = edges.adjacency(library, graph, side)
+        work = edges.divide(library, adjacency.offsets)
+        return (*map(len, work), *(array.ctypes.data for array in (*adjacency, *work))), work

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
-from gnnopt.graph.formats import CHUNK_EDGES, LOOKAHEAD
+from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.ir.values import Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
+from gnnopt.kernels.cpu.edges import CHUNK_EDGES
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
 from gnnopt.kernels.schedule import Kernel, Sweep
 

@@ -30,15 +30,16 @@ class TritonCode(Code):
     def integer_type(self, x: Value) -> torch.dtype:
         return torch.bool if x.kind == "mask" else torch.int32
 
+    def prepare(self, graph: Structure, side: Side) -> list[Tensor]:
+        return graph.cached(("tasks", side, self.device), lambda: _upload(graph, side, self.device))
+
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         printed = self._printed[position]
         kernel, (block, warps), module = printed.kernel, printed.settings, modules.load_module(printed.source)
         tables: list[list[Tensor]] = [[]]
         chunks = 0
         if side := kernel.side:
-            whole, pieces, *edges = graph.cached(
-                ("tasks", side, self.device), lambda: _upload(graph, side, self.device)
-            )
+            whole, pieces, *edges = self.prepare(graph, side)
             tables, chunks = [[pieces, *edges]] * len(printed.sweeps) + [[whole, *edges]], len(pieces)
         # Without hubs nothing reads a partial result, but Triton wants a real address.
         partials = [self.empty(x, (max(chunks, 1),)) for x in printed.partials]

@@ -5,7 +5,7 @@ from helpers import assert_matches, output_of, random_graph, start_python
 from layers import build, inputs
 
 import gnnopt
-from gnnopt.runtime import cache
+from gnnopt.kernels.cpu import cache
 
 STEP = """
     import hashlib, torch, gnnopt, helpers, layers
@@ -23,6 +23,7 @@ def fresh_step(tmp_path, monkeypatch, work):
 
     def step():
         monkeypatch.setattr(cache, "_loaded", {})
+        cache.shipped.cache_clear()
         work.clear()
         assert_matches(build("sage"), *inputs("sage", random_graph()))
         return work.count("build")

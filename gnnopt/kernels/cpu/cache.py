@@ -2,28 +2,43 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import platformdirs
+from torch import Tensor
 
-from gnnopt.kernels.cpu.launch import Entry
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_loaded: dict[str, Entry] = {}
+_loaded: dict[str, ctypes.CDLL] = {}
 
 
 def cache_directory() -> Path:
     return Path(os.environ.get("GNNOPT_CACHE_DIR") or platformdirs.user_cache_dir("gnnopt")).absolute()
 
 
-def load_kernels(toolchain: Toolchain, sources: Sequence[str]) -> list[Entry]:
-    """The entry point of each source. Those not yet cached are built side by side."""
+@functools.cache
+def shipped(toolchain: Toolchain, name: str) -> ctypes.CDLL:
+    """One of the C files in this folder."""
+    return load_libraries(toolchain, [(Path(__file__).parent / name).read_text()])[0]
+
+
+def call(function: Any, *args: int | np.ndarray | Tensor) -> int:
+    """Call C with 64-bit integers and the addresses of contiguous arrays."""
+    words = (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr() if isinstance(x, Tensor) else x for x in args)
+    return function(*map(ctypes.c_int64, words))
+
+
+def load_libraries(toolchain: Toolchain, sources: Sequence[str]) -> list[ctypes.CDLL]:
+    """A library for each source. Those not yet cached are built side by side."""
     keys = [hashlib.sha256((toolchain.fingerprint + source).encode()).hexdigest()[:32] for source in sources]
     missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
     if missing:
@@ -33,18 +48,18 @@ def load_kernels(toolchain: Toolchain, sources: Sequence[str]) -> list[Entry]:
     return [_loaded[key] for key in keys]
 
 
-def _load(toolchain: Toolchain, key: str, source: str) -> Entry:
+def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
     path = cache_directory() / f"{key}.so"
     with contextlib.suppress(OSError):
         # Mapping a truncated library can kill the process, so each entry ends with its own digest.
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
-            return ctypes.CDLL(str(path)).kernel
+            return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
         built = Path(folder) / path.name
         toolchain.build(source, built)
         try:
-            return ctypes.CDLL(str(path if _publish(built.read_bytes(), path) else built)).kernel
+            return ctypes.CDLL(str(path if _publish(built.read_bytes(), path) else built))
         except OSError as error:
             raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
 
