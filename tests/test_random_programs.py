@@ -15,6 +15,7 @@ from torch_geometric.utils import scatter, softmax
 
 import gnnopt
 from gnnopt.passes import PASSES
+from gnnopt.runtime import compiler
 
 UNARY = [
     torch.tanh,
@@ -104,7 +105,13 @@ def test_random_program(seed, monkeypatch):
     args = graph, torch.stack(graph.edges()), randn(nodes, heads, width), e
     passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
     expected = results(model, args)
+    # One capture serves every back end.
+    traces, capture = [], compiler.capture
+    monkeypatch.setattr(
+        compiler, "capture", lambda *a: traces[0] if traces else traces.append(capture(*a)) or traces[0]
+    )
     for backend in ("reference", "cpu"):
         assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
     if graph.num_edges() <= 60 and nodes <= 20 and (seed < 40 or seed % 20 < 2):
+        monkeypatch.setattr(compiler, "capture", capture)
         assert_matches_on_triton(model, *args, tolerance=1e-7)

@@ -176,7 +176,7 @@ def _changes(before: dict[str, Any], module: nn.Module) -> list[tuple[str, Any]]
 
 def _can_replay(old: Any, new: Any) -> bool:
     """Tensors and flags can be stored after each call. A number that moves would need a new trace every time."""
-    kinds = (Tensor, bool, str, type(None), *((int, float) if old is None else ()))
+    kinds: tuple[type, ...] = (Tensor, bool, str, type(None), *((int, float) if old is None else ()))
     return all(isinstance(x, kinds) and not isinstance(x, nn.Parameter) for x in pytree.tree_leaves(new))
 
 

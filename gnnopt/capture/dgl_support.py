@@ -49,7 +49,7 @@ def dgl_topology(graph: Any) -> Topology:
         counts = [graph._graph.num_nodes(i) for i in range(len(graph.ntypes))]
         types = [(graph.get_ntype_id_from_src(a), graph.get_ntype_id_from_dst(b)) for a, _, b in graph.canonical_etypes]
         topology = Topology(
-            counts, [Structure(*pair, counts[a], counts[b]) for pair, (a, b) in zip(ends, types, strict=True)]
+            counts, [Structure(u, v, counts[a], counts[b]) for (u, v), (a, b) in zip(ends, types, strict=True)]
         )
         store["_gnnopt"] = ends, current, topology
     return topology

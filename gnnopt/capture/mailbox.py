@@ -189,7 +189,7 @@ class _Rewriter:
         if not hasattr(self.node.target, "_schema"):
             self.refuse()
         given = {k: shift(x) if k in ("dim", "dims", "dim0", "dim1") else x for k, x in arguments(self.node).items()}
-        given = dict(fx.map_arg(given, lambda x: self.forms.get(x, x)))  # type: ignore[arg-type]
+        given = dict(fx.map_arg(given, lambda x: self.forms.get(x, x)))
         named = {x.name: given.pop(x.name) for x in self.node.target._schema.arguments if x.kwarg_only}
         return self.emit(self.node.target, *given.values(), **{k: x for k, x in named.items() if k in self.node.kwargs})
 

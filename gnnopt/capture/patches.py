@@ -50,7 +50,7 @@ def tracing(recorder: Any, patches: Iterable[Patch] = ()) -> Iterator[None]:
 
 def _put(owner: Any, name: str, item: Any) -> None:
     put, delete = (operator.setitem, operator.delitem) if isinstance(owner, dict) else (setattr, delattr)
-    delete(owner, name) if item is _missing else put(owner, name, item)  # type: ignore[operator]
+    delete(owner, name) if item is _missing else put(owner, name, item)
 
 
 def _is_models(frame: Any) -> bool:
@@ -134,7 +134,7 @@ _UFUNCS: dict[Any, Any] = {
     np.true_divide: operator.truediv,
     np.power: operator.pow,
     np.sqrt: torch.sym_sqrt,
-    np.log2: lambda x: torch.sym_float(x).__sym_log2__(),  # type: ignore[union-attr]
+    np.log2: lambda x: torch.sym_float(x).__sym_log2__(),
     np.log: lambda x: _UFUNCS[np.log2](x) * math.log(2),
     np.log1p: lambda x: _UFUNCS[np.log](x + 1),
 }

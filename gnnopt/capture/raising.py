@@ -86,7 +86,8 @@ def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list
 
 def uncompiled(program: Program) -> list[tuple[str, str]]:
     """The line and reason of each reduction of gathered rows that is still plain indexing."""
-    terms, gathered, found = program.terms.of(list(program.graph.nodes), {}), set(), []
+    terms, found = program.terms.of(list(program.graph.nodes), {}), []
+    gathered: set[Node | None] = set()
     for node in program.graph.nodes:
         if reduces(node) in gathered and value(node).is_floating_point() and not terms[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]

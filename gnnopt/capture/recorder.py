@@ -41,6 +41,7 @@ class Recorder:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+        self.fake_mode.cache_enabled = False  # With symbolic sizes, an entry costs more to make than it saves.
         self.graph = fx.Graph()
         self.terms = Terms()
         self.on_message: Callable[[], None] = lambda: None
@@ -189,9 +190,7 @@ class Recorder:
                     self._bind(item, self._add(operator.getitem, (node, position), {}))
             return
         self._nodes[id(result)] = result, node
-        with self.paused():
-            # A separate tensor, since an in-place operator may later change this one's shape.
-            node.meta["val"] = result.detach() if isinstance(result, Tensor) else result
+        node.meta["val"] = result
 
     def _add(self, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), kwargs, name=getattr(target, "__name__", "call"))
@@ -268,7 +267,7 @@ class Recorder:
         with self.paused():
             if not isinstance(x, FakeTensor):
                 raise Unsupported("a tensor that is neither an argument nor an attribute is written in place")
-            root = x
+            root: Tensor = x
             while id(root) in self._views:
                 root = self._views[id(root)][1]
             owner, _, writable = self._inputs.get(_storage(x), (root, None, True))
@@ -282,6 +281,10 @@ class Recorder:
             if pure is None or torch.Tag.pointwise not in pure.tags or pure(x, *args, **kwargs).dtype != x.dtype:
                 pure, operands = ops.on_copy, (op, *operands)
             chain = self._bases(x)
+            if torch.Tag.inplace_view in op.tags:
+                # Earlier nodes keep the shape that it had.
+                for node in (node for node in self.graph.nodes if node.meta.get("val") is x):
+                    node.meta["val"] = x.detach()
             op(x, *args, **kwargs)
             if torch.Tag.inplace_view in op.tags:
                 # Its shape is no longer the one that its views, or its own recipe, were made for.

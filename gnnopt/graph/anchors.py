@@ -22,7 +22,7 @@ class Anchor:
 def digest(ids: Tensor) -> int:
     """No version counter sees an edit through `.data` or NumPy, so ids on the CPU are known by their contents."""
     in_memory_order = ids.T if ids.dim() == 2 and ids.T.is_contiguous() else ids.contiguous()
-    return xxhash.xxh3_64_intdigest(in_memory_order.numpy())
+    return xxhash.xxh3_64_intdigest(in_memory_order.numpy().data)
 
 
 def anchor_of(ids: Tensor) -> Anchor:

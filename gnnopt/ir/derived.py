@@ -69,7 +69,7 @@ class Terms:
         if not all(known[x] for x in node.all_input_nodes):
             return None
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)  # type: ignore[arg-type]
-        return term(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        return term(node.target, *args, **kwargs)
 
     def source(self, wanted: Term) -> Source:
         return _Derived(wanted, list(self._slots))

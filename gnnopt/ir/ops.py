@@ -1,6 +1,6 @@
 """The operators that programs hold beside ATen's. Each function is its operator's reference implementation.
 
-They run on fake tensors too, which gives their shape rules, and torch's autograd gives their reference gradients.
+On fake tensors and a symbolic graph they give their shape rules. torch's autograd gives their reference gradients.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +35,8 @@ class Edges(Protocol):
 
 def to_edges(graph: Edges, x: Tensor, side: Side) -> Tensor:
     """Give each edge the row of its endpoint."""
+    if not isinstance(graph, Structure):
+        return _result_like(x, graph.num_edges)
     return x.index_select(0, graph.index(side, x.device))
 
 
@@ -44,6 +46,8 @@ def to_nodes(graph: Edges, e: Tensor, side: Side, reduce: Reduce) -> Tensor:
     As in DGL, max and min skip NaN and give the whole gradient to the first of several winners. As in torch, amax and
     amin pass NaN on and share the gradient among winners. With amax0 and amin0, a result of zero has one more winner.
     """
+    if not isinstance(graph, Structure):
+        return _result_like(e, graph.counts[side])
     if (wide := accumulation_type(e.dtype)) != e.dtype:
         return to_nodes(graph, e.to(wide), side, reduce).to(e.dtype)
     if "min" in reduce:
@@ -65,6 +69,8 @@ def mirrored(reduce: Reduce) -> Any:
 
 def edge_softmax(graph: Edges, e: Tensor, side: Side) -> Tensor:
     """Softmax over the edges that share an endpoint."""
+    if not isinstance(graph, Structure):
+        return _result_like(e, graph.num_edges)
     if (wide := accumulation_type(e.dtype)) != e.dtype:
         return edge_softmax(graph, e.to(wide), side).to(e.dtype)
     weights = (e - to_edges(graph, _scatter(graph, e.detach(), side, "amax", -torch.inf), side)).exp()
@@ -163,6 +169,8 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def edge_dropout(e: Tensor, p: float, seed: Tensor) -> Tensor:
     """Dropout whose mask is a hash of the seed, the edge's id and the column, so that it need not be stored."""
+    if is_fake(e):
+        return _result_like(e, e.shape[0])
     edges = _mix(torch.arange(e.shape[0], device=e.device) ^ (seed & _WORD))
     columns = torch.arange(e.shape[1:].numel(), device=e.device) * 0x9E3779B9
     bits = _mix(((edges[:, None] + columns) & _WORD) ^ (seed >> 32))
@@ -184,6 +192,19 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
+
+
+def _result_like(x: Tensor, rows: Any) -> Tensor:
+    """An operator's shape rule. It needs a gradient where `x` does, since the model may ask."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Shaped.apply(x, rows)
+    return torch.empty((rows, *x.shape[1:]), dtype=x.dtype, device=x.device)
+
+
+class _Shaped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Any) -> Tensor:
+        return _result_like(x, rows)
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 A block's destinations are the next block's sources, and a graph's nodes are the edges of its pooling.
 """
 
+from typing import Any
+
 from gnnopt.ir import ops
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, rows_at
@@ -19,12 +21,12 @@ def assign_rows(program: Program) -> dict[Node, Rows]:
     """A row-wise operator follows its operands, or else its users, or else the first graph with its count."""
     nodes = [node for node in program.graph.nodes if node.op == "call_function" and program.rows(node)]
     operands = {node: streamed(node) or [] for node in nodes}
-    rows: dict[Node, Rows] = {}
+    rows: dict[Node, Any] = {}
     for node in nodes:
         if found := declared_rows(node) or next((rows[x] for x in operands[node] if x in rows), None):
             rows[node] = found
     for node in reversed(nodes):
         if node not in rows:
             wanted = (operand_rows(user, rows[user]) for user in node.users if user in rows and node in operands[user])
-            rows[node] = next(wanted, program.rows(node))  # type: ignore[arg-type]
+            rows[node] = next(wanted, program.rows(node))
     return rows

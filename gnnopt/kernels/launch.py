@@ -98,7 +98,7 @@ class Code(ABC):
                 memory[x] = graph.degree(x.attr, self.region.dtype, device)
             for x in writes:
                 memory[x] = empty(rows[counts[x]] + x.shape, self._types[x], device)
-            self.call(position, graph, rows[count][0] if count else 1, [memory[x] for x in buffers])
+            self.call(position, graph, (*rows[count], 1)[0], [memory[x] for x in buffers])
             for x in dead:
                 del memory[x]
         return [

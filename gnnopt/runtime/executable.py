@@ -26,7 +26,7 @@ class Bound:
         self.program = program
         targets = [node.target for node in program.graph.nodes]
         self.bodies = {x: Bound(x.program, backend) for x in targets if isinstance(x, Chunked)}
-        self.refusals = [refusal for body in self.bodies.values() for refusal in body.refusals]
+        self.refusals: list[tuple[str, str]] = [refusal for body in self.bodies.values() for refusal in body.refusals]
         """The line and reason of each region that the back end cannot take."""
         self.fused: dict[Region, Fused] = {}
         for node in program.graph.nodes:
@@ -37,7 +37,7 @@ class Bound:
                     self.fused[node.target] = Fused(node.target, backend)
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
         self.replacements.update(self.fused | dense.REPLACEMENTS if backend else {})
-        self.run = Interpreter(program.graph, self.replacements)
+        self.run: Interpreter = Interpreter(program.graph, self.replacements)
         self._sources = [
             node.meta.get("source") if node.users else None for node in program.graph.find_nodes(op="placeholder")
         ]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Step = Callable[[], list[Tensor]]
 """Runs forward and backward, and returns the output and then the gradients."""
@@ -21,7 +21,7 @@ Step = Callable[[], list[Tensor]]
 _M_MMAP_THRESHOLD = -3
 
 
-def training_step(model: nn.Module, args: Sequence[Any]) -> Step:
+def training_step(model: Any, args: Sequence[Any]) -> Step:
     """Gradients go to every parameter and to each argument that asks, from a fixed random gradient of the output."""
     leaves = [x for x in (*args, *model.parameters()) if isinstance(x, Tensor) and x.requires_grad]
     seeds: list[Tensor] = []

@@ -79,7 +79,7 @@ def test_grouping_is_stable_and_work_covers_each_row_and_edge_once(seed, side):
     assert np.diff(grouped.offsets).tolist() == rows.bincount(minlength=graph.num_nodes).tolist()
     library = shipped(find_toolchain(), "edges.c")
     for ids in (torch.arange(len(rows)), order):
-        native = adjacency(library, gnnopt.Graph(others[ids], rows[ids], graph.num_nodes)._structure, "dst")
+        native = adjacency(library, Graph(others[ids], rows[ids], graph.num_nodes)._structure, "dst")
         assert all(map(np.array_equal, native[:2], grouped))
         assert ids[native.edge_ids[: len(ids)]].tolist() == order.tolist()
     work = divide(library, grouped.offsets)

@@ -35,7 +35,7 @@ def test_counts_are_numbers_and_methods_in_a_trace_too():
 
 
 def test_a_feature_needs_a_row_for_each_node():
-    with pytest.raises(ValueError, match="has 2 rows .* nodes is 3"):
+    with pytest.raises(ValueError, match=r"has 2 rows .* nodes is 3"):
         gnnopt.Graph([0], [1], 3).ndata["x"] = torch.ones(2)
 
 
