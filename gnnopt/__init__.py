@@ -1,11 +1,48 @@
 """A compiler for graph neural networks."""
 
-from gnnopt import function, ops
-from gnnopt.capture.dgl_support import import_dgl
-from gnnopt.errors import CaptureError, FallbackWarning
-from gnnopt.graph.graph import Graph
-from gnnopt.ir.domain import Domain
-from gnnopt.runtime.explain import explain
-from gnnopt.runtime.module import compile
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["CaptureError", "Domain", "FallbackWarning", "Graph", "compile", "explain", "function", "import_dgl", "ops"]
+# Importing torch takes seconds, so each name is imported at its first use and `gnnopt --help` answers at once.
+_HOMES = {
+    "CaptureError": "gnnopt.errors",
+    "Domain": "gnnopt.ir.domain",
+    "FallbackWarning": "gnnopt.errors",
+    "Graph": "gnnopt.graph.graph",
+    "compile": "gnnopt.runtime.module",
+    "explain": "gnnopt.runtime.explain",
+    "function": "gnnopt.function",
+    "import_dgl": "gnnopt.capture.dgl_support",
+    "infer_nodes": "gnnopt.runtime.fields",
+    "load_graph": "gnnopt.graph.files",
+    "ops": "gnnopt.ops",
+    "profile": "gnnopt.profiling.run",
+    "quantize": "gnnopt.quant.module",
+}
+
+if TYPE_CHECKING:
+    from gnnopt import function as function
+    from gnnopt import ops as ops
+    from gnnopt.capture.dgl_support import import_dgl as import_dgl
+    from gnnopt.errors import CaptureError as CaptureError
+    from gnnopt.errors import FallbackWarning as FallbackWarning
+    from gnnopt.graph.files import load_graph as load_graph
+    from gnnopt.graph.graph import Graph as Graph
+    from gnnopt.ir.domain import Domain as Domain
+    from gnnopt.profiling.run import profile as profile
+    from gnnopt.quant.module import quantize as quantize
+    from gnnopt.runtime.explain import explain as explain
+    from gnnopt.runtime.fields import infer_nodes as infer_nodes
+    from gnnopt.runtime.module import compile as compile
+else:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gnnopt' has no attribute {name!r}")
+        home = importlib.import_module(_HOMES[name])
+        globals()[name] = home if home.__name__ == f"gnnopt.{name}" else getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

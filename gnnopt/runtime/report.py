@@ -67,6 +67,18 @@ class Fallback:
         return f"{self.where}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class Floating:
+    """Work that quantisation leaves in floating point."""
+
+    name: str
+    reason: str
+    where: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}  ({self.where})"
+
+
 @dataclass(repr=False)
 class Report:
     """What compiling does to one call of a model. The lists cover the parts that were compiled."""
@@ -82,6 +94,7 @@ class Report:
     edge_work: int = 0
     """Arithmetic operations per edge in forward, counted from the program."""
     aggregations: list[Aggregation] = field(default_factory=list)
+    floating: list[Floating] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
@@ -102,6 +115,8 @@ class Report:
             "Edge values in memory": self.materialised,
             "Fallbacks": self.fallbacks,
         }
+        if self.floating:
+            sections["Left in floating point"] = self.floating
         parts = ["\n  ".join([title, *map(str, items or ["none"])]) for title, items in sections.items()]
         return "\n\n".join([*parts, f"Forward operations per edge: {self.edge_work}"])
 
