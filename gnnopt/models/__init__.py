@@ -1,11 +1,7 @@
-"""Reference models in DGL's style, as users write them. The compiler knows nothing of them. They need DGL."""
+"""Reference models in DGL's style, as users write them. The compiler knows nothing of them."""
 
-from gnnopt import import_dgl
-
-import_dgl()
-
-from gnnopt.models.naive import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv  # noqa: E402
-from gnnopt.models.networks import GAT, GCN, GIN, EdgeConvNet, GATv2, GraphSAGE, MoNet  # noqa: E402
+from gnnopt.models.naive import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv
+from gnnopt.models.networks import GAT, GCN, GIN, EdgeConvNet, GATv2, GraphSAGE, MoNet
 
 __all__ = [
     "GAT",

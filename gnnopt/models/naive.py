@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import dgl.function as fn
 import torch
 import torch.nn.functional as F
-from dgl.nn.functional import edge_softmax
 from torch import Tensor, nn
+
+from gnnopt.models.library import edge_softmax, fn
 
 
 class NaiveGATConv(nn.Module):

@@ -1,11 +1,15 @@
-"""Two-layer node classifiers built from stock `dgl.nn` layers. Each is called as `model(graph, features)`."""
+"""Two-layer node classifiers of stock `dgl.nn` layers, or their equals without DGL.
+
+Each is called as `model(graph, features)`.
+"""
 
 from typing import Any
 
-import dgl.nn as dglnn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from gnnopt.models.library import layers
 
 
 class _TwoLayers(nn.Module):
@@ -22,14 +26,14 @@ class GCN(_TwoLayers):
     """Kipf and Welling, 2017."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__(dglnn.GraphConv(features, hidden), dglnn.GraphConv(hidden, classes), dropout)
+        super().__init__(layers.GraphConv(features, hidden), layers.GraphConv(hidden, classes), dropout)
 
 
 class GraphSAGE(_TwoLayers):
     """Hamilton, Ying and Leskovec, 2017, with the mean aggregator."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__(dglnn.SAGEConv(features, hidden, "mean"), dglnn.SAGEConv(hidden, classes, "mean"), dropout)
+        super().__init__(layers.SAGEConv(features, hidden, "mean"), layers.SAGEConv(hidden, classes, "mean"), dropout)
 
 
 class GIN(_TwoLayers):
@@ -38,7 +42,7 @@ class GIN(_TwoLayers):
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
         def layer(inputs: int, outputs: int) -> nn.Module:
             mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
-            return dglnn.GINConv(mlp, "sum", learn_eps=True)
+            return layers.GINConv(mlp, "sum", learn_eps=True)
 
         super().__init__(layer(features, hidden), layer(hidden, classes), dropout)
 
@@ -47,14 +51,14 @@ class EdgeConvNet(_TwoLayers):
     """The convolution of Wang et al., 2019, on a fixed graph."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__(dglnn.EdgeConv(features, hidden), dglnn.EdgeConv(hidden, classes), dropout)
+        super().__init__(layers.EdgeConv(features, hidden), layers.EdgeConv(hidden, classes), dropout)
 
 
 class MoNet(_TwoLayers):
     """Monti et al., 2017, with pseudo-coordinates learned from the endpoints' degrees."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, kernels: int = 3) -> None:
-        first, second = dglnn.GMMConv(features, hidden, 2, kernels), dglnn.GMMConv(hidden, classes, 2, kernels)
+        first, second = layers.GMMConv(features, hidden, 2, kernels), layers.GMMConv(hidden, classes, 2, kernels)
         super().__init__(first, second, dropout)
         self.project = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
 
@@ -69,7 +73,7 @@ class MoNet(_TwoLayers):
 class GAT(nn.Module):
     """Veličković et al., 2018. `hidden` is the width of all heads together."""
 
-    layer: Any = dglnn.GATConv
+    layer: Any = layers.GATConv
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.6, heads: int = 8) -> None:
         super().__init__()
@@ -86,4 +90,4 @@ class GAT(nn.Module):
 class GATv2(GAT):
     """Brody, Alon and Yahav, 2022."""
 
-    layer = dglnn.GATv2Conv
+    layer = layers.GATv2Conv

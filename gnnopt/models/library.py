@@ -1,0 +1,15 @@
+"""What the models are built from: DGL where it imports, and otherwise this package's own layers."""
+
+import importlib
+from typing import Any
+
+from gnnopt import import_dgl
+
+try:
+    DGL: Any = import_dgl()
+except ImportError:
+    DGL = None
+
+layers: Any = importlib.import_module("dgl.nn" if DGL else "gnnopt.models.layers")
+fn: Any = importlib.import_module("dgl.function" if DGL else "gnnopt.function")
+edge_softmax: Any = importlib.import_module("dgl.nn.functional" if DGL else "gnnopt.ops").edge_softmax
