@@ -17,12 +17,36 @@ from torch import Tensor
 
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
 
+MAX_BYTES = 128 * 2**20
+"""Beyond this, the entries that have gone unused longest are deleted."""
+
+_ENTRY = "[0-9a-f]" * 32 + ".so"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _loaded: dict[str, ctypes.CDLL] = {}
 
 
 def cache_directory() -> Path:
     return Path(os.environ.get("GNNOPT_CACHE_DIR") or platformdirs.user_cache_dir("gnnopt")).absolute()
+
+
+def entries() -> dict[Path, int]:
+    """The size of each entry, the most recently used first. Other files in the folder are not the cache's."""
+    found = {}
+    for path in cache_directory().glob(_ENTRY):
+        with contextlib.suppress(FileNotFoundError):
+            found[path] = path.stat()
+    return {path: found[path].st_size for path in sorted(found, key=lambda path: -found[path].st_mtime_ns)}
+
+
+def shrink(limit: int) -> list[int]:
+    """Delete the least recently used entries until at most `limit` bytes remain. Returns their sizes."""
+    total, deleted = 0, []
+    for path, size in entries().items():
+        total += size
+        if total > limit or not size:
+            path.unlink(missing_ok=True)
+            deleted.append(size)
+    return deleted
 
 
 @functools.cache
@@ -43,8 +67,8 @@ def load_libraries(toolchain: Toolchain, sources: Sequence[str]) -> list[ctypes.
     missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
     if missing:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            entries = pool.map(lambda key: _load(toolchain, key, missing[key]), missing)
-            _loaded.update(zip(missing, entries, strict=True))
+            libraries = pool.map(lambda key: _load(toolchain, key, missing[key]), missing)
+            _loaded.update(zip(missing, libraries, strict=True))
     return [_loaded[key] for key in keys]
 
 
@@ -54,6 +78,8 @@ def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
         # Mapping a truncated library can kill the process, so each entry ends with its own digest.
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
         built = Path(folder) / path.name
@@ -68,6 +94,7 @@ def _publish(library: bytes, path: Path) -> bool:
     """Write an entry atomically. A cache that cannot be written only costs time."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        shrink(MAX_BYTES - len(library) - _DIGEST_BYTES)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder) / path.name
             draft.write_bytes(library + hashlib.sha256(library).digest())
