@@ -1,13 +1,17 @@
-"""The `gnnopt` command."""
+"""The `gnnopt` command. Each command is a module that imports torch only when it runs, so that `--help` is quick."""
 
 import typer
 
-from gnnopt.cli.profile import profile
+from gnnopt.cli import cache, doctor, explain, profile
+from gnnopt.cli.errors import OneLineErrors
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(profile)
-
-
-@app.callback()
-def main() -> None:
-    """A compiler for graph neural networks."""
+app = typer.Typer(
+    cls=OneLineErrors,
+    help="A compiler for graph neural networks.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (profile.profile, explain.explain, doctor.doctor, cache.cache):
+    app.command()(command)

@@ -24,15 +24,24 @@ _STAGES: tuple[tuple[str, Pass, Pass | None], ...] = (
 PASSES = ("reorder", "fuse", "recompute")
 
 
-def optimise(captured: Program, passes: Collection[str], *, is_chunk: bool = False) -> Program:
+def optimise(
+    captured: Program,
+    passes: Collection[str],
+    *,
+    is_chunk: bool = False,
+    observe: Callable[[str, Program], None] = lambda stage, program: None,
+) -> Program:
+    """`observe` sees the program as captured and after each stage, with the name of the stage's function."""
     verify(captured, "capture")
     expected = signature(captured)
     program = captured.copy()
     program.prune()
+    observe("capture", program)
     for name, enabled, disabled in _STAGES:
         if (stage := enabled if name in passes else disabled) and not (is_chunk and stage is chunk):
             stage(program)
             verify(program, name, expected)
+            observe(stage.__name__, program)
     for node in program.graph.nodes:
         if isinstance(node.target, Chunked):
             node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_chunk=True)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,7 +35,18 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    reporter = _Reporter(dataclasses.replace(options_of(model), strict=False))
+    return run_reporter(_Reporter(options_of(model)), model, args, kwargs)
+
+
+def run_reporter(reporter: "_Reporter", model: nn.Module, args: Any, kwargs: Any) -> Report:
+    with spare_copy(model, args, kwargs) as spare:
+        make_twin(Twin, spare, reporter.run_model)(*args, **kwargs)
+    return reporter.report
+
+
+@contextlib.contextmanager
+def spare_copy(model: nn.Module, args: Any, kwargs: Any) -> Iterator[nn.Module]:
+    """An uncompiled copy that shares only the parameters. Graphs and torch's generator are restored afterwards."""
     model = original(model)
     snapshot, buffers = Snapshot(model, args, kwargs), {id(buffer) for buffer in model.buffers()}
     shared = [x for x in snapshot.leaves if not isinstance(x, nn.Module) and id(x) not in buffers] + snapshot.opaque
@@ -43,13 +55,12 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         stack.enter_context(torch.random.fork_rng())
         for graph in filter(is_graph, snapshot.graphs):
             stack.enter_context(graph.local_scope())
-        make_twin(Twin, spare, reporter.run_model)(*args, **kwargs)
-    return reporter.report
+        yield spare
 
 
 class _Reporter(Compiler):
     def __init__(self, options: Any) -> None:
-        super().__init__(options)
+        super().__init__(dataclasses.replace(options, strict=False))
         self.report = Report()
 
     def warn(self, where: str, reason: str, consequence: str) -> None:

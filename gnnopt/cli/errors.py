@@ -1,0 +1,52 @@
+"""Turns whatever goes wrong in a command into one line on stderr and a non-zero exit."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+
+class OneLineErrors(TyperGroup):
+    def main(self, args: Sequence[str] | None = None, *positional: Any, **options: Any) -> Any:  # type: ignore[override]
+        if not (sys.argv[1:] if args is None else args):
+            args = ["--help"]
+        try:
+            sys.exit(super().main(args, *positional, **options | {"standalone_mode": False}) or 0)
+        except typer.Abort:
+            sys.exit(130)
+        except Exception as error:
+            if os.environ.get("GNNOPT_TRACEBACK"):
+                raise
+            typer.echo(f"error: {' '.join(filter(None, map(str.strip, _describe(error).splitlines())))}", err=True)
+            sys.exit(getattr(error, "exit_code", 1))
+
+
+class ModelError(Exception):
+    """The user's code raised. The message has their line."""
+
+    def __init__(self, error: BaseException, file: str) -> None:
+        from gnnopt.capture.location import _is_users
+
+        frames = [
+            (frame.f_globals.get("__name__") or "", frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        where = next((f"{path}:{line}" for module, path, line in reversed(frames) if _is_users(module, path)), file)
+        message = str(error)
+        if isinstance(error, SyntaxError):
+            where, message = f"{error.filename}:{error.lineno}", error.msg
+        super().__init__(f"{where}: {type(error).__name__}: {message}")
+
+
+def _describe(error: Exception) -> str:
+    if hasattr(error, "format_message"):
+        return error.format_message()
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ValueError | ImportError | OSError | ModelError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set GNNOPT_TRACEBACK=1 to see where)"

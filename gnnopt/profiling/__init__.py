@@ -1,0 +1,1 @@
+"""Measures a model eagerly and compiled, and presents what it finds."""

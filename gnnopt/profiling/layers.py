@@ -1,0 +1,149 @@
+"""Watches an eager forward pass for the time that each layer takes and the edge tensors that it makes."""
+
+import contextlib
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gnnopt.capture.location import user_line
+from gnnopt.capture.snapshot import is_graph, is_ids
+from gnnopt.profiling.memory import is_out_of_memory
+from gnnopt.profiling.results import EdgeTensor, Layer
+from gnnopt.profiling.steps import clock
+
+_GATHERS = ("index_select", "index", "gather")
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_reduce")
+_REPEATS = 3
+
+
+def survey(model: nn.Module, args: Any, kwargs: Any, device: torch.device) -> list[Layer]:
+    """The modules that are handed a graph, in order. If memory runs out, what was asked for until then."""
+    watcher = _Watcher(model, device)
+    with watcher.hooked():
+        try:
+            with watcher, torch.autograd.graph.saved_tensors_hooks(watcher.note_saved, lambda x: x):
+                model(*args, **kwargs)
+            totals = defaultdict(list)
+            for _ in range(_REPEATS):
+                watcher.seconds.clear()
+                model(*args, **kwargs)
+                for module, seconds in watcher.seconds.items():
+                    totals[module].append(seconds)
+            for module, samples in totals.items():
+                watcher.layers[module].forward_seconds = statistics.median(samples)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    for layer, tensor in watcher.made:
+        if tensor.shape[0] in watcher.edge_counts:
+            layer.edge_tensors.append(tensor)
+    for layer in watcher.layers.values():
+        layer.edge_tensors.sort(key=lambda tensor: -tensor.bytes)
+    return [layer for module, layer in watcher.layers.items() if layer.edge_tensors or module not in watcher.parents]
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _dense(items: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(items) if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
+def _operator_name(func: Any) -> str:
+    """DGL's kernels fill an empty tensor, so there the name is that of the outermost call into DGL's core."""
+    name, frame = func.overloadpacket.__name__, sys._getframe(1)
+    entered = False
+    while frame := frame.f_back:  # type: ignore[assignment]
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith("dgl.") and not module.startswith("dgl.nn."):
+            entered, name = True, frame.f_code.co_name
+        elif not module.startswith(("torch", __name__)) and (entered or module != "contextlib"):
+            break
+    return name
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._model, self._device = model, device
+        self._names = {module: name or "(model)" for name, module in model.named_modules()}
+        self.layers: dict[nn.Module, Layer] = {}
+        self.parents: set[nn.Module] = set()
+        self.seconds: dict[nn.Module, float] = defaultdict(float)
+        self.edge_counts: set[int] = set()
+        self.made: list[tuple[Layer, EdgeTensor]] = []
+        self._running: list[tuple[nn.Module, float]] = []
+        self._gathered: set[int] = set()
+        self._by_memory: dict[int, EdgeTensor] = {}
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in self._names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        graphs = [x for x in pytree.tree_leaves((args, kwargs)) if is_graph(x)]
+        ids = [x for x in _dense((args, kwargs)) if is_ids(x) and x.dtype != torch.bool]
+        counts = [graph.number_of_edges(etype) for graph in graphs for etype in graph.canonical_etypes]
+        counts += [x.shape[1] for x in ids if x.dim() == 2 and len(x) == 2]
+        self.edge_counts.update(counts)
+        if counts or len(ids) > 1 or module is self._model:
+            self.layers.setdefault(module, Layer(self._names[module], type(module).__name__))
+            self.parents.update(parent for parent, _ in self._running)
+            self._running.append((module, clock(self._device)))
+
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        if self._running and self._running[-1][0] is module:
+            self.seconds[module] += clock(self._device) - self._running.pop()[1]
+
+    def note_saved(self, tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and (made := self._by_memory.get(_memory(tensor))):
+            made.saved = True
+        return tensor.detach()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._note_refused(func, args, kwargs or {})
+            raise
+        self._note(func, args, result)
+        return result
+
+    def _note_refused(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """The tensor that did not fit is the one most worth naming."""
+        # Not every operator can run without data.
+        with contextlib.suppress(RuntimeError):
+            args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
+            self._note(func, args, func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs)))
+
+    def _note(self, func: Any, args: Any, result: Any) -> None:
+        operands, name = _dense(args), func.overloadpacket.__name__.rstrip("_")
+        floats = [x for x in operands if x.is_floating_point() and x.dim()]
+        # Plain torch has no graph, and PyG adds loops: rows that are gathered and then scattered are edges.
+        if floats and name in _GATHERS and result.dim():
+            self._gathered.add(len(result))
+            if result.is_meta and len(result) > len(floats[0]):
+                self.edge_counts.add(len(result))
+        if floats and name in _SCATTERS and len(floats[-1]) in self._gathered:
+            self.edge_counts.add(len(floats[-1]))
+        for x in _dense(result):
+            if _memory(x) not in map(_memory, operands):
+                self._by_memory.pop(_memory(x), None)
+                if x.dim() and x.is_floating_point() and self._running:
+                    made = EdgeTensor(_operator_name(func), tuple(x.shape), x.nbytes, user_line())
+                    self._by_memory[_memory(x)] = made
+                    self.made.append((self.layers[self._running[-1][0]], made))

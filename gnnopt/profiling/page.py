@@ -1,0 +1,68 @@
+"""One self-contained HTML page. It has no script, and Jinja escapes every name and path in it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from gnnopt.profiling import tables
+from gnnopt.profiling.results import Profile, Run
+from gnnopt.profiling.stages import Stage
+from gnnopt.runtime.report import Report
+
+_STAGES = {
+    "reorder": "moves work from edges to nodes",
+    "fold": "turns what depends on the graph alone into cached inputs",
+    "chunk": "runs matrix products that stay on edges over pieces of the graph",
+    "fuse": "joins the work between dense products into regions",
+    "isolate": "gives each operator a region of its own",
+    "recompute": "chooses what backward keeps",
+}
+
+
+class _Bar(NamedTuple):
+    label: str
+    parts: list[float]
+    text: str
+
+
+def render(
+    title: str, about: list[str], report: Report, parts: list[list[Stage]], profile: Profile | None = None
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gnnopt.profiling", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(short=tables.short, file_name=lambda where: Path(where).name)
+    return environment.get_template("page.html").render(
+        title=title,
+        about=about,
+        report=report,
+        parts=parts,
+        purposes=_STAGES,
+        sections=list(tables.sections(profile)) if profile else [],
+        charts=_charts(profile) if profile else {},
+    )
+
+
+def _charts(profile: Profile) -> dict[str, list[_Bar]]:
+    runs = {"eager": profile.eager}
+    runs |= {f"+ {x.passes[-1]}" if x.passes else "no passes": x.run for x in profile.ablations[:-1]}
+    runs["compiled"] = profile.compiled
+
+    def bars(parts: Callable[[Run], list[float]], show: Callable[[float], str]) -> list[_Bar]:
+        return [
+            _Bar(label, [], "out of memory") if run.out_of_memory else _Bar(label, parts(run), show(sum(parts(run))))
+            for label, run in runs.items()
+        ]
+
+    return {
+        "Time: forward, then backward": bars(
+            lambda run: [x.median for x in (run.forward, run.backward) if x], tables.duration
+        ),
+        "Peak memory": bars(lambda run: [run.peak_bytes or 0], tables.size),
+    }

@@ -1,0 +1,118 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import ROOT, output_of, start_python
+
+from gnnopt.kernels.cpu import cache
+from gnnopt.kernels.cpu.toolchain import find_toolchain
+
+MISTAKES = """
+    import torch
+    def needs(width): ...
+    def number(): return 3
+    def fails(): raise KeyError("no such setting")
+    def own(): return torch.nn.Linear(2, 2), (torch.ones(2),)
+    class Wrong(torch.nn.Module):
+        def forward(self, graph, x):
+            return x @ x
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("profile resnet", 2, "gatv2"),
+        ("profile", 2, "MODEL"),
+        ("profile gat --grahp g.npz", 2, "--graph"),
+        ("profile gat --width 0", 2, "--width"),
+        ("proflie", 2, "proflie"),
+        ("cache empty", 2, "clear"),
+        ("explain gat --html nowhere/page.html", 2, "no folder 'nowhere'"),
+        ("explain gat --html model.py", 2, "left alone"),
+        ("profile absent.py:make", 2, "no file 'absent.py'"),
+        ("profile gat --graph absent.csv", 1, "absent.csv: No such file"),
+        ("profile gat --graph .", 1, "directory"),
+        ("profile gat --graph broken.txt --json", 1, "broken.txt: line 2"),
+        ("profile broken.txt:make", 1, "broken.txt:1: SyntaxError"),
+        ("profile model.py:make", 1, "it defines needs, number"),
+        ("profile model.py:needs", 1, "'width'"),
+        ("profile model.py:number", 1, "not int"),
+        ("profile model.py:fails", 1, "model.py:4: KeyError: 'no such setting'"),
+        ("profile model.py:own --graph g.npz", 1, "a parameter named graph"),
+        ("profile model.py:Wrong --graph g.npz", 1, "model.py:8: RuntimeError"),
+        ("explain model.py:Wrong --graph g.npz", 1, "model.py:8: RuntimeError"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, code, message, cli, write):
+    write(MISTAKES)
+    write("1 2\n3\n4 5\n", "broken.txt")
+    result = cli(*arguments.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (code, "", 1)
+    assert message in result.stderr
+
+
+def test_help_imports_nothing_heavy():
+    source = """
+        import contextlib
+        from gnnopt.cli import app
+        for arguments in ([], ["--help"], ["profile", "--help"]):
+            with contextlib.suppress(SystemExit):
+                app(arguments)
+        print(sorted({"torch", "numpy", "pandas", "scipy"} & set(sys.modules)))
+    """
+    output = output_of(start_python(source))
+    assert output.count("doctor") == 2 and "--ablate" in output and output.endswith("\n[]\n")
+
+
+def test_doctor_finds_a_sound_installation(cli):
+    result = cli("doctor")
+    assert result.exit_code == 0 and "C compiler    ok" in result.stdout and "DGL           ok" in result.stdout
+
+
+def test_doctor_gives_a_cure_for_each_fault(cli, write, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    monkeypatch.setenv("GNNOPT_CACHE_DIR", str(write("", "a file")))
+    monkeypatch.setitem(sys.modules, "dgl", None)
+    result = cli("doctor", "--json")
+    checks = json.loads(result.stdout)["checks"]
+    assert result.exit_code == 1 and "no-such-cc" in checks["C compiler"]["detail"]
+    expected = {"C compiler": ("fault", "gcc"), "kernel cache": ("fault", "GNNOPT_CACHE_DIR"), "DGL": ("absent", "pip")}
+    for name, (status, cure) in expected.items():
+        assert checks[name]["status"] == status and cure in checks[name]["cure"]
+
+
+def test_the_cache_drops_the_least_recently_used_and_clears_only_its_own(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("GNNOPT_CACHE_DIR", str(tmp_path))
+
+    def use(number):
+        monkeypatch.setattr(cache, "_loaded", {})
+        cache.load_libraries(find_toolchain(), [f"int f(void) {{ return {number}; }}"])
+        return next(iter(cache.entries()))
+
+    os.utime(first := use(1), (1, 1))
+    os.utime(second := use(2), (2, 2))
+    monkeypatch.setattr(cache, "MAX_BYTES", int(2.5 * first.stat().st_size))
+    assert use(1) == first
+    use(3)
+    assert first.exists() and not second.exists() and cli("cache").stdout.startswith("2 kernels")
+    (tmp_path / "mine.so").touch()
+    assert cli("cache", "clear").stdout.startswith("Deleted 2 kernels")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["g.npz", "mine.so"]
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
+    shutil.copytree(ROOT / "gnnopt", tmp_path / "gnnopt", ignore=shutil.ignore_patterns("__pycache__"))
+    files = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "layers.py").touch()
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
