@@ -49,6 +49,8 @@ def _call(node: Node) -> tuple[Any, dict[str, Any]]:
 
 def fill_of(node: Node) -> float | None:
     """The number that fills a new tensor."""
+    if calls(node, ops.filled):
+        return node.args[3]
     packet, given = _call(node)
     if packet in (aten.full, aten.new_full, aten.full_like, aten.fill_, aten.fill):
         number = given.get("fill_value", given.get("value"))

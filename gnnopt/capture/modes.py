@@ -59,6 +59,7 @@ class Calls(TorchFunctionMode):
         self._whole: dict[Any, Callable[..., Any]] = {
             F.linear: lambda input, weight, bias=None: recorder.call_product(aten.linear.default, input, weight, bias),
             F.layer_norm: self._layer_norm,
+            F.batch_norm: _batch_norm,
             F.dropout: self._dropout,
             Tensor.tolist: _to_list,
             torch.tensor: _tensor,
@@ -128,6 +129,23 @@ class Calls(TorchFunctionMode):
             return input
         result = self._recorder.call(aten.dropout.default, input, float(p), True)
         return input.copy_(result) if inplace else result
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """With fixed statistics it is row-wise, and can be moved and fused."""
+    if training or input.dim() != 2 or running_mean is None or running_mean.dtype != input.dtype:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    y = (input - running_mean) * ((running_var + eps).rsqrt() * (1 if weight is None else weight))
+    return y if bias is None else y + bias
 
 
 def _tensor(data: Any, **options: Any) -> Tensor:

@@ -46,3 +46,9 @@ def cut(starts: Integers, stops: Integers, lengths: Integers) -> tuple[Integers,
     owner = np.repeat(np.arange(len(pieces)), pieces)
     begin = starts[owner] + (np.arange(len(owner)) - first[owner]) * lengths[owner]
     return first, pieces, owner, begin, np.minimum(begin + lengths[owner], stops[owner])
+
+
+def runs(starts: Integers, lengths: Integers) -> tuple[Integers, Integers]:
+    """For ranges laid end to end: the range that each element is in, and the element."""
+    owner = np.repeat(np.arange(len(lengths)), lengths)
+    return owner, np.arange(len(owner)) + (starts - np.cumsum(lengths) + lengths)[owner]

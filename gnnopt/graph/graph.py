@@ -88,10 +88,7 @@ class Graph(Interface):
 
     def reverse(self, copy_ndata: bool = True, copy_edata: bool = False) -> "Graph":
         graph = super().reverse(copy_ndata, copy_edata)
-        ends = self._structure.ends
-        edges = self._structure.cached(
-            "reversed", lambda: Structure(ends["dst"], ends["src"], *self._schema.counts * 2)
-        )
+        edges = self._structure.reversed()
         graph._schema = dataclasses.replace(self._schema, relations=[self._relation()._replace(edges=edges)])
         return graph
 

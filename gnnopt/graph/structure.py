@@ -31,7 +31,7 @@ class Structure:
 
     def __init__(self, src: Any, dst: Any, num_src: int, num_dst: int) -> None:
         self.counts = {"src": _node_count(num_src), "dst": _node_count(num_dst)}
-        self.ends = {"src": _node_ids("src", src, num_src), "dst": _node_ids("dst", dst, num_dst)}
+        self.ends = {"src": checked_ids("src", src, num_src), "dst": checked_ids("dst", dst, num_dst)}
         self.num_edges = len(self.ends["src"])
         if len(self.ends["dst"]) != self.num_edges:
             raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
@@ -49,6 +49,13 @@ class Structure:
             with torch.inference_mode(False):
                 self._cache.setdefault(key, build())
         return self._cache[key]
+
+    def reversed(self) -> "Structure":
+        ends, counts = self.ends, self.counts
+        return self.cached("reversed", lambda: Structure(ends["dst"], ends["src"], counts["dst"], counts["src"]))
+
+    def forget(self, key: Hashable) -> None:
+        self._cache.pop(key, None)
 
     def adjacency(self, side: Side) -> Adjacency:
         return self.cached(
@@ -99,7 +106,7 @@ def _node_count(count: int) -> int:
     return count
 
 
-def _node_ids(name: str, given: Any, count: int) -> Ids:
+def checked_ids(name: str, given: Any, count: int) -> Ids:
     ids = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
     if ids.ndim != 1:
         raise ValueError(f"{name} must be one-dimensional, not of shape {ids.shape}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gnnopt.graph.formats import Adjacency, Ids, cut, table
+from gnnopt.graph.formats import Adjacency, Ids, cut, runs, table
 
 TILE = 16
 UNIT_TILES = 32
@@ -70,7 +70,7 @@ class _Entries(NamedTuple):
 
 
 def _entries(edges: Adjacency, rows: Ids) -> _Entries:
-    position, places = _runs(edges.offsets[rows], np.diff(edges.offsets)[rows])
+    position, places = runs(edges.offsets[rows], np.diff(edges.offsets)[rows])
     keys = (position // TILE << 31 | edges.neighbours[places]) * TILE + position % TILE
     by_key = np.argsort(keys, kind="stable")
     keys, places = keys[by_key], places[by_key]
@@ -84,12 +84,6 @@ def _entries(edges: Adjacency, rows: Ids) -> _Entries:
     return _Entries(
         places, keys % TILE, starts, np.bincount(keys[starts] // TILE >> 31, minlength=-(-len(rows) // TILE))
     )
-
-
-def _runs(starts: NDArray[np.integer], lengths: NDArray[np.integer]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For ranges laid end to end: the range that each element is in, and the element."""
-    owner = np.repeat(np.arange(len(lengths)), lengths)
-    return owner, np.arange(len(owner)) + (starts - np.cumsum(lengths) + lengths)[owner]
 
 
 def _density(edges: Adjacency, order: Ids) -> float:
@@ -108,7 +102,7 @@ def build_tiles(edges: Adjacency, order: Ids) -> Tiles:
     entries = _entries(edges, order)
     counts = -(-entries.kept // TILE)
     ends = np.cumsum(counts)
-    slots = _runs(TILE * (ends - counts), entries.kept)[1]
+    slots = runs(TILE * (ends - counts), entries.kept)[1]
     columns, masks, starts = np.zeros((3, TILE * int(counts.sum())), np.int32)
     columns[slots], starts[slots] = edges.neighbours[entries.places[entries.starts]], entries.starts
     masks[slots] = np.add.reduceat(1 << entries.rows, entries.starts)
@@ -125,7 +119,7 @@ def build_tiles(edges: Adjacency, order: Ids) -> Tiles:
 def decode(tiles: Tiles) -> tuple[Ids, Ids]:
     """The row and the column of each of `edge_ids`."""
     window = np.zeros(len(tiles.columns) // TILE, np.int64)
-    unit, tile = _runs(tiles.units[:, 1], tiles.units[:, 2] - tiles.units[:, 1])
+    unit, tile = runs(tiles.units[:, 1], tiles.units[:, 2] - tiles.units[:, 1])
     window[tile] = tiles.units[unit, 0]
     slot, row = np.nonzero(np.unpackbits(tiles.masks.astype("<u2").view(np.uint8), bitorder="little").reshape(-1, TILE))
     return tiles.order[window[slot // TILE] * TILE + row], tiles.columns[slot]

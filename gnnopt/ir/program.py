@@ -114,6 +114,8 @@ class Program:
     """The `Terms` of its trace."""
     rewrites: list[tuple[str, str, str]] = field(default_factory=list)
     """Pass, rule and source line of each change made."""
+    floating: list[tuple[str, str, str]] = field(default_factory=list)
+    """After quantising: the name, reason and source line of each product that stays in floating point."""
     _where: str = ""
 
     def __post_init__(self) -> None:
@@ -126,7 +128,7 @@ class Program:
     def copy(self) -> "Program":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return Program(graph, self.fake_mode, self.terms, copy.copy(self.rewrites))
+        return Program(graph, self.fake_mode, self.terms, copy.copy(self.rewrites), self.floating)
 
     def rows(self, node: Node) -> Rows | None:
         """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""

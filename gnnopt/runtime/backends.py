@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gnnopt.errors import FallbackWarning
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu.cache import shipped
+from gnnopt.kernels.cpu.integer import CpuIntegers
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
+from gnnopt.kernels.integer import Integers
 from gnnopt.kernels.launch import Backend
 from gnnopt.kernels.products import Chooser, TileKernel
 
@@ -63,6 +67,20 @@ def select(backend: str, device: torch.device, method: str = "auto") -> Builder 
     if backend == "cpu":
         raise ValueError(f"backend='cpu' was given a tensor on {device}. Move it to the CPU, or use backend='auto'")
     raise NoKernels(f"there are no kernels for {device.type}", "")
+
+
+def integers(backend: str, device: torch.device) -> Integers:
+    """The kernels for quantised work."""
+    try:
+        builder = select(backend, device)
+    except NoKernels as error:
+        warnings.warn("{}. Integer products run in plain torch, slowly.{}".format(*error.args), FallbackWarning, 3)
+        builder = None
+    if builder is None or builder.tiles is None:
+        return CpuIntegers(cpu_toolchain()) if builder else Integers()
+    from gnnopt.kernels.triton.integer import TritonIntegers
+
+    return TritonIntegers()
 
 
 def cpu_toolchain() -> Toolchain:

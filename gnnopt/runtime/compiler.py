@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from gnnopt.capture.snapshot import Snapshot
 from gnnopt.capture.trace import Failure, capture
 from gnnopt.errors import CaptureError, FallbackWarning
 from gnnopt.ir.ops import CheckFailed
+from gnnopt.ir.program import Program
 from gnnopt.passes import PASSES
 from gnnopt.runtime import backends
 from gnnopt.runtime.executable import Executable
@@ -34,6 +35,10 @@ class Options:
     backend: str = "auto"
     strict: bool = False
     passes: tuple[str, ...] = PASSES
+    rewrite: Callable[[Program, Call], None] | None = None
+    """Changes what a captured program computes."""
+    never_eager: bool = False
+    """Whether the module's own code would give the wrong answer."""
 
     @classmethod
     def checked(cls, backend: str, strict: bool, passes: Iterable[str] | None) -> "Options":
@@ -77,10 +82,10 @@ class _Captures:
             self._named += snapshot.opaque
 
 
-def _autocast_state() -> tuple[Any, ...]:
-    if not torch._C._is_any_autocast_enabled():
-        return ()
-    return tuple(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))
+def _key(snapshot: Snapshot) -> tuple[Any, ...]:
+    devices = ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ()
+    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
+    return snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
 
 
 class Compiler:
@@ -90,7 +95,13 @@ class Compiler:
         self._reported: set[tuple[str, str]] = set()
 
     def run_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._run_compiled(model, args, kwargs, Snapshot(model, args, kwargs))
+        if not self.options.never_eager:
+            return self._run_compiled(model, args, kwargs, Snapshot(model, args, kwargs))
+        try:
+            return self.execute(*self.executable_for(model, args, kwargs))
+        except CheckFailed:
+            model(*args, **kwargs)  # Raises the model's own error.
+            raise
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Call the forward of a child whose parent runs eagerly."""
@@ -106,17 +117,12 @@ class Compiler:
         if reason or snapshot.is_lazy:
             return self._run_eagerly(module, args, kwargs)
         call = Call(snapshot)
-        key = (snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype(), _autocast_state())
-        captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
-        outcome = captures.find(key, call)
-        if outcome is None:
-            outcome = self._capture(module, args, kwargs, call, captures)
-            if isinstance(outcome, Failure) and outcome.error is not None:
-                result = self._run_after_error(module, args, kwargs, call)
-                captures.add(key, replace(outcome, error=None), snapshot)
-                self.fall_back(outcome.where, outcome.reason)
-                return result
-            captures.add(key, outcome, snapshot)
+        outcome = self._outcome(module, args, kwargs, call)
+        if isinstance(outcome, Failure) and outcome.error is not None:
+            result = self._run_after_error(module, args, kwargs, call)
+            self._captures[module].add(_key(snapshot), replace(outcome, error=None), snapshot)
+            self.fall_back(outcome.where, outcome.reason)
+            return result
         if isinstance(outcome, Failure):
             return self._run_after_failure(module, args, kwargs, outcome)
         for where, reason in outcome.uncompiled:
@@ -126,6 +132,24 @@ class Compiler:
         except CheckFailed:
             pass
         return self._run_eagerly(module, args, kwargs)
+
+    def _outcome(self, module: nn.Module, args: Any, kwargs: Any, call: Call) -> Outcome:
+        key = _key(call.snapshot)
+        captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
+        if (outcome := captures.find(key, call)) is None:
+            outcome = self._capture(module, args, kwargs, call, captures)
+            if isinstance(outcome, Executable) or outcome.error is None:
+                captures.add(key, outcome, call.snapshot)
+        return outcome
+
+    def executable_for(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Executable, Call]:
+        """For work that needs the whole model as one program."""
+        outcome = self._outcome(module, args, kwargs, call := Call(Snapshot(module, args, kwargs)))
+        if isinstance(outcome, Failure):
+            if outcome.error is not None:
+                self._run_after_error(module, args, kwargs, call)
+            raise CaptureError(f"{outcome.where}: {outcome.reason}. The whole model must be captured for this")
+        return outcome, call
 
     def execute(self, executable: Executable, call: Call) -> Any:
         return executable(call)
@@ -142,7 +166,11 @@ class Compiler:
         # The caller's dispatch modes, such as a FLOP counter, are for real operators only.
         with _capture_lock, _disable_current_modes():
             trace = capture(module, args, kwargs, call, device, captures.varying)
-            return trace if isinstance(trace, Failure) else Executable(trace, self.options.passes, backend)
+            if isinstance(trace, Failure):
+                return trace
+            if self.options.rewrite:
+                self.options.rewrite(trace.program, call)
+            return Executable(trace, self.options.passes, backend)
 
     def _run_after_failure(self, module: nn.Module, args: Any, kwargs: Any, failure: Failure) -> Any:
         if not failure.may_be_idle:
@@ -172,6 +200,8 @@ class Compiler:
 
     def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run the module's own code as it is, and give each child its chance."""
+        if self.options.never_eager:
+            return module(*args, **kwargs)  # Only to raise the model's own error.
         forward = vars(module).get("forward")
         return (
             forward(*args, **kwargs) if forward else type(module).forward(eager_twin(module, self.run), *args, **kwargs)

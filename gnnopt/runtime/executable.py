@@ -50,18 +50,18 @@ class Bound:
 
 class Executable:
     def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Builder | None) -> None:
-        self.trace, self.guards, self._passes, self._backend = trace, trace.guards, passes, backend
+        self.trace, self.guards, self.passes, self.backend = trace, trace.guards, passes, backend
         self._captured = Bound(trace.program, None)
         self.optimised = self._captured if trace.exact else self._bind(passes)
         self.uncompiled = trace.uncompiled + self.optimised.refusals
 
     def _bind(self, passes: Collection[str]) -> Bound:
         with torch._C._DisableAutocast(), _disable_current_modes():
-            return Bound(optimise(self.trace.program, passes), self._backend)
+            return Bound(optimise(self.trace.program, passes), self.backend)
 
     @cached_property
     def _in_order(self) -> Bound:
-        return self._bind(set(self._passes) - {"reorder"})
+        return self._bind(set(self.passes) - {"reorder"})
 
     def bound_for(self, call: Call) -> Bound:
         """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""

@@ -28,8 +28,12 @@ def compile(model: M, *, backend: str = "auto", strict: bool = False, passes: It
     return make_twin(Compiled, original(model), Compiler(Options.checked(backend, strict, passes)).run_model)
 
 
+def compiler_of(model: Any) -> Any:
+    return model._gnnopt_run.__self__ if isinstance(model, Compiled) else None  # type: ignore[attr-defined]
+
+
 def options_of(model: nn.Module) -> Options:
-    return model._gnnopt_run.__self__.options if isinstance(model, Compiled) else Options()  # type: ignore[attr-defined]
+    return compiler.options if (compiler := compiler_of(model)) else Options()
 
 
 class Compiled(Twin):

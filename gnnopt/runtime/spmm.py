@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gnnopt.capture.guards import structure_of
 from gnnopt.errors import FallbackWarning
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.structure import Side, Structure
 from gnnopt.graph.tiles import decode
 from gnnopt.ir import movement as M
 from gnnopt.ir import values as V
@@ -33,7 +33,18 @@ def spmm(graph: Any, x: Tensor, weight: Tensor | None = None, *, method: str = "
     backends.check_name(backend)
     if method not in METHODS:
         raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
-    structure = structure_of(graph)
+    return spmm_on(structure_of(graph), x, weight, method, backend)
+
+
+def spmm_on(
+    structure: Structure,
+    x: Tensor,
+    weight: Tensor | None = None,
+    method: str = "auto",
+    backend: str = "auto",
+    side: Side = "dst",
+) -> Tensor:
+    structure = structure if side == "dst" else structure.reversed()
     tensors = _checked(structure, x, weight)
     device = backends.common_device(tensors)
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))

@@ -89,7 +89,7 @@ def shrunk(size):
     [
         lambda: torch.zeros(2, 4),
         lambda: torch.zeros(3, 3),
-        lambda: torch.zeros(3, 4, dtype=torch.float16),
+        lambda: torch.zeros(3, 4, dtype=torch.int32),
         lambda: torch.zeros(3, 4, device="meta"),
         lambda: torch.zeros(3, 4).to_sparse(),
         lambda: shrunk(0),

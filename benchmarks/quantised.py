@@ -1,0 +1,107 @@
+"""Accuracy, speed and size of quantised GCNs: python benchmarks/quantised.py DATA_DIR
+
+DATA_DIR holds cora.npz, citeseer.npz, pubmed.npz and amazon_computers.npz. The method is in docs/quantisation.md.
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import gnnopt
+from gnnopt import models
+from gnnopt.runtime.measure import median_seconds
+
+dgl = gnnopt.import_dgl()
+ALLOWED_LOSS = {"8 bits": 0.5, "4 bits": 2, "2 bits, fine-tuned": 5}
+
+
+def load(path: Path) -> tuple[Any, Tensor, dict[str, Tensor]]:
+    data = {name: torch.tensor(array) for name, array in np.load(path).items()}
+    graph = dgl.graph((data["src"], data["dst"]), num_nodes=int(data["num_nodes"])).add_self_loop()
+    return graph, data["feat"].float(), data
+
+
+def accuracies(path: Path, seed: int) -> dict[str, float]:
+    torch.manual_seed(seed)
+    graph, x, data = load(path)
+    x, labels, train, test = F.normalize(x, p=1), data["label"].long(), data["train_mask"], data["test_mask"]
+    model = gnnopt.compile(models.GCN(x.shape[1], 16, int(labels.max()) + 1), strict=True)
+    optimiser = torch.optim.Adam(model.parameters(), 0.01, weight_decay=5e-4)
+    for _ in range(200):
+        optimiser.zero_grad()
+        F.cross_entropy(model(graph, x)[train], labels[train]).backward()
+        optimiser.step()
+    logits = {"fp32": model.eval()(graph, x).detach()}
+
+    def loss(student: nn.Module) -> Tensor:
+        """Follow the full-precision model on every node. No label is needed."""
+        return F.cross_entropy(student.eval()(graph, x), (4 * logits["fp32"]).softmax(1))
+
+    quantised = {f"{bits} bits": gnnopt.quantize(model, (graph, x), bits=bits) for bits in (8, 4, 2)}
+    quantised["2 bits, fine-tuned"] = gnnopt.quantize(model, (graph, x), bits=2, loss=loss, steps=50)
+    logits |= {name: module(graph, x) for name, module in quantised.items()}
+    logits["8 bits, edges dropped"] = quantised["8 bits"].partition(graph, x, parts=64, per_batch=4, drop_edges=True)()
+    return {name: 100 * float((y.argmax(1) == labels)[test].float().mean()) for name, y in logits.items()}
+
+
+def accuracy(data: Path, seeds: int) -> None:
+    for dataset in ("cora", "citeseer", "pubmed"):
+        runs = defaultdict(list)
+        for seed in range(seeds):
+            for name, score in accuracies(data / f"{dataset}.npz", seed).items():
+                runs[name].append(score)
+        means = {name: statistics.mean(scores) for name, scores in runs.items()}
+        if dataset == "cora":
+            print(f"| Test accuracy, % | {' | '.join(means)} |\n" + "|---" * (len(means) + 1) + "|")
+        cells = [
+            f"{x:.1f}{' (missed)' * (means['fp32'] - x > ALLOWED_LOSS.get(name, 100))}" for name, x in means.items()
+        ]
+        print(f"| {dataset} | {' | '.join(cells)} |", flush=True)
+
+
+@torch.no_grad()
+def speed(data: Path, seeds: int) -> None:
+    graph, x, _ = load(data / "amazon_computers.npz")
+    model = models.GCN(767, 256, 10).eval()
+    quantised = {bits: gnnopt.quantize(model, (graph, x), bits=bits) for bits in (8, 4, 2, 1)}
+    steps: list[Any] = [
+        lambda m=m: m(graph, x) for m in (model, gnnopt.compile(model, strict=True), *quantised.values())
+    ]
+    for step in steps:
+        step()
+    eager, own, *times = median_seconds(steps, 7)
+    print(f"\nGCN 767-256-10 on amazon_computers: eager DGL {1000 * eager:.1f} ms, gnnopt fp32 {1000 * own:.1f} ms\n")
+    print("| Bits | ms | Against eager (2.7x) | Against own fp32 (1.5x) | Weights | Features |\n" + "|---" * 6 + "|")
+    full = sum(y.nbytes for y in model.state_dict().values())
+    for (bits, module), time in zip(quantised.items(), times, strict=True):
+        sizes = (
+            sum(y.nbytes for y in module.state_dict().values()) / full,
+            module.partition(graph, x, parts=1).nbytes / x.nbytes,
+        )
+        over = " | ".join(f"{size * 32 / bits - 1:+.0%}" for size in sizes)
+        print(f"| {bits} | {1000 * time:.1f} | {eager / time:.1f}x | {own / time:.1f}x | {over} |")
+    print("\nSizes are relative to bits/32 of fp32; the target is within 15%.")
+
+
+PARTS = {"accuracy": accuracy, "speed": speed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA_DIR")
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    for part in options.parts:
+        PARTS[part](options.data, options.seeds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Quantised inference, after QGTC (Wang, Feng and Ding, PPoPP 2022)."""

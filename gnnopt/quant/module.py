@@ -1,0 +1,249 @@
+"""`gnnopt.quantize` and the module that it returns."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gnnopt.capture.guards import Call
+from gnnopt.capture.snapshot import Snapshot, is_graph
+from gnnopt.errors import CaptureError
+from gnnopt.ir.program import Node, Program, calls
+from gnnopt.kernels.codes import MAX_SUM, Codes, check_bits, pack
+from gnnopt.kernels.integer import column_codes
+from gnnopt.quant import rewrite
+from gnnopt.quant.batches import Batches
+from gnnopt.quant.simulation import Simulation, column_ranges
+from gnnopt.quant.stage import Stage, inverse, run_integers
+from gnnopt.runtime import backends
+from gnnopt.runtime.compiler import Compiler, Options
+from gnnopt.runtime.twins import Twin, make_twin, original
+
+FORMAT = 1
+aten = torch.ops.aten
+
+
+def quantize(
+    model: nn.Module,
+    example_args: tuple[Any, ...],
+    *,
+    bits: int = 8,
+    backend: str = "auto",
+    loss: Callable[[nn.Module], Tensor] | None = None,
+    steps: int = 100,
+    learning_rate: float = 0.003,
+) -> "Quantised":
+    """An inference module, called like `model`, whose products and sums over edges run on integers of 1 to 8 bits.
+
+    `model` is left as it is.
+
+    Args:
+        example_args: arguments to calibrate on.
+        backend: as for `gnnopt.compile`.
+        loss: if given, a copy is first fine-tuned with rounding in the loop, for `steps` steps of Adam. The function
+            takes that copy, in training mode, and returns the loss to minimise.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(example_args, tuple):
+        raise TypeError("quantize takes a torch.nn.Module and a tuple of its arguments")
+    check_bits("bits", bits)
+    backends.check_name(backend)
+    model = original(model)
+    model = copy.deepcopy(model, {id(graph): graph for graph in Snapshot(model).graphs})
+    simulation = Simulation(bits, [])
+    options = Options(strict=True, rewrite=_Rewrite(simulation, simulation.matrices, may_add=True), never_eager=True)
+    simulated = make_twin(Twin, model, Compiler(options).run_model)
+
+    def calibrate() -> None:
+        simulated.eval()
+        with torch.no_grad():
+            simulated(*(x.local_var() if is_graph(x) else x for x in example_args))
+
+    calibrate()
+    if not simulation.matrices and not simulation.ranges:
+        raise ValueError("the model has no float32 product or sum over edges to quantise")
+    if loss is not None:
+        optimiser = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], learning_rate)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+        for _ in range(steps):
+            with torch.enable_grad():
+                loss(simulated.train()).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            decay.step()
+        calibrate()
+    return Quantised(model, simulation, backend)
+
+
+class _Rewrite:
+    """The pass, told which of a call's tensors are the quantised weights."""
+
+    def __init__(self, runner: Any, matrices: list[tuple[Tensor, bool]], *, may_add: bool) -> None:
+        self._runner, self._matrices, self._may_add = runner, matrices, may_add
+
+    def __call__(self, program: Program, call: Call) -> None:
+        def number(node: Node, is_transposed: bool) -> int | None:
+            if node.op != "placeholder":
+                return None
+            tensor = node.meta["source"](call)
+            for i, (known, transposed) in enumerate(self._matrices):
+                if known is tensor:
+                    return i if transposed == is_transposed else None
+            kind = aten.linear.default if is_transposed else aten.matmul.default
+            serves_only_this = all(
+                calls(x, kind) and x.args[0] is not node and x.meta["val"].dim() == 2 for x in node.users
+            )
+            owned = any(tensor is x for x in call.snapshot.leaves[: call.snapshot.num_owned])
+            if not (
+                self._may_add and serves_only_this and owned and isinstance(tensor, nn.Parameter) and tensor.dim() == 2
+            ):
+                return None
+            self._matrices.append((tensor, is_transposed))
+            return len(self._matrices) - 1
+
+        program.floating = rewrite.quantise(program, self._runner, number)
+        for node in program.graph.find_nodes(op="placeholder") if not self._may_add else ():
+            if node.users and any(node.meta["source"](call) is x for x, _ in self._matrices):
+                raise CaptureError("this call uses a quantised weight in a way that the example did not")
+
+
+class _Matrix(nn.Module):
+    planes: Tensor
+    ranges: Tensor
+
+    def __init__(self, matrix: Tensor, bits: int, is_transposed: bool, names: list[str]) -> None:
+        super().__init__()
+        self.length, self.is_transposed, self.names = len(matrix), is_transposed, names
+        if self.length * (2**bits - 1) ** 2 > MAX_SUM or self.length > 2**16:
+            raise OverflowError(f"{names[0]} sums {self.length:,} products of {bits}-bit codes, which could overflow")
+        ranges = column_ranges(matrix, bits)
+        self.register_buffer("planes", pack(column_codes(matrix.detach(), ranges[1], inverse(ranges[0]), bits).T, bits))
+        self.register_buffer("ranges", ranges)
+
+
+class _Ranges(nn.Module):
+    def __init__(self, ranges: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("ranges", ranges)
+
+
+class Quantised(nn.Module):
+    """Its `state_dict` holds the packed weights, the calibrated ranges, what stays in floating point, and `format`."""
+
+    format: Tensor
+
+    def __init__(self, model: nn.Module, simulation: Simulation, backend: str) -> None:
+        super().__init__()
+        self.bits, self._backend = simulation.bits, backend
+        self.register_buffer("format", torch.tensor([FORMAT, self.bits]))
+        self.matrices: Any = nn.ModuleList()
+        for number, (weight, is_transposed) in enumerate(simulation.matrices):
+            names = [name for name, x in model.named_parameters(remove_duplicate=False) if x is weight]
+            self.matrices.append(_Matrix(simulation.matrix(number), self.bits, is_transposed, names))
+        self.features: Any = nn.ModuleList(_Ranges(x) for _, x in sorted(simulation.ranges.items()))
+        self.model = model.requires_grad_(False)
+        self._reset()
+        self.eval()
+
+    def _reset(self) -> None:
+        """In the model, each quantised weight becomes one NaN of that shape, which only tracing sees."""
+        self._stand_ins = []
+        for matrix in self.matrices:
+            stand_in = matrix.ranges.new_full((), torch.nan).expand(matrix.length, matrix.ranges.shape[1])
+            self._stand_ins.append((stand_in.T if matrix.is_transposed else stand_in, matrix.is_transposed))
+            for owner, _, name in (name.rpartition(".") for name in matrix.names):
+                delattr(module := self.model.get_submodule(owner), name)
+                module.register_buffer(name, self._stand_ins[-1][0], persistent=False)
+        for name in ("_compiler", "_integers", "_prepared"):
+            vars(self).pop(name, None)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Quantised":
+        if fn(torch.empty(0, dtype=torch.float32)).dtype != torch.float32:
+            raise TypeError("a quantised module's scales are float32, and cannot change type")
+        super()._apply(fn, recurse)
+        self._reset()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_compiler", "_integers", "_prepared")}
+
+    def train(self, mode: bool = True) -> "Quantised":
+        return super().train(False)
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(
+            Options(self._backend, True, rewrite=_Rewrite(self, self._stand_ins, may_add=False), never_eager=True)
+        )
+
+    @cached_property
+    def _integers(self) -> Any:
+        return backends.integers(self._backend, [*self.matrices, *self.features][0].ranges.device)
+
+    @cached_property
+    def _prepared(self) -> list[tuple[Tensor, Any]]:
+        prepared = []
+        for matrix in self.matrices:
+            codes = Codes(matrix.planes, "rows", self.bits, (matrix.planes.shape[1], matrix.length), matrix.ranges)
+            statistics = torch.cat([matrix.ranges, codes.unsigned().sum(1)[None].float()])
+            prepared.append((statistics, self._integers.prepare(codes)))
+        return prepared
+
+    def run(self, stage: Stage, source: Any, **operands: Any) -> Any:
+        ranges = None
+        if stage.ranges is not None:
+            if (
+                stage.ranges >= len(self.features)
+                or (ranges := self.features[stage.ranges].ranges).shape[1] != stage.width
+            ):
+                raise CaptureError("this call takes a path through the model that the example did not calibrate")
+        weights = None if stage.weight is None else self._prepared[stage.weight]
+        return run_integers(stage, self._integers, weights, ranges, self.bits, source, **operands)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self._compiler.run_model(self.model, args, kwargs)
+
+    def partition(self, *args: Any, parts: int, per_batch: int = 1, drop_edges: bool = False) -> Batches:
+        """Cut this call into batches of `per_batch` METIS parts, each packed for one transfer to the model's device.
+
+        A batch takes with it all that its nodes depend on. With `drop_edges` it leaves out the edges to other batches
+        instead, which is smaller but changes the results.
+        """
+        return Batches(self._compiler, self.model, args, self._integers, parts, per_batch, drop_edges)
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:  # type: ignore[override]
+        state = super().state_dict(*args, prefix=prefix, **kwargs)
+        # Some modules save their weight whatever it is.
+        for name in (name for matrix in self.matrices for name in matrix.names):
+            state.pop(f"{prefix}model.{name}", None)
+        return state
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        """Everything is checked before anything is copied."""
+        version, bits = state[f"{prefix}format"].tolist()[:2] if f"{prefix}format" in state else (None, None)
+        if version is None:
+            raise ValueError("this is not the state of a quantised module: it has no format")
+        if version > FORMAT:
+            raise ValueError(f"this quantised model was saved in format {version}; upgrade gnnopt to load it")
+        if bits != self.bits:
+            raise ValueError(f"this state has {bits} bits, and the module {self.bits}")
+        for name, own in self.state_dict(prefix=prefix).items():
+            if name not in state or (state[name].shape, state[name].dtype) != (own.shape, own.dtype):
+                raise ValueError(f"the state is incomplete, or another model's: {name} is missing or of another shape")
+        vars(self).pop("_prepared", None)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def load(self, path: str | os.PathLike[str]) -> "Quantised":
+        """Load a file written by `torch.save(quantised.state_dict(), path)`."""
+        with open(path, "rb") as file:
+            try:
+                state = torch.load(file, "cpu", weights_only=True)
+            except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+                raise ValueError(f"{path} is truncated, or is not a saved state_dict") from error
+        self.load_state_dict(state)
+        return self

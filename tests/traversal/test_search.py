@@ -1,0 +1,184 @@
+import json
+import os
+import signal
+import threading
+import time
+
+import networkx as nx
+import numpy as np
+import pytest
+import scipy.sparse.csgraph
+import torch
+from helpers import DATA, DEVICE, dataset, dgl, output_of, random_graph, start_python
+from torch_geometric.utils import k_hop_subgraph
+
+import gnnopt
+from gnnopt.graph.sources import power_law
+from gnnopt.kernels.cpu import search as cpu
+from gnnopt.kernels.mailbox import PATIENCE, Policy
+from gnnopt.ops import bfs, k_hop, shortest_paths
+from gnnopt.traversal.search import traced
+
+
+def scipy_hops(graph, sources):
+    matrix = scipy.sparse.csr_array((np.ones(graph.num_edges), (graph.src, graph.dst)), shape=(graph.num_nodes,) * 2)
+    hops = scipy.sparse.csgraph.dijkstra(matrix, indices=sources, unweighted=True)
+    return torch.tensor(np.where(np.isinf(hops), -1, hops), dtype=torch.int32)
+
+
+def make(seed):
+    torch.manual_seed(seed)
+    nodes = [1, 17, 64, 150][seed % 4]
+    return gnnopt.Graph.from_dgl(random_graph(nodes, nodes * (1 + seed % 3), loops=False, hub=seed % 2 * 90))
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("method", ["auto", "slices"])
+def test_levels_equal_scipys_and_networkxs(seed, backend, method):
+    graph = make(seed)
+    sources, options = torch.randint(graph.num_nodes, (70,)), {"backend": backend, "method": method}
+    expected = scipy_hops(graph, sources)
+    assert torch.equal(bfs(graph, sources, **options), expected)
+    for limit in (0, 2):
+        assert torch.equal(bfs(graph, sources, max_hops=limit, **options), expected.where(expected <= limit, -1))
+    network = nx.DiGraph(zip([*graph.src.tolist(), 0], [*graph.dst.tolist(), 0], strict=True))
+    hops = bfs(graph, 0, **options).tolist()
+    assert {i: x for i, x in enumerate(hops) if x >= 0} == nx.single_source_shortest_path_length(network, 0)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3, 6])
+def test_the_persistent_kernel(seed):
+    graph = make(seed)
+    hops, levels = traced(graph.to(DEVICE), 0, backend="triton", policy=Policy(3, 2))
+    assert torch.equal(hops.cpu(), scipy_hops(graph, 0))
+    assert [level.nodes for level in levels] == hops[hops >= 0].bincount().tolist()
+    assert seed != 3 or {level.step for level in levels} == {"dense slices", "sparse slices"}
+    assert torch.equal(bfs(graph.to(DEVICE), 0, max_hops=1, backend="triton"), hops.where(hops <= 1, -1))
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(DATA.glob("*.npz"))] or ["cora"])
+def test_every_real_graph(name):
+    data = dataset(name)
+    graph = gnnopt.Graph(data["src"], data["dst"], int(data["num_nodes"]))
+    expected = scipy_hops(graph, source := int(data["src"][len(data["src"]) // 3]))
+    for method in ("auto", "slices"):
+        assert torch.equal(bfs(graph, source, method=method), expected)
+
+
+def test_many_sources_on_a_deep_graph():
+    graph = gnnopt.Graph(torch.arange(699), torch.arange(1, 700), 700)
+    assert torch.equal(bfs(graph, torch.arange(0, 700, 50)), scipy_hops(graph, np.arange(0, 700, 50)))
+
+
+@pytest.fixture(scope="module")
+def bulge():
+    """A path into a large random graph, and a path out."""
+    core, path = power_law(60_000, 900_000), torch.arange(60_000, 60_040)
+    src, dst = torch.cat([core.src, path[:-1], core.dst[:1]]), torch.cat([core.dst, path[1:], path[20:21]])
+    dst[core.num_edges + 19] = core.src[0]
+    graph = gnnopt.Graph(src, dst, 60_040)
+    return graph, scipy_hops(graph, 60_000)
+
+
+@pytest.mark.parametrize("method", ["auto", "slices"])
+@pytest.mark.parametrize("answer", ["prompt", "late", "refused"])
+def test_workers_are_asked_for_and_released_and_no_answer_changes_the_result(bulge, method, answer, monkeypatch):
+    threads = []
+
+    def start(work):
+        threads.append(threading.Timer(0.002 * (answer == "late") * len(threads), work))
+        if answer != "refused":
+            threads[-1].start()
+
+    monkeypatch.setattr(cpu, "start_thread", start)
+    for _ in range(5):
+        hops, levels = traced(bulge[0], 60_000, method=method, policy=Policy(4, 10_000))
+        assert torch.equal(hops, bulge[1])
+    workers = [level.workers for level in levels]
+    assert (workers[0], max(workers), workers[-1]) == (1, 4, 1)
+    last_busy = max(i for i, level in enumerate(levels) if level.load >= 10_000)
+    assert workers[last_busy + PATIENCE - 1] > 1
+    for thread in threads * (answer != "refused"):
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+def test_an_interrupt_stops_a_search_and_its_workers(bulge, monkeypatch):
+    threads = []
+
+    def start(work):
+        threads.append(threading.Thread(target=work))
+        threads[-1].start()
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(30)
+
+    monkeypatch.setattr(cpu, "start_thread", start)
+    with pytest.raises(KeyboardInterrupt):
+        traced(bulge[0], 60_000, policy=Policy(2, 10_000))
+    threads[0].join(30)
+    assert not threads[0].is_alive()
+    assert torch.equal(traced(bulge[0], 60_000, policy=Policy(1, 1))[0], bulge[1])
+
+
+@pytest.mark.parametrize(
+    ("error", "match", "arguments"),
+    [
+        (IndexError, "id 17, out of range", {"sources": 17}),
+        (IndexError, "id -1, out of range", {"sources": torch.tensor([0, -1])}),
+        (TypeError, "integers", {"sources": 0.5}),
+        (ValueError, "at least 0", {"sources": 0, "max_hops": -1}),
+        (ValueError, "unknown method", {"sources": 0, "method": "dfs"}),
+    ],
+)
+def test_bad_arguments(error, match, arguments):
+    with pytest.raises(error, match=match):
+        bfs(make(1), **arguments)
+
+
+def test_a_result_too_large_for_memory():
+    graph = gnnopt.Graph([], [], 2_000_000)
+    for search in (lambda: bfs(graph, torch.arange(2_000_000)), lambda: shortest_paths(graph)):
+        with pytest.raises(MemoryError, match="GiB"):
+            search()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(("direction", "flow"), [("in", "source_to_target"), ("out", "target_to_source")])
+@pytest.mark.parametrize("k", [0, 1, 4])
+def test_k_hop_equals_pygs(backend, direction, flow, k):
+    graph, seeds = power_law(900, 2500), torch.tensor([5, 70, 5])
+    nodes, index, _, mask = k_hop_subgraph(seeds, k, torch.stack([graph.src, graph.dst]), True, 900, flow)
+    found = k_hop(graph, seeds, k, direction=direction, backend=backend)
+    assert torch.equal(found.nodes, nodes)
+    assert torch.equal(found.edges, mask.nonzero()[:, 0])
+    assert torch.equal(torch.stack([found.graph.src, found.graph.dst]), index)
+    assert found.nodes[found.hops == 0].tolist() == [5, 70]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_shortest_paths_of_a_batch(backend):
+    graphs = [random_graph(n, 2 * n, loops=False) for n in (5, 70, 1, 9)]
+    hops = shortest_paths(dgl.batch(graphs), backend=backend)
+    for graph, block in zip(map(gnnopt.Graph.from_dgl, graphs), hops, strict=True):
+        padding = (0, 70 - graph.num_nodes) * 2
+        assert torch.equal(block, torch.nn.functional.pad(scipy_hops(graph, None), padding, value=-1))
+    with pytest.raises(ValueError, match="joins two graphs"):
+        shortest_paths(graphs[1], [30, 40])
+
+
+def test_machine_code():
+    source = """
+        import json, re, gnnopt
+        from machine_code import compiling
+        from gnnopt.kernels.triton import bit_mma
+        bit_mma.run_checked = lambda key, device, run: run(True)
+        found = []
+        for capability in (80, 90):
+            with compiling(capability) as binaries:
+                gnnopt.ops.bfs(gnnopt.Graph([0], [1], 40), 0, backend="triton")
+            found += [(x.spilled_bytes, "BMMA" in x.sass) for x in binaries]
+        print(json.dumps(found))
+    """
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    assert json.loads(output_of(start_python(source, env=environment))) == [[0, True]] * 2
