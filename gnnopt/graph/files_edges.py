@@ -30,10 +30,11 @@ def read_edges(original: bytes) -> tuple[Integers, Integers, pd.Index]:
     content = _without_comments(original)
     layout = find_layout(content, original)
     ends = _integer_ends(content, layout)
-    codes, ids = _number_text(content, layout) if ends is None else pd.factorize(ends, sort=True)
+    codes, ids = _number_text(content, layout) if ends is None else _number_integers(ends)
     if layout.is_doubtful and not np.isin(codes[2:], codes[:2]).any():
         raise doubt(layout)
-    if ids.dtype == object and any(name[0] in "#%" for name in ids) and (found := re.search(rb"(?m)^[#%]\w", original)):
+    is_marked = ids.dtype == object and any(name[0] in "#%" for name in ids)
+    if is_marked and (found := re.search(rb"(?m)^[#%]\w", original)):
         line = original.count(b"\n", 0, found.start()) + 1
         raise ValueError(f"line {line} could be a comment or an edge, as some ids begin like it. Put ids in quotes")
     return codes[0::2], codes[1::2], pd.Index(ids, dtype=ids.dtype)
@@ -83,8 +84,40 @@ def _integer_ends(content: bytes, layout: Layout) -> Integers | None:
     return ends if ends.dtype.kind == "i" else None
 
 
+def _number_integers(ends: Integers) -> tuple[Integers, Integers]:
+    if ends.min() < 0 or ends.max() > len(ends):
+        return pd.factorize(ends, sort=True)
+    is_present = np.zeros(ends.max() + 1, bool)
+    is_present[ends] = True
+    return (np.cumsum(is_present, dtype=np.int32) - 1)[ends], np.flatnonzero(is_present)
+
+
+def _spellings(content: bytes, layout: Layout) -> tuple[Integers, Any]:
+    """The distinct ids as written, and which one each endpoint is.
+
+    A Python string for each endpoint is slow, so where lines are of like length the ids stay bytes of one width.
+    """
+    breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+    width = -(-int(np.diff(breaks, prepend=-1)[layout.first.line - 1 :].max()) // 8) * 8
+    if width * len(breaks) <= 3 * len(content):
+        ends = _read_ends(content, layout, f"S{width}").astype(f"S{width}", copy=False)
+        hashes = np.zeros(len(ends), np.uint64)
+        words = [word for word in ends.view(np.uint64).reshape(len(ends), -1).T if word.any()]
+        for word in words:
+            hashes ^= word
+            hashes *= np.uint64(0x9E3779B97F4A7C15)
+            hashes ^= hashes >> np.uint64(32)
+        codes, distinct = pd.factorize(hashes)
+        examples = np.empty(len(distinct), np.int64)
+        examples[codes] = np.arange(len(codes))
+        # The hash of one word is one-to-one, so equal hashes and equal other words mean equal ids.
+        if all(np.array_equal(word[examples][codes], word) for word in words[1:]):
+            return codes, [name.decode(errors="replace") for name in ends[examples].tolist()]
+    return pd.factorize(_read_ends(content, layout, object), use_na_sentinel=False)
+
+
 def _number_text(content: bytes, layout: Layout) -> tuple[Integers, Any]:
-    codes, spellings = pd.factorize(_read_ends(content, layout, object), use_na_sentinel=False)
+    codes, spellings = _spellings(content, layout)
     names = [name.strip() if isinstance(name, str) else "" for name in spellings]
     if any(not name or "\n" in name for name in names):
         _raise_at_fault(content, layout, "an id is missing")

@@ -117,6 +117,13 @@ def test_ids_keep_their_meaning(text, expected, load):
     assert edges(load(text)) == expected
 
 
+@pytest.mark.parametrize("longest", [20, 5000])
+def test_long_ids_that_differ_in_one_place_stay_apart(longest, load):
+    names = ["é" * i + "x" + "é" * (longest - i) for i in (0, 3, 4, 19)] + [f"name{i:09}" for i in range(300)]
+    pairs = [(name, names[-1]) for name in names]
+    assert edges(load("src,dst\n" + "".join(f"{a},{b}\n" for a, b in pairs))) == pairs
+
+
 def test_dense_ids_keep_their_numbers_and_a_huge_one_allocates_little(load):
     assert load("2 0\n1 2\n").src.tolist() == [2, 1]
     tracemalloc.start()
