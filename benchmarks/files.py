@@ -45,7 +45,7 @@ def main() -> None:
 
     nodes = max(options.edges // 10, 1)
     ends = np.random.default_rng(0).integers(nodes, size=(options.edges, 2))
-    cases = {
+    cases: dict[str, tuple[np.ndarray, dict[str, object]]] = {
         "integers.txt": (np.arange(nodes), {"sep": " ", "header": False}),
         "sparse-integers.csv.gz": (np.arange(nodes) * 1009, {"compression": {"method": "gzip", "compresslevel": 1}}),
         "strings.csv": (np.array([f"user{i}" for i in range(nodes)], dtype=object), {"lineterminator": "\r\n"}),

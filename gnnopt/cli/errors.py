@@ -11,11 +11,12 @@ from typer.core import TyperGroup
 
 
 class OneLineErrors(TyperGroup):
-    def main(self, args: Sequence[str] | None = None, *positional: Any, **options: Any) -> Any:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *positional: Any, **options: Any) -> Any:
         if not (sys.argv[1:] if args is None else args):
             args = ["--help"]
+        options["standalone_mode"] = False
         try:
-            sys.exit(super().main(args, *positional, **options | {"standalone_mode": False}) or 0)
+            sys.exit(super().main(args, *positional, **options) or 0)
         except typer.Abort:
             sys.exit(130)
         except Exception as error:

@@ -202,7 +202,9 @@ def _as_dgl(graph: Graph) -> Any:
 
 
 def _origin(name: str, factory: Any) -> tuple[str, int]:
-    code = getattr(factory.__init__ if isinstance(factory, type) else factory, "__code__", None)
+    code = getattr(
+        inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory, "__code__", None
+    )
     if code is not None and (name in BUILT_IN or factory.__module__ == _MODULE_NAME):
         return code.co_filename, code.co_firstlineno
     return str(Path(name.rpartition(":")[0]).absolute()), 1

@@ -25,6 +25,7 @@ def read_npz(path: Path) -> Graph:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             if missing := [key for key in _KEYS if key not in archive]:
                 raise ValueError(f"no array named {' or '.join(missing)}; it holds {sorted(archive)}")
+            assert archive.zip is not None
             members = [x for x in archive.zip.infolist() if x.filename.removesuffix(".npy") in _KEYS]
             check_size(sum(member.file_size for member in members), "unpacked, the graph")
             src, dst, count = (archive[key] for key in _KEYS)

@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,12 +61,11 @@ def _dense(items: Any) -> list[Tensor]:
 def _operator_name(func: Any) -> str:
     """DGL's kernels fill an empty tensor, so there the name is that of the outermost call into DGL's core."""
     name, frame = func.overloadpacket.__name__, sys._getframe(1)
-    entered = False
-    while frame := frame.f_back:  # type: ignore[assignment]
-        module = frame.f_globals.get("__name__") or ""
+    for outer, _ in traceback.walk_stack(frame):
+        module = outer.f_globals.get("__name__") or ""
         if module.startswith("dgl.") and not module.startswith("dgl.nn."):
-            entered, name = True, frame.f_code.co_name
-        elif not module.startswith(("torch", __name__)) and (entered or module != "contextlib"):
+            name = "index_select" if outer.f_code.co_name == "__getitem__" else outer.f_code.co_name
+        elif module.split(".")[0] not in ("torch", "contextlib") and module != __name__:
             break
     return name
 

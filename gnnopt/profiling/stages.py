@@ -131,7 +131,7 @@ class _Drawing:
             title, body = "run over pieces of the graph", work.program.graph
             places: dict[Any, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
             self._visit(work.program, places)
-            results = body.output_node().args[0]
+            results: Any = body.output_node().args[0]
         else:
             title = f"fused region; backward {'stores' if work.policy is keep_everything else 'recomputes'} its values"
             places, results = dict(zip(work.inputs, operands[1:], strict=True)), work.outputs

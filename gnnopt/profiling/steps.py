@@ -39,7 +39,8 @@ class Step:
         outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         if not outputs:
             raise TypeError(f"the model must return tensors, not {type(result).__name__}")
-        live, gradients = [x for x in outputs if x.requires_grad], []
+        live = [x for x in outputs if x.requires_grad]
+        gradients: list[Tensor | None] = []
         given = (*pytree.tree_leaves((self._args, self._kwargs)), *self._model.parameters())
         if live and (leaves := [x for x in given if isinstance(x, Tensor) and x.requires_grad]):
             if [x.shape for x in self._seeds] != [x.shape for x in live]:
@@ -65,7 +66,7 @@ def timing(seconds: Sequence[float]) -> Timing | None:
 def compare(ours: Outcome, theirs: Outcome, *, in_eval_mode: bool) -> Difference | None:
     """None if the shapes differ, as they may where the model samples."""
     absolute = relative = 0.0
-    for mine, expected in zip(ours, theirs, strict=True):
+    for mine, expected in ((ours.outputs, theirs.outputs), (ours.gradients, theirs.gradients)):
         gap = scale = 0.0
         for a, b in zip(mine, expected, strict=True):
             a, b = (torch.zeros(()) if x is None else x.double() for x in (a, b))
