@@ -73,9 +73,8 @@ def single(data: Path) -> None:
         searches: list[Any] = [lambda x, m=matrix: len(breadth_first_order(m, x))]
         searches += [lambda x, g=graph, m=method: len(bfs(g, x, method=m)) for method in ("auto", "slices")]
         theirs, ours, sliced = race(sources, *searches)
-        print(
-            f"| {name} | {theirs:.2f} | {ours:.2f} | {against(theirs / ours, target)} | {sliced:.2f} | {building[0]:.0f}, {building[1]:.0f} |"
-        )
+        cells = f"{against(theirs / ours, target)} | {sliced:.2f} | {building[0]:.0f}, {building[1]:.0f}"
+        print(f"| {name} | {theirs:.2f} | {ours:.2f} | {cells} |")
 
 
 def many(data: Path) -> None:

@@ -91,6 +91,16 @@ def print_json(data: dict[str, Any]) -> None:
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 
 
+def print_table(headings: list[str], rows: list[list[Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False).print(table)
+
+
 def write_page(path: Path, page: str) -> None:
     """An earlier page is replaced only by a whole one."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

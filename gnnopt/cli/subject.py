@@ -73,8 +73,14 @@ class Subject:
             raise ModelError(error, file) from error
 
 
-def load_subject(name: str, file: Path | None, width: int | None, self_loops: bool) -> Subject:
+def load_subject(
+    name: str, file: Path | None, width: int | None, self_loops: bool, task: tuple[torch.Tensor, int] | None = None
+) -> Subject:
+    """`task` holds real features, and the number of classes."""
     graph = _read_graph(file)
+    features, classes = task or (None, _CLASSES)
+    if features is not None and len(features) != graph.num_nodes:
+        raise ValueError(f"{file} has {len(features):,} rows of features for {graph.num_nodes:,} nodes")
     described: dict[str, Any] = {
         "file": file and str(file),
         "nodes": int(graph.num_nodes),
@@ -85,8 +91,8 @@ def load_subject(name: str, file: Path | None, width: int | None, self_loops: bo
         graph = _with_loops(graph)
     torch.manual_seed(0)
     if name in BUILT_IN:
-        factory, width = getattr(models, BUILT_IN[name]), width or _WIDTH
-        made, takes_graph = factory(width, _WIDTH, _CLASSES, dropout=0.0), False
+        factory, width = getattr(models, BUILT_IN[name]), width or (_WIDTH if features is None else features.shape[1])
+        made, takes_graph = factory(width, _WIDTH, classes, dropout=0.0), False
     else:
         factory = _find_factory(name)
         made, takes_graph = _call_factory(name, factory, graph)
@@ -94,6 +100,8 @@ def load_subject(name: str, file: Path | None, width: int | None, self_loops: bo
     if args is None:
         width = width or _input_width(model)
         args = _arguments(model, graph, width)
+        if features is not None:
+            args = tuple(features.to(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in args)
     elif width or (file and not takes_graph):
         cure = "leave out --width" if width else "give it a parameter named graph to use --graph"
         raise ValueError(f"{name} returns its own arguments; {cure}")

@@ -60,7 +60,7 @@ class Policy:
 
 
 class Allocator:
-    """The host's side. `start(worker)` sets a worker going; it leaves by itself once its number is no longer granted."""
+    """The host's side. `start(worker)` sets a worker going; it leaves once its number is no longer granted."""
 
     def __init__(self, mailbox: Any, policy: Policy, start: Callable[[int], Any]) -> None:
         self._mailbox, self._policy, self._start = mailbox, policy, start

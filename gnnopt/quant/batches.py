@@ -140,7 +140,7 @@ class Batches:
                 inputs[i] = x
             for i, (graph, key) in graphs.items():
                 inputs[i] = graph
-                graph.cached(key, lambda i=i, tables=tables: tables.get(i))  # type: ignore[misc]
+                graph.cached(key, lambda i=i, tables=tables: tables.get(i))
             y = self._bound.run(inputs)[0]
             for graph, key in graphs.values():
                 graph.forget(key)

@@ -194,13 +194,9 @@ class Quantised(nn.Module):
         return prepared
 
     def run(self, stage: Stage, source: Any, **operands: Any) -> Any:
-        ranges = None
-        if stage.ranges is not None:
-            if (
-                stage.ranges >= len(self.features)
-                or (ranges := self.features[stage.ranges].ranges).shape[1] != stage.width
-            ):
-                raise CaptureError("this call takes a path through the model that the example did not calibrate")
+        ranges = next((x.ranges for i, x in enumerate(self.features) if i == stage.ranges), None)
+        if stage.ranges is not None and (ranges is None or ranges.shape[1] != stage.width):
+            raise CaptureError("this call takes a path through the model that the example did not calibrate")
         weights = None if stage.weight is None else self._prepared[stage.weight]
         return run_integers(stage, self._integers, weights, ranges, self.bits, source, **operands)
 
@@ -216,7 +212,7 @@ class Quantised(nn.Module):
         """
         return Batches(self._compiler, self.model, args, self._integers, parts, per_batch, drop_edges)
 
-    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         state = super().state_dict(*args, prefix=prefix, **kwargs)
         # Some modules save their weight whatever it is.
         for name in (name for matrix in self.matrices for name in matrix.names):

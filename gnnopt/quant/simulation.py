@@ -37,7 +37,7 @@ def _rounded(x: Tensor, ranges: Tensor, bits: int) -> Tensor:
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
-    return x + (rounded - x).detach()
+    return x + (rounded - x).detach() if x.requires_grad else rounded
 
 
 class Simulation:
@@ -63,7 +63,7 @@ class Simulation:
         y = sum((operands[name] for name in ("bias", "addend") if name in operands), y)
         y = y.relu() if stage.relu else y
         y = y * operands["after"][:, None] if "after" in operands else y
-        if not y.isfinite().all():
+        if not y.detach().sum().isfinite():
             raise ValueError("the calibration data holds NaN or infinity, or leads to it")
         if stage.ranges is not None:
             if not len(y):

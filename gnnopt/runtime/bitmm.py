@@ -8,7 +8,7 @@ from gnnopt.runtime import backends
 
 
 def bitmm(a: Tensor, b: Tensor, a_bits: int, b_bits: int, *, backend: str = "auto") -> Tensor:
-    """`a @ b`, exactly and as int64, for unsigned integer matrices of 1 to 8 bits, computed through their bit planes."""
+    """`a @ b`, exactly and as int64, for unsigned integer matrices of 1 to 8 bits, through their bit planes."""
     backends.check_name(backend)
     for name, x, bits in (("a", a, a_bits), ("b", b, b_bits)):
         check_bits(f"{name}_bits", bits)

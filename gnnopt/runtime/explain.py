@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot, is_graph
+from gnnopt.capture.snapshot import Snapshot
 from gnnopt.ir import values as V
 from gnnopt.ir.chunked import Chunked
 from gnnopt.ir.domain import Domain
@@ -22,7 +22,7 @@ from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import Bound, Executable
 from gnnopt.runtime.fused import Fused
 from gnnopt.runtime.module import options_of
-from gnnopt.runtime.report import Aggregation, Fallback, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.runtime.report import Aggregation, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
 from gnnopt.runtime.twins import Twin, make_twin, original
 
 aten = torch.ops.aten
@@ -35,6 +35,12 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(compiler := getattr(model, "_compiler", None), Compiler):
+        # A quantised module holds a model whose weights only its own compiler can read.
+        reporter = _Reporter(compiler.options)
+        with torch.no_grad(), _graphs_restored(Snapshot(nn.Module(), args, kwargs)):
+            reporter.run_model(model.get_submodule("model"), args, kwargs)
+        return reporter.report
     return run_reporter(_Reporter(options_of(model)), model, args, kwargs)
 
 
@@ -51,11 +57,16 @@ def spare_copy(model: nn.Module, args: Any, kwargs: Any) -> Iterator[nn.Module]:
     snapshot, buffers = Snapshot(model, args, kwargs), {id(buffer) for buffer in model.buffers()}
     shared = [x for x in snapshot.leaves if not isinstance(x, nn.Module) and id(x) not in buffers] + snapshot.opaque
     spare = copy.deepcopy(model, {id(x): x for x in shared})
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng())
-        for graph in filter(is_graph, snapshot.graphs):
-            stack.enter_context(graph.local_scope())
+    with torch.random.fork_rng(), _graphs_restored(snapshot):
         yield spare
+
+
+@contextlib.contextmanager
+def _graphs_restored(snapshot: Snapshot) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for graph in snapshot.graphs:
+            stack.enter_context(graph.local_scope())
+        yield
 
 
 class _Reporter(Compiler):
@@ -70,6 +81,7 @@ class _Reporter(Compiler):
     def execute(self, executable: Executable, call: Call) -> Any:
         bound = executable.bound_for(call)
         self.report.rewrites += [Rewrite(*rewrite) for rewrite in bound.program.rewrites]
+        self.report.floating += [Floating(*item) for item in bound.program.floating]
         with torch._C._DisableAutocast():
             inputs = bound.inputs(call)
             return executable.trace.deliver(call, _Observer(bound, self.report, inputs).run(*inputs))

@@ -37,7 +37,7 @@ def infer_nodes(model: nn.Module, nodes: Any, /, *args: Any, **kwargs: Any) -> T
     if hasattr(model, "partition") and isinstance(getattr(model, "_compiler", None), Compiler):
         compiler, model = model._compiler, model.model  # type: ignore[assignment]
     else:
-        compiler, model = compiler_of(model) or compiler_of(compile(model)), original(model)  # type: ignore[assignment]
+        compiler, model = compiler_of(model) or compiler_of(compile(model)), original(model)
     with torch.no_grad():
         local, inputs = localise(compiler, model, args, kwargs)  # type: ignore[arg-type]
         chosen = node_ids("nodes", nodes, local.num_nodes(inputs))
@@ -72,7 +72,8 @@ class LocalProgram:
         self.roles: dict[Node, Any] = {}
         """Whose rows a value has: the nodes', a graph's edges', or None if it is whole."""
         self._seen: set[tuple[Any, ...]] = set()
-        result, *others = program.graph.output_node().args[0]  # type: ignore[misc, union-attr]
+        output: Node = program.graph.output_node()
+        result, *others = output.args[0]
         if any(is_tensor(x) for x in others) or not is_tensor(result):
             raise CaptureError("the model must return one tensor with a row for each node, and store no other")
         self._demand(result, 0, None)

@@ -214,7 +214,8 @@ def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
 
         def lanes(x):
             names = set(re.findall(r"elementwise_inline_asm.*-> tensor<\\w+, (#\\w+)>", x.ttgir))
-            return [re.search(name + r" = #ttg.blocked<{(sizePerThread = \\S+ threadsPerWarp = \\S+),", x.ttgir)[1] for name in names]
+            layout = r" = #ttg.blocked<{(sizePerThread = \\S+ threadsPerWarp = \\S+),"
+            return [re.search(name + layout, x.ttgir)[1] for name in names]
 
         print(json.dumps([(x.name, x.spilled_bytes, "BMMA" in x.sass, "IMMA" in x.sass, lanes(x)) for x in binaries]))
     """

@@ -52,7 +52,7 @@ class CpuSearch(Search):
 
     def _lists(self, graph: Structure) -> list[Ids]:
         library = shipped(self._toolchain, "edges.c")
-        return [ids for side in ("src", "dst") for ids in edges.adjacency(library, graph, side)[:2]]  # type: ignore[arg-type]
+        return [ids for side in ("src", "dst") for ids in edges.adjacency(library, graph, side)[:2]]
 
     def _formats(self, graph: Structure, by_slices: bool) -> tuple[list[int], Any]:
         arrays: list[Any] = [*[None] * 5, *slices_of(graph)] if by_slices else self._lists(graph)

@@ -1,0 +1,69 @@
+"""`gnnopt bfs`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gnnopt.cli import common
+
+_SHOWN_LEVELS = 40
+
+
+class Method(StrEnum):
+    auto = "auto"
+    slices = "slices"
+
+
+def bfs(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="An edge list, Matrix Market, .npz, GraphML or DGL file.")
+    ],
+    source: Annotated[str, typer.Option(metavar="ID", help="The first node, as the file names it.")],
+    method: Annotated[Method, typer.Option(help="slices uses the bit format at every level.")] = Method.auto,
+    max_hops: Annotated[int | None, typer.Option(min=0, metavar="N", help="Go no further.")] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Breadth-first search from one node: each level's size and time, and the workers held."""
+    with common.working() as progress:
+        progress("Loading the graph")
+        import time
+
+        from gnnopt.graph.files import load_graph
+        from gnnopt.traversal.search import traced
+
+        graph = load_graph(file)
+        (start,) = graph.node_ids.astype(str).get_indexer([source])
+        if start < 0:
+            raise ValueError(f"{file} has no node {source!r} among its {graph.num_nodes:,}")
+        progress("Searching")
+        seconds = []
+        for _ in range(2):
+            began = time.perf_counter()
+            hops, steps = traced(graph, int(start), max_hops=max_hops, method=method.value)
+            seconds.append(time.perf_counter() - began)
+    sizes = hops[hops >= 0].bincount().tolist()
+    levels = [{"nodes": size, **(steps[i]._asdict() if i < len(steps) else {})} for i, size in enumerate(sizes)]
+    if as_json:
+        common.print_json(
+            {"format": 1, "source": source, "first_seconds": seconds[0], "seconds": seconds[1], "levels": levels}
+        )
+        return
+    rows = [
+        [
+            i,
+            f"{x['nodes']:,}",
+            x.get("step", "-"),
+            x.get("workers", "-"),
+            f"{1e6 * x['seconds']:.0f}" if x.get("seconds") else "-",
+        ]
+        for i, x in enumerate(levels)
+    ]
+    if len(rows) > _SHOWN_LEVELS:
+        rows[_SHOWN_LEVELS // 2 : -_SHOWN_LEVELS // 2] = [["..."]]
+    typer.echo(f"From {source}: {sum(sizes):,} of {graph.num_nodes:,} nodes, within {len(sizes) - 1} hops\n")
+    common.print_table(["Level", "Nodes", "Step", "Workers", "µs"], rows)
+    typer.echo(
+        f"\n{1000 * seconds[1]:.2f} ms; the first search, which builds the formats, took {1000 * seconds[0]:.0f} ms."
+    )
