@@ -79,15 +79,13 @@ def speed(data: Path, seeds: int) -> None:
     eager, own, *times = median_seconds(steps, 7)
     print(f"\nGCN 767-256-10 on amazon_computers: eager DGL {1000 * eager:.1f} ms, gnnopt fp32 {1000 * own:.1f} ms\n")
     print("| Bits | ms | Against eager (2.7x) | Against own fp32 (1.5x) | Weights | Features |\n" + "|---" * 6 + "|")
-    full = sum(y.nbytes for y in model.state_dict().values())
+    full = sum(y.nbytes for y in model.parameters() if y.dim() == 2)
     for (bits, module), time in zip(quantised.items(), times, strict=True):
-        sizes = (
-            sum(y.nbytes for y in module.state_dict().values()) / full,
-            module.partition(graph, x, parts=1).nbytes / x.nbytes,
-        )
+        weights = sum(y.nbytes for name, y in module.state_dict().items() if name.startswith("matrices."))
+        sizes = weights / full, module.partition(graph, x, parts=1).feature_bytes / x.nbytes
         over = " | ".join(f"{size * 32 / bits - 1:+.0%}" for size in sizes)
         print(f"| {bits} | {1000 * time:.1f} | {eager / time:.1f}x | {own / time:.1f}x | {over} |")
-    print("\nSizes are relative to bits/32 of fp32; the target is within 15%.")
+    print("\nSizes, with their scales, are relative to bits/32 of fp32; the target is within 15%.")
 
 
 PARTS = {"accuracy": accuracy, "speed": speed}
@@ -99,6 +97,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
+    torch.set_flush_denormal(True)  # Weight decay drives unused weights to numbers that a CPU is very slow on.
     for part in options.parts:
         PARTS[part](options.data, options.seeds)
 

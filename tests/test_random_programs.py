@@ -17,6 +17,7 @@ import gnnopt
 from gnnopt.passes import PASSES
 from gnnopt.runtime import compiler
 
+SEEDS = range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:40").split(":")))
 UNARY = [
     torch.tanh,
     torch.sigmoid,
@@ -86,7 +87,7 @@ def forward(self, g, index, x, e):
     return [reduced(), *rng.sample([recent(nodes), recent(edges)], rng.randint(0, 2))]
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:40").split(":"))))
+@pytest.mark.parametrize("seed", [*SEEDS, 1090])
 def test_random_program(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
     monkeypatch.setattr("gnnopt.ir.chunked._NUMBERS", {"cpu": 1, "cuda": 1})

@@ -67,6 +67,10 @@ class Training:
         kept = region.policy(region, needed)
         self.kept_inputs = [x for x in kept if x.op == "input"]
         self.checkpoints = [x for x in kept if x.op != "input"]
+        # Checkpoints hide forms that the derivative above could simplify, so the real one may read further inputs.
+        names = self._names()
+        read = V.walk(gradients(self._seeds(region.outputs), self._wanted, names).values(), names)
+        self.kept_inputs += [x for x in read if x.op == "input" and x not in self.kept_inputs]
         self.recomputed = [x for x in V.walk(needed, set(kept)) if x not in kept and x.op not in FREE]
         self.forward = Region(region.inputs, region.outputs + self.checkpoints, region.dtype, region.bipartite)
         active = varying(self.forward.outputs, self._wanted)
@@ -75,7 +79,7 @@ class Training:
     def backward(self, present: Sequence[bool]) -> tuple[Region, list[int]]:
         """The region from kept inputs, checkpoints and the gradients present to input gradients, and whose they are."""
         seeds = self._seeds([y for y, flag in zip(self.forward.outputs, present, strict=True) if flag])
-        kept = {x: V.make("kept", (), x.domain, x.shape, x.kind, i) for i, x in enumerate(self.checkpoints)}
+        kept = self._names()
         found = gradients(seeds, self._wanted, kept)
         leaves = [*self.kept_inputs, *kept.values(), *(seed for _, seed in seeds)]
         inputs = {x: V.argument(position, x.domain, x.shape, x.kind) for position, x in enumerate(leaves)}
@@ -85,6 +89,9 @@ class Training:
         region = self._region
         derivative = Region(list(inputs.values()), outputs, region.dtype, region.bipartite, policy=region.policy)
         return derivative, [x.attr for x in found]
+
+    def _names(self) -> dict[Value, Value]:
+        return {x: V.make("kept", (), x.domain, x.shape, x.kind, i) for i, x in enumerate(self.checkpoints)}
 
     @staticmethod
     def _seeds(outputs: Sequence[Value]) -> list[tuple[Value, Value]]:

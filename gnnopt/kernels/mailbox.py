@@ -71,7 +71,7 @@ class Allocator:
         mailbox = self._mailbox
         if (requests := mailbox[Field.REQUESTS]) == self._answered:
             return
-        self._answered, answer = requests, self._policy.answer(int(mailbox[Field.LOAD]))
+        self._answered, answer = int(requests), self._policy.answer(int(mailbox[Field.LOAD]))
         mailbox[Field.GRANTED], mailbox[Field.GROW_ABOVE], mailbox[Field.SHRINK_BELOW] = answer
         for worker in range(self._granted, answer.workers):
             self._start(worker)

@@ -1,5 +1,7 @@
 """Search in NumPy: the reference, and what runs where there are no kernels."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,11 +9,23 @@ from torch import Tensor
 from gnnopt.graph.formats import Ids, runs
 from gnnopt.graph.neighbourhoods import edges_of
 from gnnopt.graph.slices import WIDTH, slices_of
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.mailbox import Level, Policy
 
 
+class Neighbourhood(NamedTuple):
+    nodes: np.ndarray
+    hops: np.ndarray
+    edges: np.ndarray
+    src: np.ndarray
+    dst: np.ndarray
+    """As positions in `nodes`."""
+
+
 class Search:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
     def search(
         self,
         graph: Structure,
@@ -34,7 +48,7 @@ class Search:
                 trace.append(Level(len(frontier), len(reached), "sparse slices" if by_slices else "push", 1, None))
             frontier, level = np.unique(reached[hops[reached] < 0]), level + 1
             hops[frontier] = level
-        return torch.from_numpy(hops)
+        return torch.from_numpy(hops).to(self.device)
 
     def search_many(self, graph: Structure, jobs: np.ndarray, sources: Ids, max_hops: int, out: Tensor) -> None:
         """Each job is [first node, nodes, first source, sources, place in `out`], for nodes with no edge to others."""
@@ -43,12 +57,13 @@ class Search:
                 hops = self.search(graph, sources[first_source + i :][:1], max_hops, False, None, None)
                 out.view(-1)[place + i * out.shape[-1] :][:nodes] = hops[first : first + nodes]
 
-    def induce(self, graph: Structure, candidates: Ids | None, new_ids: Ids) -> tuple[Ids, Ids, np.ndarray]:
-        """The new ends, and the ids, of the edges whose ends both have a new id."""
-        ids = np.arange(graph.num_edges) if candidates is None else candidates.astype(np.int64)
-        src, dst = (new_ids[ends[ids]] for ends in graph.ends.values())
-        kept = (src | dst) >= 0
-        return src[kept], dst[kept], ids[kept]
+    def neighbourhood(self, graph: Structure, side: Side, seeds: Ids, hops: int) -> Neighbourhood:
+        """The nodes that are reached by walking each node's edges on `side`, and the edges among them."""
+        walked = graph if side == "src" else graph.reversed()
+        distances = self.search(walked, np.unique(seeds), hops, False, None, None).numpy(force=True)
+        nodes, (src, dst) = np.flatnonzero(distances >= 0), graph.ends.values()
+        ids = np.flatnonzero((distances[src] | distances[dst]) >= 0)
+        return Neighbourhood(nodes, distances[nodes], ids, *(np.searchsorted(nodes, ends[ids]) for ends in (src, dst)))
 
 
 def _by_slices(graph: Structure, frontier: Ids) -> Ids:

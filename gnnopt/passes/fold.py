@@ -24,10 +24,14 @@ def fold(program: Program) -> None:
         cached.meta.update(val=value(node), source=program.terms.source(term))
         node.replace_all_uses_with(cached)
         # The cached tensor must not reach code that could edit it.
-        for user in [user for user in cached.users if user.op == "output" or has_effect(user)] * is_tensor(node):
+        for user in [user for user in cached.users if _may_edit(user)] * is_tensor(node):
             with program.replacing(user):
                 user.replace_input_with(cached, program.emit(torch.ops.aten.clone.default, cached))
     program.prune()
+
+
+def _may_edit(user: Node) -> bool:
+    return user.op == "output" or (has_effect(user) and not getattr(user.target, "only_reads", False))
 
 
 def _is_better_fused(program: Program, node: Node) -> bool:

@@ -104,6 +104,8 @@ class Batches:
             if placeholders[i].users and not travels[i] and not isinstance(x, Structure)
         }
 
+        self.feature_bytes = 0
+        """Of the packed inputs and their scales."""
         batch_of, self._batches = metis(inputs[min(local.walks)[0]], parts) // per_batch, []
         for own in np.split(np.argsort(batch_of, kind="stable"), np.cumsum(np.bincount(batch_of))[:-1]):
             field = local.field(inputs, own, induced=drop)
@@ -111,8 +113,9 @@ class Batches:
             codes = [
                 _packed(stage, stage(**{name: cut[i] for name, i in operands.items()})) for stage, operands in given
             ]
+            self.feature_bytes += sum(x.data.nbytes + x.statistics.nbytes for x in codes)
             tables = {i: found for i, side in walks if (found := integers.tables(cut[i], side, self._device))}
-            rows = [torch.from_numpy(ids) for ids in (own, np.searchsorted(field.nodes, own))]
+            rows = [torch.from_numpy(ids).int() for ids in (own, np.searchsorted(field.nodes, own))]
             contents = (
                 [x if flag else None for x, flag in zip(cut, travels, strict=True)] + codes,
                 rows,

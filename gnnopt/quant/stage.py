@@ -26,6 +26,8 @@ class Stage:
     ranges: int | None = None
     """Which calibrated ranges an output by columns takes."""
 
+    only_reads = True
+
     @property
     def __name__(self) -> str:
         return self.kind

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.graph.graph import Graph
-from gnnopt.graph.neighbourhoods import edges_of, node_ids
+from gnnopt.graph.neighbourhoods import node_ids
 from gnnopt.traversal.search import allocate, jobs, prepare
 
 
@@ -29,17 +29,17 @@ def k_hop(graph: Any, nodes: Any, k: int, *, direction: str = "in", backend: str
     structure, engine, limit = prepare(graph, k, backend)
     if direction not in ("in", "out"):
         raise ValueError(f"direction must be 'in' or 'out', not {direction!r}")
-    walked = structure.reversed() if direction == "in" else structure
-    hops = engine.search(walked, np.unique(node_ids("nodes", nodes, structure.counts["dst"])), limit, False, None, None)
-    new_ids = hops.numpy(force=True)
-    kept = np.flatnonzero(new_ids >= 0)
-    distances, new_ids[kept] = new_ids[kept], np.arange(len(kept))
-    lists = walked.adjacency("src")
-    # For a large part of the graph, one pass over all edges costs less than sorting its own.
-    is_small = 16 * int((lists.offsets[kept + 1] - lists.offsets[kept]).sum()) < structure.num_edges
-    src, dst, edges = engine.induce(structure, np.sort(edges_of(lists, kept)) if is_small else None, new_ids)
-    ids = (torch.from_numpy(x).to(graph.device) for x in (kept, edges, distances))
-    return Subgraph(Graph(src, dst, len(kept)).to(graph.device), *ids)
+    if k is None:
+        raise ValueError("k must be a number of hops")
+    seeds = node_ids("nodes", nodes, structure.counts["dst"])
+    found = engine.neighbourhood(structure, "dst" if direction == "in" else "src", seeds, limit)
+    subgraph, ids = (
+        Graph(found.src, found.dst, len(found.nodes)),
+        map(torch.from_numpy, (found.nodes, found.edges, found.hops)),
+    )
+    if graph.device.type == "cpu":
+        return Subgraph(subgraph, *ids)
+    return Subgraph(subgraph.to(graph.device), *(x.to(graph.device) for x in ids))
 
 
 def shortest_paths(graph: Any, sizes: Any = None, *, max_hops: int | None = None, backend: str = "auto") -> Tensor:

@@ -39,10 +39,12 @@ def bfs(
     if method not in ("auto", "slices"):
         raise ValueError(f"unknown method {method!r}; choose from auto, slices")
     count = structure.counts["dst"]
+    if type(sources) is int and 0 <= sources < count:
+        return engine.search(structure, np.array([sources], np.int32), limit, method == "slices", None, None)
     given = sources.numpy(force=True) if isinstance(sources, Tensor) else np.asarray(sources)
     ids = checked_ids("sources", given.reshape(1) if given.ndim == 0 else given, count)
     if given.ndim == 0:
-        return engine.search(structure, ids, limit, method == "slices", None, None).to(graph.device)
+        return engine.search(structure, ids, limit, method == "slices", None, None)
     hops = allocate((len(ids), count), graph.device)
     if method == "auto" and isinstance(engine, CpuSearch) and len(ids) >= _FEWEST_TO_SHARE:
         engine.search_many(
@@ -89,7 +91,7 @@ def _engine(backend: str, device: torch.device, compiler: str | None) -> Search:
         warnings.warn("{}. Searches run in NumPy, slowly.{}".format(*error.args), FallbackWarning, 4)
         builder = None
     if builder is None or builder.tiles is None:
-        return CpuSearch(backends.cpu_toolchain()) if builder else Search()
+        return CpuSearch(backends.cpu_toolchain()) if builder else Search(device)
     from gnnopt.kernels.triton.search import TritonSearch
 
     return TritonSearch(device)

@@ -1,4 +1,4 @@
-/* Searches from 64 sources at once, one bit of a word for each; and the edges among a set of nodes. */
+/* Searches from 64 sources at once, one bit of a word for each; and the subgraph round some nodes. */
 #include <stdint.h>
 #include <stdlib.h>
 
@@ -29,7 +29,6 @@ static void expand(const uint32_t *planes, int num_planes, int64_t nodes, int so
 static int search(const graph_t *g, const job_t *job, const int32_t *sources, int64_t max_hops, int32_t *out, int64_t stride) {
     const int64_t first = job->first, n = job->nodes, edges = g->out_offsets[first + n] - g->out_offsets[first];
     const int32_t *const outs = g->out_offsets + first, *const ins = g->in_offsets + first;
-    const uint64_t all = ~0ull >> (64 - job->sources);
     /* Pages of planes that no depth needs are never touched. */
     uint64_t *const seen = calloc(8 * (4 * n + 1 + (64 - __builtin_clzll(n)) * n), 1);
     if (!seen) return 1;
@@ -43,18 +42,19 @@ static int search(const graph_t *g, const job_t *job, const int32_t *sources, in
     }
     for (; count; level++) {
         int64_t leaving = 0, found = 0;
+        uint64_t going = 0;
         for (int64_t i = 0; i < count; i++) {
             const int32_t node = active[i];
-            seen[node] |= frontier[node], leaving += outs[node + 1] - outs[node];
+            seen[node] |= frontier[node], going |= frontier[node], leaving += outs[node + 1] - outs[node];
             for (uint64_t bits = level + 1; bits; bits &= bits - 1) {
                 uint32_t *const plane = planes + 2 * __builtin_ctzll(bits) * n + node;
                 plane[0] |= frontier[node], plane[n] |= frontier[node] >> 32;
             }
         }
-        if (level != max_hops && 4 * leaving > edges) {
+        if (level != max_hops && 6 * leaving > edges) {
             for (int64_t node = 0; node < n; node++) {
                 uint64_t bits = 0;
-                for (int64_t j = ins[node], stop = seen[node] == all ? 0 : ins[node + 1]; j < stop; j++) bits |= frontier[g->in_neighbours[j] - first];
+                for (int64_t j = ins[node], stop = going & ~seen[node] ? ins[node + 1] : 0; j < stop; j++) bits |= frontier[g->in_neighbours[j] - first];
                 next[node] = bits & ~seen[node], reached[found] = node, found += next[node] != 0;
             }
         } else if (level != max_hops) {
@@ -82,6 +82,38 @@ int search_many(int64_t threads, const graph_t *g, const job_t *jobs, int64_t nu
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t i = 0; i < num_jobs; i++) failed |= search(g, jobs + i, sources, max_hops, out, stride);
     return failed;
+}
+
+/* Marks each node within `hops` of the seeds with its distance, lists it in `queue`, and returns their number. */
+int reach(const int32_t *offsets, const int32_t *neighbours, const int32_t *seeds, int64_t count, int64_t hops,
+          int32_t *marks, int32_t *queue) {
+    int64_t end = 0;
+    for (int64_t i = 0; i < count; i++) queue[end] = seeds[i], end += marks[seeds[i]] < 0, marks[seeds[i]] = 0;
+    for (int64_t i = 0; i < end && marks[queue[i]] < hops; i++) {
+        const uint32_t depth = marks[queue[i]] + 1;
+        for (int64_t j = offsets[queue[i]], stop = offsets[queue[i] + 1]; j < stop; j++) {
+            const uint32_t node = neighbours[j], known = marks[node];
+            queue[end] = node, end += known >> 31, marks[node] = known < depth ? known : depth;
+        }
+    }
+    return end;
+}
+
+/* Replaces each node's mark by its new id, and returns how many edges the nodes have. */
+int number(const int32_t *offsets, const int32_t *nodes, int64_t count, int32_t *marks, int32_t *distances) {
+    int edges = 0;
+    for (int64_t i = 0; i < count; i++)
+        distances[i] = marks[nodes[i]], marks[nodes[i]] = i, edges += offsets[nodes[i] + 1] - offsets[nodes[i]];
+    return edges;
+}
+
+int list_edges(const int32_t *offsets, const int32_t *neighbours, const int32_t *edge_ids, const int32_t *nodes,
+               int64_t count, const int32_t *marks, int32_t *listed) {
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t j = offsets[nodes[i]], stop = offsets[nodes[i] + 1]; j < stop; j++)
+            listed[kept] = edge_ids[j], kept += marks[neighbours[j]] >= 0;
+    return kept;
 }
 
 /* Keeps the candidates, or if there are none given all edges, whose ends both have a new id. The outputs have room for

@@ -12,18 +12,20 @@ enum { REQUESTS, LOAD, GRANTED, GROW_ABOVE, SHRINK_BELOW, STOP };
 enum { PUSH, PULL, SPARSE_SLICES, DENSE_SLICES };
 enum { PATIENCE = 4, WIDTH = 16, TICKET_LOAD = 4096, SHARED_LOAD = 8 * TICKET_LOAD, BATCH = 1024 };
 
-/* The host fills the fields up to `end`, and zeroes the rest. */
+/* The host fills the fields up to `mailbox`, and zeroes the rest. */
 typedef struct {
-    int64_t nodes, edges, max_hops;
+    int32_t *hops;
+    int64_t *trace, max_hops;
+    int64_t end; /* The queue holds every node reached, in order of depth. */
+    int64_t level, nodes, edges;
     const int32_t *out_offsets, *out_neighbours, *in_offsets, *in_neighbours;
+    const int32_t *likely; /* Each node's in-neighbour of highest degree, which a search tends to reach first. */
     const int32_t *fours; /* Optional: four neighbours of each node, or three and a -1 that stands for the rest. */
     const int32_t *slice_offsets, *slice_rows; /* Optional: if given, every step uses them. */
     const uint16_t *slice_masks;
     uint16_t *frontier_bits;
-    int32_t *groups, *hops, *queue;
-    int64_t *mailbox, *trace;
-    int64_t end; /* The queue holds every node reached, in order of depth. */
-    int64_t level, finished;
+    int32_t *groups, *queue;
+    int64_t *mailbox, finished;
     int64_t first, last, step, items, tickets, load, explored, low_levels, opened_at;
     int64_t padding[8], unclaimed, unfinished;
 } search_t;
@@ -97,19 +99,32 @@ static void test_slices(search_t *s, found_t *found, int64_t group) {
     }
 }
 
+/* Most nodes are settled by their likely neighbour, without a branch. Only the rest walk their lists. */
+static void pull(search_t *s, found_t *found, int64_t first, int64_t end) {
+    int32_t *const hops = s->hops, *const nodes = found->nodes, rest[BATCH];
+    const int32_t *const offsets = s->in_offsets, *const neighbours = s->in_neighbours, *const likely = s->likely, level = s->level;
+    int count = 0, left = 0;
+    for (int64_t node = first; node < end; node++) {
+        const int is_open = hops[node] < 0, is_hit = __atomic_load_n(hops + likely[node], __ATOMIC_RELAXED) == level;
+        nodes[count] = rest[left] = node, count += is_open & is_hit, left += is_open & !is_hit;
+    }
+    for (int i = 0; i < left; i++)
+        for (int64_t j = offsets[rest[i]], stop = offsets[rest[i] + 1]; j < stop; j++)
+            if (__atomic_load_n(hops + neighbours[j], __ATOMIC_RELAXED) == level) {
+                nodes[count++] = rest[i];
+                break;
+            }
+    for (int i = 0; i < count; i++) __atomic_store_n(hops + nodes[i], level + 1, __ATOMIC_RELAXED);
+    found->count = count, flush(found);
+}
+
 static void run_items(search_t *s, int64_t first, int64_t end, int is_shared) {
     found_t found;
-    found.search = s, found.is_shared = is_shared && s->step != PULL, found.count = 0;
+    found.search = s, found.is_shared = is_shared, found.count = 0;
     int32_t *const hops = s->hops;
     const int32_t level = s->level;
     if (s->step == PULL) {
-        const int32_t *const offsets = s->in_offsets, *const neighbours = s->in_neighbours;
-        for (int64_t node = first; node < end; node++)
-            for (int64_t j = offsets[node], stop = hops[node] < 0 ? offsets[node + 1] : 0; j < stop; j++)
-                if (__atomic_load_n(hops + neighbours[j], __ATOMIC_RELAXED) == level) {
-                    visit(&found, hops, node, level + 1);
-                    break;
-                }
+        for (; first < end; first += BATCH) pull(s, &found, first, first + BATCH < end ? first + BATCH : end);
     } else if (s->step == PUSH) {
         for (const int32_t *node = s->queue + s->first + first; node < s->queue + s->first + end; node++)
             for (int64_t j = s->out_offsets[*node], stop = s->out_offsets[*node + 1]; j < stop; j++)
@@ -140,7 +155,7 @@ static void choose_step(search_t *s) {
     /* A node not yet reached looks at in-edges until one comes from the frontier. Each costs a mispredicted branch. */
     const int64_t unexplored = s->edges - s->explored, unreached = s->nodes - s->last;
     const double tries = (double)unreached * unexplored / (leaving + 1);
-    const int64_t pulling = s->nodes / 2 + 4 * unreached + (tries < unexplored - leaving ? tries : unexplored - leaving);
+    const int64_t pulling = s->nodes / 2 + 2 * unreached + (tries < unexplored - leaving ? tries : unexplored - leaving) / 4;
     s->step = !s->fours && pulling < leaving ? PULL : PUSH;
     s->items = s->step == PULL ? s->nodes : count, s->load = s->step == PULL ? pulling : leaving, s->explored += leaving;
 }
@@ -176,7 +191,11 @@ static void advance(search_t *s) {
  * once released. The result says whether the search is over. */
 int work(search_t *s, int64_t worker) {
     const int64_t requests = READ(s->mailbox[REQUESTS]), deadline = nanoseconds() + 50000000;
-    if (!worker && !s->last && !s->finished) advance(s);
+    if (!worker && !s->last && !s->finished) {
+        memset(s->hops, -1, 4 * s->nodes);
+        for (int64_t i = 0; i < s->end; i++) s->hops[s->queue[i]] = 0;
+        advance(s);
+    }
     for (int64_t idle = 0, turn = 0; !READ(s->finished); turn++) {
         if (worker ? worker >= READ(s->mailbox[GRANTED]) || READ(s->mailbox[STOP]) : READ(s->mailbox[REQUESTS]) != requests) return 0;
         if (!worker && turn % 64 == 63 && nanoseconds() > deadline) return 0;

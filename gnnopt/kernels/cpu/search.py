@@ -1,5 +1,6 @@
 """Calls search.c and reach.c, and answers a search's requests with threads."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -12,16 +13,17 @@ from torch import Tensor
 
 from gnnopt.graph.formats import Adjacency, Ids
 from gnnopt.graph.slices import slices_of
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call, shipped
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.mailbox import Allocator, Field, Level, Policy
-from gnnopt.kernels.search import Search
+from gnnopt.kernels.search import Neighbourhood, Search
 
 LOAD_PER_WORKER = 100_000
 _STEPS = ("push", "pull", "sparse slices", "dense slices")
-_STATE_WORDS, _LEVEL = 40, 18
+_STATE_WORDS = 41
+_HOST = ctypes.c_int64(0)
 
 
 @functools.cache
@@ -32,6 +34,14 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def start_thread(work: Callable[[], Any]) -> Future[Any]:
     return _pool(os.getpid()).submit(work)
+
+
+def _likely(graph: Structure) -> Ids:
+    (offsets, neighbours, _), degrees = graph.adjacency("dst"), np.diff(graph.adjacency("src").offsets)
+    likely, filled = np.arange(len(degrees), dtype=np.int32), np.diff(offsets) > 0
+    ranked = degrees[neighbours[: graph.num_edges]].astype(np.int64) << 31 | neighbours[: graph.num_edges]
+    likely[filled] = np.maximum.reduceat(ranked, offsets[:-1][filled]) & 2**31 - 1
+    return likely
 
 
 def _fours(outgoing: Adjacency) -> Ids | None:
@@ -46,8 +56,22 @@ def _fours(outgoing: Adjacency) -> Ids | None:
     return fours
 
 
+class _Memory:
+    """A `search_t` of search.c with its mailbox and buffers, which one search after another can use."""
+
+    def __init__(self, nodes: int, edges: int, formats: list[int], arrays: Any) -> None:
+        self.queue, self._arrays = np.empty(nodes + 1, np.int32), arrays
+        self._groups = np.zeros(nodes // 16 + 1, np.uint16), np.empty(nodes // 16 + 1, np.int32)
+        state = np.zeros(_STATE_WORDS + len(Field), np.int64)
+        buffers = [x.ctypes.data for x in (*self._groups, self.queue, state[_STATE_WORDS:])]
+        state[5:20] = nodes, edges, *formats, *buffers
+        self.words, self.fresh, self.address = state.data, state.copy().data, ctypes.c_void_p(state.ctypes.data)
+        self.mailbox = self.words[_STATE_WORDS:]
+
+
 class CpuSearch(Search):
     def __init__(self, toolchain: Toolchain) -> None:
+        super().__init__(torch.device("cpu"))
         self._toolchain, self._work = toolchain, shipped(toolchain, "search.c").work
 
     def _lists(self, graph: Structure) -> list[Ids]:
@@ -55,8 +79,8 @@ class CpuSearch(Search):
         return [ids for side in ("src", "dst") for ids in edges.adjacency(library, graph, side)[:2]]
 
     def _formats(self, graph: Structure, by_slices: bool) -> tuple[list[int], Any]:
-        arrays: list[Any] = [*[None] * 5, *slices_of(graph)] if by_slices else self._lists(graph)
-        arrays += [] if by_slices else [_fours(graph.adjacency("src")), None, None, None]
+        arrays: list[Any] = [*[None] * 6, *slices_of(graph)] if by_slices else self._lists(graph)
+        arrays += [] if by_slices else [_likely(graph), _fours(graph.adjacency("src")), None, None, None]
         return [0 if x is None else x.ctypes.data for x in arrays], arrays
 
     def search(
@@ -69,34 +93,42 @@ class CpuSearch(Search):
         trace: list[Level] | None,
     ) -> Tensor:
         """Hops from the nearest of some distinct sources."""
-        count = graph.counts["dst"]
-        formats = graph.cached(("search", by_slices), lambda: self._formats(graph, by_slices))[0]
-        hops, queue = np.full(count, -1, np.int32), np.empty(count + 1, np.int32)
-        hops[sources], queue[: len(sources)] = 0, sources
-        state = np.zeros(_STATE_WORDS + len(Field), np.int64)
-        mailbox, entries = state[_STATE_WORDS:], None if trace is None else np.empty((count, 5), np.int64)
-        groups = (
-            (np.zeros(count // 16 + 1, np.uint16), np.empty(count // 16 + 1, np.int32)) if by_slices else (None, None)
+        count, spare = graph.counts["dst"], graph.cached(("spare searches", by_slices), list)
+        try:
+            memory = spare.pop()
+        except IndexError:
+            memory = _Memory(
+                count, graph.num_edges, *graph.cached(("search", by_slices), lambda: self._formats(graph, by_slices))
+            )
+        hops, entries = torch.empty(count, dtype=torch.int32), None if trace is None else np.empty((count, 5), np.int64)
+        words, mailbox, address = memory.words, memory.mailbox, memory.address
+        memory.queue[: len(sources)] = sources
+        words[:] = memory.fresh
+        words[0], words[1], words[2], words[3] = (
+            hops.data_ptr(),
+            0 if entries is None else entries.ctypes.data,
+            max_hops,
+            len(sources),
         )
-        buffers = [0 if x is None else x.ctypes.data for x in (*groups, hops, queue, mailbox, entries)]
-        state[:_LEVEL] = count, graph.num_edges, max_hops, *formats, *buffers, len(sources)
+        started = []
 
         # A thread keeps the memory alive, so one that starts late finds a finished search and nobody waits for it.
-        def helper(worker: int, held: Any = (graph, groups, hops, queue, entries)) -> None:
-            call(self._work, state, worker)
+        def start(worker: int, held: Any = (memory, hops, entries)) -> None:
+            started.append(start_thread(lambda: (self._work(address, ctypes.c_int64(worker)), held)[0]))
 
-        policy = policy or Policy(torch.get_num_threads(), LOAD_PER_WORKER)
-        allocator = Allocator(mailbox, policy, lambda worker: start_thread(functools.partial(helper, worker)))
+        allocator = Allocator(mailbox, policy or Policy(torch.get_num_threads(), LOAD_PER_WORKER), start)
         try:
-            while not call(self._work, state, 0):
+            while not self._work(address, _HOST):
                 allocator.poll()
         finally:
             mailbox[Field.STOP] = 1
         if trace is not None and entries is not None:
             trace += [
-                Level(n, load, _STEPS[step], w, ns / 1e9) for n, load, step, w, ns in entries[: state[_LEVEL]].tolist()
+                Level(n, load, _STEPS[step], w, ns / 1e9) for n, load, step, w, ns in entries[: words[4]].tolist()
             ]
-        return torch.from_numpy(hops)
+        if not started:
+            spare.append(memory)
+        return hops
 
     def search_many(self, graph: Structure, jobs: np.ndarray, sources: Ids, max_hops: int, out: Tensor) -> None:
         """`jobs` are those of reach.c."""
@@ -109,9 +141,28 @@ class CpuSearch(Search):
             if call(shipped(self._toolchain, "reach.c").search_many, *args):
                 raise MemoryError("a search could not allocate its working memory")
 
-    def induce(self, graph: Structure, candidates: Ids | None, new_ids: Ids) -> tuple[Ids, Ids, np.ndarray]:
-        count = graph.num_edges if candidates is None else len(candidates)
-        (src, dst), ids = np.empty((2, count + 1), np.int32), np.empty(count + 1, np.int64)
-        args = count, 0 if candidates is None else candidates, *graph.ends.values(), new_ids, src, dst, ids
-        kept = call(shipped(self._toolchain, "reach.c").induce, *args)
-        return src[:kept], dst[:kept], ids[:kept]
+    def neighbourhood(self, graph: Structure, side: Side, seeds: Ids, hops: int) -> Neighbourhood:
+        """Takes time in proportion to the result: the marks on nodes are kept with the graph, and wiped after use."""
+        library, count = shipped(self._toolchain, "reach.c"), graph.counts["dst"]
+        lists = edges.adjacency(shipped(self._toolchain, "edges.c"), graph, side)
+        spare = graph.cached("spare marks", list)
+        try:
+            marks, queue = spare.pop()
+        except IndexError:
+            marks, queue = np.full(count, -1, np.int32), np.empty(count + 1, np.int32)
+        found = call(library.reach, *lists[:2], seeds, len(seeds), hops, marks, queue)
+        nodes, distances = np.sort(queue[:found]), np.empty(found, np.int32)
+        candidates = call(library.number, lists.offsets, nodes, found, marks, distances)
+        # For a large part of the graph, one pass over all edges costs less than sorting its own.
+        listed: Any = 0
+        if 3 * candidates < graph.num_edges:
+            listed = np.empty(candidates + 1, np.int32)
+            listed = listed[: call(library.list_edges, *lists, nodes, found, marks, listed)]
+            listed.sort()
+        scanned = len(listed) if isinstance(listed, np.ndarray) else graph.num_edges
+        room = min(scanned, candidates) + 1
+        (src, dst), ids = np.empty((2, room), np.int32), np.empty(room, np.int64)
+        kept = call(library.induce, scanned, listed, *graph.ends.values(), marks, src, dst, ids)
+        marks[nodes] = -1
+        spare.append((marks, queue))
+        return Neighbourhood(nodes.astype(np.int64), distances, ids[:kept], src[:kept], dst[:kept])

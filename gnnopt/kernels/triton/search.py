@@ -26,9 +26,6 @@ def _stream(device: torch.device, worker: int) -> Any:
 class TritonSearch(Search):
     """Every step uses row slices."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
     def search(
         self,
         graph: Structure,
@@ -42,7 +39,7 @@ class TritonSearch(Search):
         run = functools.partial(self._run, graph, sources, max_hops, policy, trace is not None)
         # Which workers took part differs from run to run, so the check compares only the hops.
         records: list[Tensor] = []
-        hops = bit_mma.run_checked(("search", trace is None), self._device, lambda native: run(records, native))[0]
+        hops = bit_mma.run_checked(("search", trace is None), self.device, lambda native: run(records, native))[0]
         if trace is not None:
             sizes, groups = torch.bincount(hops[hops >= 0]).tolist(), len(slices_of(graph).offsets) - 1
             for nodes, (active, workers) in zip(sizes, records[-1][: len(sizes)].tolist(), strict=True):
@@ -60,7 +57,7 @@ class TritonSearch(Search):
         records: list[Tensor],
         native: bool,
     ) -> Sequence[Tensor]:
-        device, count, slices = self._device, graph.counts["dst"], slices_of(graph)
+        device, count, slices = self.device, graph.counts["dst"], slices_of(graph)
         tables = graph.cached(("slices", device), lambda: [torch.from_numpy(x).to(device) for x in slices])
         groups, (active, which) = len(slices.offsets) - 1, np.unique(sources // WIDTH, return_inverse=True)
         hops = torch.full((count,), -1, dtype=torch.int32, device=device)
