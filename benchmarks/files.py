@@ -1,6 +1,7 @@
 """Times `load_graph` on ten million edges, and `gnnopt --help`, against their targets."""
 
 import argparse
+import gzip
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from gnnopt import load_graph
 
@@ -45,16 +45,16 @@ def main() -> None:
 
     nodes = max(options.edges // 10, 1)
     ends = np.random.default_rng(0).integers(nodes, size=(options.edges, 2))
-    cases: dict[str, tuple[np.ndarray, dict[str, object]]] = {
-        "integers.txt": (np.arange(nodes), {"sep": " ", "header": False}),
-        "sparse-integers.csv.gz": (np.arange(nodes) * 1009, {"compression": {"method": "gzip", "compresslevel": 1}}),
-        "strings.csv": (np.array([f"user{i}" for i in range(nodes)], dtype=object), {"lineterminator": "\r\n"}),
+    cases = {
+        "integers.txt": ([str(i) for i in range(nodes)], " ", "\n"),
+        "sparse-integers.csv.gz": ([str(1009 * i) for i in range(nodes)], ",", "\n"),
+        "strings.csv": ([f"user{i}" for i in range(nodes)], ",", "\r\n"),
     }
     with tempfile.TemporaryDirectory() as folder:
-        for name, (ids, style) in cases.items():
-            pd.DataFrame(ids[ends], columns=["source", "target"]).to_csv(
-                path := Path(folder, name), index=False, **style
-            )
+        for name, (ids, separator, newline) in cases.items():
+            lines = map(separator.join, zip(*np.array(ids, dtype=object)[ends.T], strict=True))
+            text = newline.join([separator.join(["source", "target"]), *lines, ""]).encode()
+            (path := Path(folder, name)).write_bytes(gzip.compress(text, 1) if name.endswith(".gz") else text)
             met.append(report(name, partial(check_load, path, options.edges), LOAD_TARGET, options.repeats))
             path.unlink()
     sys.exit(not all(met))

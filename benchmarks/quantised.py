@@ -22,6 +22,16 @@ dgl = gnnopt.import_dgl()
 ALLOWED_LOSS = {"8 bits": 0.5, "4 bits": 2, "2 bits, fine-tuned": 5}
 
 
+class Classifier(models.GCN):
+    """Dropout on the hidden layer only."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__(features, 16, classes)
+
+    def forward(self, graph: Any, x: Tensor, *edge_inputs: Tensor) -> Tensor:
+        return self.second(graph, self.dropout(self.first(graph, x).relu()))
+
+
 def load(path: Path) -> tuple[Any, Tensor, dict[str, Tensor]]:
     data = {name: torch.tensor(array) for name, array in np.load(path).items()}
     graph = dgl.graph((data["src"], data["dst"]), num_nodes=int(data["num_nodes"])).add_self_loop()
@@ -32,7 +42,7 @@ def accuracies(path: Path, seed: int) -> dict[str, float]:
     torch.manual_seed(seed)
     graph, x, data = load(path)
     x, labels, train, test = F.normalize(x, p=1), data["label"].long(), data["train_mask"], data["test_mask"]
-    model = gnnopt.compile(models.GCN(x.shape[1], 16, int(labels.max()) + 1), strict=True)
+    model = gnnopt.compile(Classifier(x.shape[1], int(labels.max()) + 1), strict=True)
     optimiser = torch.optim.Adam(model.parameters(), 0.01, weight_decay=5e-4)
     for _ in range(200):
         optimiser.zero_grad()

@@ -51,7 +51,7 @@ def read_task(path: Path) -> Task | None:
     task = Task(features, labels, train, arrays.get("test_mask", ~train).bool())
     if features.dim() != 2 or any(x.shape != features.shape[:1] for x in task[1:]) or not task.test.any():
         raise ValueError(
-            f"{path}: feat needs a row, and label and the masks an entry, for each node; and some node must be for testing"
+            f"{path}: feat, label and the masks need a row for each node, and some node must be for testing"
         )
     return task
 

@@ -149,6 +149,8 @@ class Compiler:
             if outcome.error is not None:
                 self._run_after_error(module, args, kwargs, call)
             raise CaptureError(f"{outcome.where}: {outcome.reason}. The whole model must be captured for this")
+        for where, reason in outcome.uncompiled:
+            self.warn(where, reason, "That operator runs in plain torch.")
         return outcome, call
 
     def execute(self, executable: Executable, call: Call) -> Any:

@@ -3,6 +3,7 @@ import mmap
 import platform
 import shutil
 
+import psutil
 import pytest
 import torch
 from helpers import Layer, assert_matches, dgl, edge_softmax, fn, propagate, randn, random_graph, results
@@ -103,3 +104,13 @@ def test_a_launch_checks_its_tensors(make):
     assert code.run(graph, [torch.ones(3, 4)])[0].sum() == 4
     with pytest.raises(ValueError, match="kernel"):
         code.run(graph, [make()])
+
+
+def test_the_last_rows_of_more_than_two_to_the_31_numbers():
+    if psutil.virtual_memory().total < 12 * 2**30:
+        pytest.skip("needs room to map 8 GiB, of which it touches a few pages")
+    rows = 2**21 + 8
+    x, block = torch.empty(rows, 1024), dgl.create_block(([rows - 1, rows - 2, 0], [0, 0, 1]), rows, 2)
+    x[[0, -2, -1]] = picked = torch.randn(3, 1024)
+    y = gnnopt.compile(Layer(lambda self, g, x: propagate(g, x)), strict=True)(block, x)
+    assert torch.equal(y, torch.stack([picked[2] + picked[1], picked[0]]))

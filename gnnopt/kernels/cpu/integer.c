@@ -141,6 +141,8 @@ static inline void add_rows(int32_t *restrict sums, int16_t *restrict run, const
     for (; j + 4 <= count; j += 4) {
         const int8_t *a = x + (int64_t)neighbours[j] * width, *b = x + (int64_t)neighbours[j + 1] * width;
         const int8_t *c = x + (int64_t)neighbours[j + 2] * width, *d = x + (int64_t)neighbours[j + 3] * width;
+        for (int k = 8; k < 12; k++)
+            for (int i = 0; i < width; i += 64) __builtin_prefetch(x + (int64_t)neighbours[j + k] * width + i);
         SIMD for (int i = 0; i < width; i++) run[i] += a[i] + b[i] + c[i] + d[i];
     }
     for (; j < count; j++) {
