@@ -86,6 +86,6 @@ def survey(
         modules[bits] = quantize(model, args, bits=bits, loss=loss if steps else None, steps=steps)
     scores = [float((module(*args).argmax(1).cpu() == labels)[counted].float().mean()) for module in modules.values()]
     progress("Timing")
-    times = median_seconds([lambda module=module: [module(*args).cpu()] for module in modules.values()], 3, 0.1)  # type: ignore[misc]
+    times = median_seconds([lambda module=module: [module(*args).cpu()] for module in modules.values()], 3, 0.1)
     sizes = [sum(x.nbytes for x in module.state_dict().values()) for module in modules.values()]
     return [Row(*cells) for cells in zip(modules, scores, times, sizes, strict=True)]

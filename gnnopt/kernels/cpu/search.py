@@ -93,7 +93,8 @@ class CpuSearch(Search):
         trace: list[Level] | None,
     ) -> Tensor:
         """Hops from the nearest of some distinct sources."""
-        count, spare = graph.counts["dst"], graph.cached(("spare searches", by_slices), list)
+        count = graph.counts["dst"]
+        spare: list[_Memory] = graph.cached(("spare searches", by_slices), list)
         try:
             memory = spare.pop()
         except IndexError:
@@ -145,7 +146,7 @@ class CpuSearch(Search):
         """Takes time in proportion to the result: the marks on nodes are kept with the graph, and wiped after use."""
         library, count = shipped(self._toolchain, "reach.c"), graph.counts["dst"]
         lists = edges.adjacency(shipped(self._toolchain, "edges.c"), graph, side)
-        spare = graph.cached("spare marks", list)
+        spare: list[tuple[Ids, Ids]] = graph.cached("spare marks", list)
         try:
             marks, queue = spare.pop()
         except IndexError:
