@@ -19,6 +19,7 @@ from gnnopt.capture.snapshot import is_ids
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Source, Term, Terms
 from gnnopt.ir.program import Node, SymbolicEdges, value
+from gnnopt.ir.rowwise import is_pointwise_operator
 
 aten = torch.ops.aten
 
@@ -278,7 +279,7 @@ class Recorder:
             args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
             operands, named = self._operands((x, *args), kwargs)
             pure = _pure_form(op)
-            if pure is None or torch.Tag.pointwise not in pure.tags or pure(x, *args, **kwargs).dtype != x.dtype:
+            if pure is None or not is_pointwise_operator(pure) or pure(x, *args, **kwargs).dtype != x.dtype:
                 pure, operands = ops.on_copy, (op, *operands)
             chain = self._bases(x)
             if torch.Tag.inplace_view in op.tags:

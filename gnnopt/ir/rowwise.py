@@ -20,7 +20,8 @@ _ROW_PRESERVING = (
     aten.ones_like.default,
     aten.full_like.default,
 )
-_BROADCASTING = (aten._prelu_kernel.default, aten.hardswish.default, aten.floor_divide.default)
+# Pointwise, but not tagged so in every supported torch.
+_BROADCASTING = (aten.leaky_relu.default, aten._prelu_kernel.default, aten.hardswish.default, aten.floor_divide.default)
 _ALONG_DIM = (
     aten.sum.dim_IntList,
     aten.mean.dim,
@@ -40,8 +41,12 @@ _ALONG_DIM = (
 )
 
 
+def is_pointwise_operator(target: object) -> bool:
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or target in _BROADCASTING
+
+
 def is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(node, *_BROADCASTING)
+    return is_pointwise_operator(node.target)
 
 
 def row_operands(node: Node) -> list[Node] | None:

@@ -162,7 +162,7 @@ MATRIX = "%%MatrixMarket matrix coordinate pattern general\n"
         (MATRIX + f"3 3 {10**12}\n1 2\n", "too short"),
         ("<graphml>\n<graph>\n</graphml>", "not valid GraphML.*line 3"),
         ('<graphml><graph><edge source="a"/></graph></graphml>', "no source or target"),
-        (gzip.compress(b"1 2\n" * 99)[:-9], "gzip data is damaged"),
+        (gzip.compress(b"1 2\n" * 99, mtime=0)[:-9], "gzip data is damaged"),
         (pickle.dumps([(1, 2)]), "pickle"),
         (bytes(range(256)), "not text"),
     ],
