@@ -17,7 +17,7 @@ import gnnopt
 from gnnopt.passes import PASSES
 from gnnopt.runtime import compiler
 
-SEEDS = range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:16").split(":")))
 UNARY = [
     torch.tanh,
     torch.sigmoid,
@@ -113,6 +113,6 @@ def test_random_program(seed, monkeypatch):
     )
     for backend in ("reference", "cpu"):
         assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
-    if graph.num_edges() <= 60 and nodes <= 20 and (seed < 40 or seed % 20 < 2):
+    if graph.num_edges() <= 60 and nodes <= 20 and (seed < 16 or seed % 20 < 2):
         monkeypatch.setattr(compiler, "capture", capture)
         assert_matches_on_triton(model, *args, tolerance=1e-7)

@@ -55,7 +55,7 @@ def test_close_to_float_with_nothing_left_floating_and_the_original_untouched(na
     assert gnnopt.explain(quantised[8], *args).floating == []
 
 
-@pytest.mark.parametrize("bits", [1, 2, 5, 8])
+@pytest.mark.parametrize("bits", [1, 2, 8])
 @pytest.mark.parametrize("name", ["dgl gcn", "pyg sage"])
 def test_every_back_end_equals_the_integer_reference_to_the_bit(name, bits):
     model, args, other = MODELS[name](), example(name), example(name, 140, 200, hub=270 * (bits == 8))

@@ -22,7 +22,9 @@ from gnnopt.traversal.search import traced
 
 def scipy_hops(graph, sources):
     matrix = scipy.sparse.csr_array((np.ones(graph.num_edges), (graph.src, graph.dst)), shape=(graph.num_nodes,) * 2)
-    hops = scipy.sparse.csgraph.dijkstra(matrix, indices=sources, unweighted=True)
+    hops = scipy.sparse.csgraph.dijkstra(
+        matrix, indices=None if sources is None else np.asarray(sources), unweighted=True
+    )
     return torch.tensor(np.where(np.isinf(hops), -1, hops), dtype=torch.int32)
 
 
