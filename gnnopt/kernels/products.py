@@ -50,9 +50,8 @@ class Chooser:
         self._region, self._backend, self._tiles, self._method = region, backend, tiles, method
         self._whole = backend(region)
         self._values = V.walk(region.outputs)
-        self._products = list(filter(None, map(Product.match, self._values)))
-        self._obstacles = {product: self._obstacle(product) for product in self._products}
-        self._candidates = [product for product in self._products if not self._obstacles[product]]
+        self._obstacles = {x: self._obstacle(x) for x in map(Product.match, self._values) if x}
+        self._candidates = [product for product, obstacle in self._obstacles.items() if not obstacle]
         self._parts: dict[Product, tuple[Chooser, Chooser]] = {}
 
     def _obstacle(self, product: Product) -> str | None:

@@ -31,13 +31,13 @@ class _Group:
 
 def chunk(program: Program) -> None:
     # Each outlining changes the program, so the next group is looked for afresh.
-    while group := _Search(program).first_group():
+    while group := (search := _Search(program)).first_group():
         reductions = [x for x in group.members if calls(x, ops.to_nodes) and group.members.isdisjoint(x.users)]
         # A float16 sum could overflow where its mean does not.
         if means := [x for x in reductions if x.args[3] == "mean" and value(x).dtype != torch.float16]:
             _divide_afterwards(program, min(means))
         else:
-            _outline(program, group)
+            _outline(program, group, search.rows, search.unique)
 
 
 def _divide_afterwards(program: Program, mean: Node) -> None:
@@ -127,11 +127,10 @@ class _Search:
         return _Group(group.graph, next(iter(sides), None), members)
 
 
-def _outline(program: Program, group: _Group) -> None:
-    rows, side = assign_rows(program), group.side or "dst"
+def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: set[Node]) -> None:
+    side = group.side or "dst"
     members = sorted(group.members)
     on_nodes = {node for node in members if rows[node] != Rows(group.graph, Domain.EDGE)}
-    unique = _Search(program).unique
     # Cheap edge values are copied, and stay in the program for their other users. So does work on nodes, since a
     # piece leaves out those with no edge.
     results, staying = [], set()
