@@ -64,6 +64,9 @@ class Sizes(ShapeEnv):
         self.var_to_range[symbol] = ValueRanges(2, int_oo)
         return self.create_symintnode(symbol, hint=hint)
 
+    def _get_user_frame(self) -> None:
+        """torch wants it for its logs alone, and would import all of Inductor to find it."""
+
     def new_degree(self) -> Any:
         """The length of a mailbox, which has no one value in a call."""
         degree = self._symbol(f"degree{len(self._degrees)}", _UNLIKELY_SIZE)
