@@ -1,5 +1,7 @@
 import copy
+import ctypes
 import inspect
+import mmap
 import subprocess
 import sys
 import textwrap
@@ -45,6 +47,18 @@ def random_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
 
 def randn(*shape, dtype=torch.float64):
     return torch.randn(*shape, dtype=dtype, requires_grad=True)
+
+
+def fenced(like, at_end):
+    """A copy of a tensor that ends or starts at a page which may not be touched."""
+    page, size = mmap.PAGESIZE, like.numel() * like.element_size()
+    inner = -(-size // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for offset in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + offset), ctypes.c_size_t(page), 0) == 0
+    tensor = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=page + at_end * (inner - size))
+    return tensor.view(like.shape).copy_(like.detach()).requires_grad_(like.requires_grad)
 
 
 class Plain(nn.Module):

@@ -104,13 +104,13 @@ def _scale_on_edges(outputs: list[Value]) -> list[Value]:
     return outputs
 
 
-def _edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+def edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     roots = list(roots)
     ends = {x for x in V.walk(roots) if x.domain is not Domain.EDGE or x in stop}
     return [x for x in V.walk(roots, ends) if x.domain is Domain.EDGE]
 
 
-def _cost(values: Iterable[Value]) -> int:
+def cost_of(values: Iterable[Value]) -> int:
     return sum(x.size for x in values if x.op not in V.IDENTITIES)
 
 
@@ -130,7 +130,7 @@ class _Planner:
             if _summand(x).domain is Domain.EDGE:
                 self._place_on_edges(x)
         for kernel in list(self.kernels):
-            for x in _edge_values(kernel.roots()):
+            for x in edge_values(kernel.roots()):
                 if x.op == "gather" and x.attr != kernel.side and not _is_given(source := stored_as(x.args[0])):
                     self._place_on_rows(source, before=kernel)
         for x in sinks:
@@ -165,7 +165,7 @@ class _Planner:
 
     def _place_on_edges(self, x: Value) -> None:
         """An edge output or a total over edges joins the sweep that already computes most of it."""
-        cone = _edge_values([_summand(x)])
+        cone = edge_values([_summand(x)])
         fresh = Kernel(node_domain("dst", self.bipartite), "dst")
         choices: list[tuple[int, Kernel, Sweep]] = []
         for position, kernel in enumerate([*self.kernels, fresh]):
@@ -173,11 +173,11 @@ class _Planner:
                 wait = self._sweeps_before(kernel.side, self.kernels[:position])[_summand(x)]
                 for count, sweep in enumerate([*kernel.sweeps, Sweep()]):
                     if count >= wait:
-                        known = set(_edge_values(sweep.roots()))
-                        cost = _cost(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
+                        known = set(edge_values(sweep.roots()))
+                        cost = cost_of(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
                         choices.append((cost, kernel, sweep))
         cost, kernel, sweep = min(choices, key=lambda choice: choice[0])
-        if cost >= _cost(cone) and not any(y.op == "gather" for y in cone):
+        if cost >= cost_of(cone) and not any(y.op == "gather" for y in cone):
             self._place_on_rows(x)
             return
         if kernel is fresh:
@@ -223,9 +223,9 @@ def _choose_stash(kernel: Kernel) -> None:
         worthwhile = {
             x
             for x in computed_in
-            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and _cost(_edge_values([x])) > 4 * x.size
+            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and cost_of(edge_values([x])) > 4 * x.size
         }
-        for x in _edge_values(sweep.roots(), worthwhile):
+        for x in edge_values(sweep.roots(), worthwhile):
             if x not in worthwhile:
                 computed_in.setdefault(x, sweep)
             elif x not in computed_in[x].stash:

@@ -4,8 +4,9 @@ import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,13 @@ from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu.cache import shipped
 from gnnopt.kernels.cpu.integer import CpuIntegers
 from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.search import CpuSearch
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.kernels.integer import Integers
 from gnnopt.kernels.launch import Backend
 from gnnopt.kernels.products import Chooser, TileKernel
+from gnnopt.kernels.search import Search
+from gnnopt.runtime import dense
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 
@@ -28,6 +32,10 @@ class Builder:
     code: Backend
     tiles: TileKernel | None
     method: str
+    integers: Callable[[], Integers]
+    search: Callable[[], Search]
+    operators: dict[Any, Callable[..., Tensor]] = field(default_factory=dict)
+    """What runs in place of some of ATen's."""
     refusal: Callable[[Region], str | None] = lambda region: None
 
     def __call__(self, region: Region) -> Chooser:
@@ -63,7 +71,7 @@ def select(backend: str, device: torch.device, method: str = "auto") -> Builder 
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         return _triton(device, method)
     if device.type == "cpu":
-        return Builder(partial(CpuCode, toolchain=cpu_toolchain()), None, method)
+        return _cpu(method)
     if backend == "cpu":
         raise ValueError(f"backend='cpu' was given a tensor on {device}. Move it to the CPU, or use backend='auto'")
     raise NoKernels(f"there are no kernels for {device.type}", "")
@@ -76,11 +84,7 @@ def integers(backend: str, device: torch.device) -> Integers:
     except NoKernels as error:
         warnings.warn("{}. Integer products run in plain torch, slowly.{}".format(*error.args), FallbackWarning, 3)
         builder = None
-    if builder is None or builder.tiles is None:
-        return CpuIntegers(cpu_toolchain()) if builder else Integers()
-    from gnnopt.kernels.triton.integer import TritonIntegers
-
-    return TritonIntegers()
+    return builder.integers() if builder else Integers()
 
 
 def cpu_toolchain() -> Toolchain:
@@ -92,10 +96,16 @@ def cpu_toolchain() -> Toolchain:
     return toolchain
 
 
+def _cpu(method: str) -> Builder:
+    toolchain = cpu_toolchain()
+    integers, search = partial(CpuIntegers, toolchain), partial(CpuSearch, toolchain)
+    return Builder(partial(CpuCode, toolchain=toolchain), None, method, integers, search, dense.replacements(toolchain))
+
+
 def _triton(device: torch.device, method: str) -> Builder:
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("Triton is not installed. Run `pip install triton` (Linux only), or use backend='reference'")
-    from gnnopt.kernels.triton import blocks, launch, modules, tile_kernels
+    from gnnopt.kernels.triton import blocks, integer, launch, modules, search, tile_kernels
 
     if device.type != "cuda" and not modules.INTERPRETED:
         raise RuntimeError(
@@ -103,4 +113,5 @@ def _triton(device: torch.device, method: str) -> Builder:
             "GPU, use backend='auto', or set TRITON_INTERPRET=1 before starting Python to run Triton's slow interpreter"
         )
     tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
-    return Builder(partial(launch.TritonCode, device=device), tiles, method, blocks.refusal)
+    code, searcher = partial(launch.TritonCode, device=device), partial(search.TritonSearch, device)
+    return Builder(code, tiles, method, integer.TritonIntegers, searcher, refusal=blocks.refusal)

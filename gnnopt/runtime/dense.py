@@ -1,47 +1,53 @@
-"""Large matrix products on the CPU: torch's own GEMM, but into memory from `kernels.memory`."""
+"""Tall matrix products on the CPU, as differentiable functions. Any other product stays torch's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnopt.kernels.memory import HUGE_BYTES, empty
+from gnnopt.kernels.cpu import dense
+from gnnopt.kernels.cpu.toolchain import Toolchain
 
 aten = torch.ops.aten
 
 
-def _is_large(x: Tensor, matrix: Tensor) -> bool:
-    fits = x.is_cpu and x.dim() == matrix.dim() == 2 and x.dtype == matrix.dtype and x.is_floating_point()
-    return fits and len(x) * max(matrix.shape) * x.itemsize >= HUGE_BYTES
+def replacements(toolchain: Toolchain) -> dict[Any, Callable[..., Tensor]]:
+    return {aten.linear.default: partial(_linear, toolchain), aten.matmul.default: partial(_matmul, toolchain)}
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _is_large(x, weight) and (bias is None or bias.shape == weight.shape[:1]):
-        return _Product.apply(x, weight.T, bias)
+def _linear(toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if dense.suits(x, weight) and (bias is None or bias.shape == weight.shape[:1]):
+        return _Product.apply(toolchain, x, weight, bias, True)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def matmul(x: Tensor, matrix: Tensor) -> Tensor:
-    return _Product.apply(x, matrix, None) if _is_large(x, matrix) else torch.matmul(x, matrix)
-
-
-REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {aten.linear.default: linear, aten.matmul.default: matmul}
+def _matmul(toolchain: Toolchain, x: Tensor, matrix: Tensor) -> Tensor:
+    return _Product.apply(toolchain, x, matrix, None, False) if dense.suits(x, matrix) else torch.matmul(x, matrix)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrix if ctx.needs_input_grad[0] else None)
-        y = empty((len(x), matrix.shape[1]), x.dtype, x.device)
-        return torch.mm(x, matrix, out=y) if bias is None else torch.addmm(bias, x, matrix, out=y)
+    def forward(ctx: Any, toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Any, is_linear: bool) -> Tensor:
+        ctx.toolchain, ctx.is_linear = toolchain, is_linear
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight if ctx.needs_input_grad[1] else None)
+        return dense.product(toolchain, x, weight.T if is_linear else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, matrix = ctx.saved_tensors
+        (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
+        gradient = gradient.contiguous()
+        of_x = of_weight = of_bias = None
         with torch._C._DisableAutocast():
-            return (
-                None if matrix is None else matmul(gradient, matrix.T),
-                None if x is None else x.T @ gradient,
-                gradient.sum(0) if ctx.needs_input_grad[2] else None,
-            )
+            if x is not None and (torch.is_grad_enabled() or x.shape[-1] * gradient.shape[-1] > dense.MAX_TRANSPOSED):
+                of_weight = x.flatten(0, -2).T @ gradient.flatten(0, -2)
+            elif x is not None:
+                of_weight, of_bias = dense.transposed(
+                    ctx.toolchain, x, gradient, by_columns=ctx.is_linear, with_sum=needs_bias
+                )
+            if needs_bias and of_bias is None:
+                of_bias = gradient.flatten(0, -2).sum(0)
+            if weight is not None:
+                of_x = (_matmul if ctx.is_linear else _linear)(ctx.toolchain, gradient, weight)
+        return None, of_x, of_weight.T if ctx.is_linear and of_weight is not None else of_weight, of_bias, None

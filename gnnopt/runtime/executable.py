@@ -14,7 +14,6 @@ from gnnopt.ir.interpreter import Interpreter
 from gnnopt.ir.program import Program
 from gnnopt.ir.region import Region
 from gnnopt.passes import optimise
-from gnnopt.runtime import dense
 from gnnopt.runtime.backends import Builder
 from gnnopt.runtime.fused import Fused
 
@@ -36,7 +35,7 @@ class Bound:
                 else:
                     self.fused[node.target] = Fused(node.target, backend)
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
-        self.replacements.update(self.fused | dense.REPLACEMENTS if backend else {})
+        self.replacements.update(self.fused | backend.operators if backend else {})
         self.run: Interpreter = Interpreter(program.graph, self.replacements)
         self._sources = [
             node.meta.get("source") if node.users else None for node in program.graph.find_nodes(op="placeholder")

@@ -90,11 +90,7 @@ def _engine(backend: str, device: torch.device, compiler: str | None) -> Search:
     except backends.NoKernels as error:
         warnings.warn("{}. Searches run in NumPy, slowly.{}".format(*error.args), FallbackWarning, 4)
         builder = None
-    if builder is None or builder.tiles is None:
-        return CpuSearch(backends.cpu_toolchain()) if builder else Search(device)
-    from gnnopt.kernels.triton.search import TritonSearch
-
-    return TritonSearch(device)
+    return builder.search() if builder else Search(device)
 
 
 def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:

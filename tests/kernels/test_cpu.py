@@ -1,12 +1,10 @@
-import ctypes
-import mmap
 import platform
 import shutil
 
 import psutil
 import pytest
 import torch
-from helpers import Layer, assert_matches, dgl, edge_softmax, fn, propagate, randn, random_graph, results
+from helpers import Layer, assert_matches, dgl, edge_softmax, fenced, fn, propagate, randn, random_graph, results
 from layers import build, inputs
 
 import gnnopt
@@ -51,18 +49,6 @@ def test_the_number_of_threads_changes_no_bit(reduce):
     finally:
         torch.set_num_threads(before)
     assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(run, runs[0], strict=True))
-
-
-def fenced(like, at_end):
-    """A copy of a tensor that ends or starts at a page which may not be touched."""
-    page, size = mmap.PAGESIZE, like.numel() * like.element_size()
-    inner = -(-size // page) * page
-    memory = mmap.mmap(-1, inner + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + offset), ctypes.c_size_t(page), 0) == 0
-    tensor = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=page + at_end * (inner - size))
-    return tensor.view(like.shape).copy_(like.detach()).requires_grad_(like.requires_grad)
 
 
 @pytest.mark.parametrize("at_end", [True, False])

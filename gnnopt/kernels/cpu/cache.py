@@ -50,9 +50,10 @@ def shrink(limit: int) -> list[int]:
 
 
 @functools.cache
-def shipped(toolchain: Toolchain, name: str) -> ctypes.CDLL:
+def shipped(toolchain: Toolchain, name: str, **macros: int) -> ctypes.CDLL:
     """One of the C files in this folder."""
-    return load_libraries(toolchain, [(Path(__file__).parent / name).read_text()])[0]
+    defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
+    return load_libraries(toolchain, [defines + (Path(__file__).parent / name).read_text()])[0]
 
 
 def call(function: Any, *args: int | np.ndarray | Tensor) -> int:

@@ -1,0 +1,64 @@
+"""Calls dense.c."""
+
+import torch
+from torch import Tensor
+
+from gnnopt.kernels.cpu.cache import call, shipped
+from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.kernels.launch import checked
+from gnnopt.kernels.memory import empty
+
+MIN_ROWS = 1024
+MIN_NUMBERS = 2**17
+"""In the tall operand and the result together. Fewer stay in the cache, where torch's GEMM is as fast."""
+MAX_MATRIX = 2**19
+"""A larger matrix does not stay in the cache, and needs a general GEMM's blocking."""
+MAX_TRANSPOSED = 2**16
+"""The same for `transposed`, which keeps writing to its matrix."""
+
+_CPU = torch.device("cpu")
+
+
+def suits(x: Tensor, matrix: Tensor) -> bool:
+    """Whether the product of `x` with the matrix, or with its transpose, is one for these kernels."""
+    rows = x.shape[:-1].numel()
+    is_small = matrix.dim() == 2 and 0 < matrix.numel() <= MAX_MATRIX
+    is_tall = is_small and rows >= MIN_ROWS and rows * sum(matrix.shape) >= MIN_NUMBERS
+    return is_tall and x.is_cpu and x.dtype == matrix.dtype and x.dtype in (torch.float32, torch.float64)
+
+
+def product(toolchain: Toolchain, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ matrix + bias`. All but the last axis of `x` are its rows."""
+    (depth, width), rows, dtype = matrix.shape, x.shape[:-1], x.dtype
+    x = checked(x, (*rows, depth), dtype, _CPU)
+    if matrix.is_contiguous():
+        matrix, strides = checked(matrix, (depth, width), dtype, _CPU), (width, 1)
+    else:
+        matrix, strides = checked(matrix.T, (width, depth), dtype, _CPU), (1, depth)
+    bias = None if bias is None else checked(bias, (width,), dtype, _CPU)
+    y = empty((*rows, width), dtype, _CPU)
+    _run(toolchain, "product", dtype, (depth, width), rows.numel(), *strides, x, matrix, bias, y)
+    return y
+
+
+def transposed(
+    toolchain: Toolchain, x: Tensor, y: Tensor, *, by_columns: bool, with_sum: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`x.T @ y`, laid out by rows or by columns, and `y.sum(0)` if it is asked for."""
+    rows, depth, width, dtype = x.shape[:-1], x.shape[-1], y.shape[-1], x.dtype
+    x, y = checked(x, (*rows, depth), dtype, _CPU), checked(y, (*rows, width), dtype, _CPU)
+    strides = (1, depth) if by_columns else (width, 1)
+    matrix, total = x.new_empty_strided((depth, width), strides), x.new_empty(width) if with_sum else None
+    _run(toolchain, "transposed", dtype, (depth, width), rows.numel(), *strides, x, y, matrix, total)
+    return matrix, total
+
+
+def _run(
+    toolchain: Toolchain, name: str, dtype: torch.dtype, shape: tuple[int, int], *args: int | Tensor | None
+) -> None:
+    bits, (depth, width) = 8 * dtype.itemsize, shape
+    library = shipped(
+        toolchain, "dense.c", REAL_BITS=bits, VECTOR_BYTES=toolchain.vector_bytes, DEPTH=depth, WIDTH=width
+    )
+    if call(getattr(library, name), torch.get_num_threads(), *(0 if x is None else x for x in args)):
+        raise MemoryError("a matrix product could not allocate its working memory")
