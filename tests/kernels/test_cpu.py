@@ -100,3 +100,16 @@ def test_the_last_rows_of_more_than_two_to_the_31_numbers():
     x[[0, -2, -1]] = picked = torch.randn(3, 1024)
     y = gnnopt.compile(Layer(lambda self, g, x: propagate(g, x)), strict=True)(block, x)
     assert torch.equal(y, torch.stack([picked[2] + picked[1], picked[0]]))
+
+
+@pytest.mark.parametrize(("heads", "is_staged"), [(1, True), (3, True), (16, False)])
+def test_narrow_functions_run_across_the_edges_of_a_block(heads, is_staged):
+    def message(edges):
+        mixed = (edges.src["x"] + edges.dst["x"]).tanh()
+        gate = (mixed * edges.dst["x"]).sum(-1, keepdim=True).sigmoid()
+        return mixed * ((mixed * gate).sum(-1, keepdim=True).square() + 1).log()
+
+    model = Layer(lambda self, g, x: propagate(g, x, message))
+    args = random_graph(20, 400, hub=1100, isolated=1, loops=False), randn(20, heads, 20, dtype=torch.float32)
+    assert_matches(model, *args, tolerance=2e-4)
+    assert all(("block" in kernel.source) == is_staged for kernel in gnnopt.explain(model, *args).kernels)

@@ -70,7 +70,10 @@ class Accumulator:
     def _step(self, read: Callable[[Value], str], k: int | None) -> list[str]:
         state, *winners = self.cells
         if self._is_sum:
-            return [state.set(k, self._code.added(state.get(k), self.term, read))]
+            total = state.get(k)
+            for summand in self._code.summands(self.term):
+                total = self._code.added(total, summand, read)
+            return [state.set(k, total)]
         term = read(self.term)
         lines = [w.set(k, f"v_where(v_gt({term}, {state.get(k)}), splat_id(edge), {w.get(k)})") for w in winners]
         larger = "v_max_or_nan" if self._results[0].op in AMAXIMA else "v_max"

@@ -63,9 +63,9 @@ class Expressions:
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
 
-    def allocate(self, x: Value) -> str:
+    def allocate(self, x: Value, rows: int = 1) -> str:
         pointer = lanes.at("scratch", self.scratch_size)
-        self.scratch_size += self.count(x) * self.width
+        self.scratch_size += -(-rows * x.size // self.width) * self.width
         return pointer
 
     def let(self, scope: Scope, expression: str) -> str:
@@ -173,6 +173,13 @@ class Expressions:
         if product.op == "mul" and product not in self.located and product not in self._reads:
             return f"v_fma({read(product.args[0])}, {read(product.args[1])}, {total})"
         return f"{total} + {read(x)}"
+
+    def summands(self, x: Value) -> list[Value]:
+        """Two products that are added can each be fused into a running sum."""
+        whole = self.resolve(x)
+        if whole.op == "add" and self._address(whole) is None and all(stored_as(y).op == "mul" for y in whole.args):
+            return list(whole.args)
+        return [x]
 
     def array(self, x: Value) -> str:
         """The address of a value, which is put in scratch memory if need be."""

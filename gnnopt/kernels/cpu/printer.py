@@ -2,17 +2,13 @@
 
 from collections import defaultdict
 
-from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.ir.values import Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES
-from gnnopt.kernels.cpu.expressions import Expressions, Scope
+from gnnopt.kernels.cpu.expressions import Expressions
+from gnnopt.kernels.cpu.loops import edge_loops
 from gnnopt.kernels.schedule import Kernel, Sweep
-
-_LINE_BYTES = 64
-_MAX_PREFETCHED_LINES = 16
-_INDEX_ARRAYS = {"neighbour": "neighbours", "edge": "edge_ids"}
 
 
 def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int) -> str:
@@ -105,21 +101,16 @@ class _Printer:
 
     def _sweep(self, number: int, sweep: Sweep) -> None:
         code = self.code
-        code.edge, code.streams = Scope(), {}
         # A maximum and its winner are one accumulator.
         grouped: dict[tuple[str, Value], list[Value]] = defaultdict(list)
         for x in sweep.reductions:
             grouped[x.op.replace("argmax", "max"), x.args[0]].append(x)
         accumulators = [Accumulator(code, results, code.row) for results in grouped.values()]
-        for accumulator in accumulators + [self.totals[x] for x in sweep.totals]:
-            accumulator.update(code.edge)
-        for x in sweep.stores:
-            code.store(x, code.row_of(x), code.edge)
+        stashed = {}
         for x in sweep.stash:
-            pointer = lanes.at(f"stash + (j - first) * {self.stash_size}", self.stash_used)
-            code.store(x, pointer, code.edge)
-            code.located[x] = pointer
+            stashed[x] = lanes.at(f"stash + (j - first) * {self.stash_size}", self.stash_used)
             self.stash_used += x.size
+        loops = edge_loops(code, sweep, accumulators + [self.totals[x] for x in sweep.totals], stashed, self.real_bytes)
 
         saves, restores = [], []
         for accumulator in accumulators:
@@ -133,11 +124,7 @@ class _Printer:
             accumulator.publish()
         code.row.lines += [
             f"if (phase <= {number}) {{",
-            "for (int64_t j = first; j < end; j++) {",
-            "const int64_t neighbour = neighbours[j], edge = edge_ids[j];",
-            *self._prefetches(),
-            *code.edge.lines,
-            "}",
+            *loops,
             *(line for accumulator in accumulators for line in accumulator.settle()),
             f"if (phase == {number}) {{",
             *saves,
@@ -147,14 +134,6 @@ class _Printer:
             *restores,
             "}",
         ]
-
-    def _prefetches(self) -> list[str]:
-        lines = []
-        for x, index in self.code.streams:
-            ahead = f"{self.code.buffers[x]} + (int64_t){_INDEX_ARRAYS[index]}[j + {LOOKAHEAD // 2}] * {x.size}"
-            offsets = range(0, x.size, _LINE_BYTES // self.real_bytes)[:_MAX_PREFETCHED_LINES]
-            lines += [f"__builtin_prefetch({lanes.at(ahead, offset)});" for offset in offsets]
-        return lines
 
     def _flush_totals(self) -> list[str]:
         """A hub's chunk is one task in several phases, so a task adds to its totals."""

@@ -1,0 +1,87 @@
+"""Prints a sweep's loops over a row's edges, and what they prefetch."""
+
+import itertools
+from typing import NamedTuple
+
+from gnnopt.graph.formats import LOOKAHEAD
+from gnnopt.ir.values import Value
+from gnnopt.kernels.cpu import lanes
+from gnnopt.kernels.cpu.accumulators import Accumulator
+from gnnopt.kernels.cpu.expressions import Expressions, Scope
+from gnnopt.kernels.cpu.stages import Stage, stages
+from gnnopt.kernels.schedule import Sweep
+
+_BLOCK = LOOKAHEAD
+"""The edges that several loops take in turn. Each prefetches for the next block, so that memory is never idle."""
+_LINE_BYTES = 64
+_MAX_PREFETCHED_LINES = 16
+_INDEX_ARRAYS = {"neighbour": "neighbours", "edge": "edge_ids"}
+
+
+class _Loop(NamedTuple):
+    body: list[str]
+    after: list[str]
+
+
+def edge_loops(
+    code: Expressions, sweep: Sweep, accumulators: list[Accumulator], stash: dict[Value, str], real_bytes: int
+) -> list[str]:
+    """C for the edges from `first` to `end`. `stash` has the address of each value that later sweeps will load."""
+    code.streams, lasting = {}, dict(code.located)
+    loops = [_stage(code, stage) for stage in stages(sweep.roots(), lasting, code.width)]
+    code.edge = Scope()
+    for accumulator in accumulators:
+        accumulator.update(code.edge)
+    for x in sweep.stores:
+        code.store(x, code.row_of(x), code.edge)
+    for x, pointer in stash.items():
+        code.store(x, pointer, code.edge)
+    code.located = lasting | stash
+    if not loops:
+        return _each_edge("j = first; j < end", _prefetches(code, LOOKAHEAD // 2, real_bytes) + code.edge.lines)
+
+    loops.append(_Loop(code.edge.lines, []))
+    prefetches = _prefetches(code, _BLOCK, real_bytes)
+    lengths = [0, *itertools.accumulate(len(loop.body) for loop in loops)]
+    shares = itertools.pairwise(round(len(prefetches) * length / lengths[-1]) for length in lengths)
+    lines = [
+        f"for (int64_t block = first; block < end; block += {_BLOCK}) {{",
+        f"const int64_t stop = block + {_BLOCK} < end ? block + {_BLOCK} : end;",
+    ]
+    for loop, (first, end) in zip(loops, shares, strict=True):
+        lines += _each_edge("j = block; j < stop", prefetches[first:end] + loop.body) + loop.after
+    return [*lines, "}"]
+
+
+def _each_edge(bounds: str, body: list[str]) -> list[str]:
+    return [
+        f"for (int64_t {bounds}; j++) {{",
+        "const int64_t neighbour = neighbours[j], edge = edge_ids[j];",
+        *body,
+        "}",
+    ]
+
+
+def _stage(code: Expressions, stage: Stage) -> _Loop:
+    code.edge, after = Scope(), []
+    arrays = {x: code.allocate(x, _BLOCK) for x in stage.held + stage.functions}
+    rows = {x: f"{array} + (j - block) * {x.size}" for x, array in arrays.items()}
+    for x in stage.held:
+        code.store(x, rows[x], code.edge)
+    for x in stage.functions:
+        operand = arrays[x.args[0]]
+        # The last vector reaches past the block's edges, where a stray denormal would be slow.
+        code.task.lines.append(f"memset({operand}, 0, {_BLOCK * x.size} * sizeof(real));")
+        after.append(f"for (int i = 0; i < (stop - block) * {x.size}; i += LANES) {{")
+        after += [f"store({arrays[x]} + i, v_{x.op}(load({operand} + i)));", "}"]
+    code.located = rows | code.located
+    return _Loop(code.edge.lines, after)
+
+
+def _prefetches(code: Expressions, distance: int, real_bytes: int) -> list[str]:
+    lines = []
+    for x, index in code.streams:
+        ahead = f"{code.buffers[x]} + (int64_t){_INDEX_ARRAYS[index]}[j + {distance}] * {x.size}"
+        offsets = range(0, x.size, _LINE_BYTES // real_bytes)[:_MAX_PREFETCHED_LINES]
+        lines += [f"__builtin_prefetch({lanes.at(ahead, offset)});" for offset in offsets]
+    return lines
