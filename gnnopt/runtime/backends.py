@@ -22,9 +22,14 @@ from gnnopt.kernels.integer import Integers
 from gnnopt.kernels.launch import Backend
 from gnnopt.kernels.products import Chooser, TileKernel
 from gnnopt.kernels.search import Search
-from gnnopt.runtime import dense
+from gnnopt.runtime import dense, dropout
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
+_CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.linear.default: dense.linear,
+    torch.ops.aten.matmul.default: dense.matmul,
+    torch.ops.aten.dropout.default: dropout.dropout,
+}
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,11 @@ def cpu_toolchain() -> Toolchain:
 
 def _cpu(method: str) -> Builder:
     toolchain = cpu_toolchain()
+    operators: dict[Any, Any] = {
+        operator: partial(function, toolchain) for operator, function in _CPU_OPERATORS.items()
+    }
     integers, search = partial(CpuIntegers, toolchain), partial(CpuSearch, toolchain)
-    return Builder(partial(CpuCode, toolchain=toolchain), None, method, integers, search, dense.replacements(toolchain))
+    return Builder(partial(CpuCode, toolchain=toolchain), None, method, integers, search, operators)
 
 
 def _triton(device: torch.device, method: str) -> Builder:

@@ -1,7 +1,5 @@
 """Tall matrix products on the CPU, as differentiable functions. Any other product stays torch's."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +8,14 @@ from torch import Tensor
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
 
-aten = torch.ops.aten
 
-
-def replacements(toolchain: Toolchain) -> dict[Any, Callable[..., Tensor]]:
-    return {aten.linear.default: partial(_linear, toolchain), aten.matmul.default: partial(_matmul, toolchain)}
-
-
-def _linear(toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if dense.suits(x, weight) and (bias is None or bias.shape == weight.shape[:1]):
         return _Product.apply(toolchain, x, weight, bias, True)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def _matmul(toolchain: Toolchain, x: Tensor, matrix: Tensor) -> Tensor:
+def matmul(toolchain: Toolchain, x: Tensor, matrix: Tensor) -> Tensor:
     return _Product.apply(toolchain, x, matrix, None, False) if dense.suits(x, matrix) else torch.matmul(x, matrix)
 
 
@@ -49,5 +41,5 @@ class _Product(torch.autograd.Function):
             if needs_bias and of_bias is None:
                 of_bias = gradient.flatten(0, -2).sum(0)
             if weight is not None:
-                of_x = (_matmul if ctx.is_linear else _linear)(ctx.toolchain, gradient, weight)
+                of_x = (matmul if ctx.is_linear else linear)(ctx.toolchain, gradient, weight)
         return None, of_x, of_weight.T if ctx.is_linear and of_weight is not None else of_weight, of_bias, None

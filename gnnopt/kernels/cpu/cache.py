@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import platformdirs
+import torch
 from torch import Tensor
 
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
@@ -54,6 +55,11 @@ def shipped(toolchain: Toolchain, name: str, **macros: int) -> ctypes.CDLL:
     """One of the C files in this folder."""
     defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
     return load_libraries(toolchain, [defines + (Path(__file__).parent / name).read_text()])[0]
+
+
+def shipped_for(toolchain: Toolchain, name: str, dtype: torch.dtype, **macros: int) -> ctypes.CDLL:
+    """One that includes vector.h."""
+    return shipped(toolchain, name, REAL_BITS=8 * dtype.itemsize, VECTOR_BYTES=toolchain.vector_bytes, **macros)
 
 
 def call(function: Any, *args: int | np.ndarray | Tensor) -> int:

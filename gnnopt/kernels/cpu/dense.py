@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gnnopt.kernels.cpu.cache import call, shipped
+from gnnopt.kernels.cpu.cache import call, shipped_for
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import checked
 from gnnopt.kernels.memory import empty
@@ -56,9 +56,6 @@ def transposed(
 def _run(
     toolchain: Toolchain, name: str, dtype: torch.dtype, shape: tuple[int, int], *args: int | Tensor | None
 ) -> None:
-    bits, (depth, width) = 8 * dtype.itemsize, shape
-    library = shipped(
-        toolchain, "dense.c", REAL_BITS=bits, VECTOR_BYTES=toolchain.vector_bytes, DEPTH=depth, WIDTH=width
-    )
+    library = shipped_for(toolchain, "dense.c", dtype, DEPTH=shape[0], WIDTH=shape[1])
     if call(getattr(library, name), torch.get_num_threads(), *(0 if x is None else x for x in args)):
         raise MemoryError("a matrix product could not allocate its working memory")

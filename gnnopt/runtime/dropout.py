@@ -1,0 +1,76 @@
+"""Dropout on the CPU with eager's own mask, drawn faster and kept as bytes.
+
+torch draws one element at a time, which can take longer than all the rest of a training step.
+"""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnopt.kernels.cpu.cache import call, shipped_for
+from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.kernels.launch import checked
+from gnnopt.kernels.memory import empty
+
+MIN_NUMBERS = 2**14
+_STATE_BYTES = 5056
+
+
+def dropout(toolchain: Toolchain, x: Tensor, p: float, train: bool) -> Tensor:
+    suits = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.is_contiguous() and x.numel() >= MIN_NUMBERS
+    if (
+        suits
+        and train
+        and 0 < p < 1
+        and draws_as_torch(library := shipped_for(toolchain, "dropout.c", x.dtype), x.dtype)
+    ):
+        before = torch.get_rng_state()
+        kept, after = _draw(library, before, x.shape, p)
+        # If another thread has drawn meanwhile, these numbers are no longer ours.
+        if torch.equal(torch.get_rng_state(), before):
+            torch.set_rng_state(after)
+            return _Scaled.apply(library, x, kept, _factor(p, x.dtype))
+    return torch.dropout(x, p, train)
+
+
+@functools.cache
+def draws_as_torch(library: ctypes.CDLL, dtype: torch.dtype) -> bool:
+    """How a mask is drawn is torch's own affair, and some builds leave it to MKL. Those keep their own way."""
+    with torch.random.fork_rng([]):
+        before, x = torch.get_rng_state(), torch.ones(4 * MIN_NUMBERS + 1, dtype=dtype, device="cpu")
+        if len(before) != _STATE_BYTES:
+            return False
+        kept, after = _draw(library, before, x.shape, 0.3)
+        return torch.equal(torch.dropout(x, 0.3, True), kept * _factor(0.3, dtype)) and torch.equal(
+            torch.get_rng_state(), after
+        )
+
+
+def _draw(library: ctypes.CDLL, state: Tensor, shape: torch.Size, p: float) -> tuple[Tensor, Tensor]:
+    """The mask, and the generator's next state."""
+    kept, state = empty(shape, torch.uint8, state.device), state.clone()
+    call(library.draw, state, kept.numel(), math.ceil((1 - p) * 2**53), kept)
+    return kept, state
+
+
+def _factor(p: float, dtype: torch.dtype) -> Tensor:
+    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p)
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: ctypes.CDLL, x: Tensor, kept: Tensor, factor: Tensor) -> Tensor:
+        ctx.library, ctx.factor = library, factor
+        ctx.save_for_backward(kept)
+        x, kept = (checked(t, x.shape, dtype, factor.device) for t, dtype in ((x, factor.dtype), (kept, torch.uint8)))
+        y = empty(x.shape, x.dtype, x.device)
+        call(library.scale, torch.get_num_threads(), x.numel(), x, kept, factor, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _Scaled.apply(ctx.library, gradient, *ctx.saved_tensors, ctx.factor), None, None
