@@ -70,6 +70,20 @@ def project_last(program: Program, node: Node) -> Node | None:
     return linear.of(_reduce_like(program, node, rebuild(linear.x)))
 
 
+def scale_last(program: Program, node: Node) -> Node | None:
+    """((s X) W)[src] -> (s (X W))[src], for a scalar s on each node, which then rides in the kernel that gathers.
+
+    Not in 16 bits, where X W might overflow though s X does not.
+    """
+    linear = _product(program, node)
+    if linear is None or linear.bias is not None or not all(calls(user, ops.to_edges) for user in node.users):
+        return None
+    parts = scaled(linear.x) if len(linear.x.users) == 1 and value(node).dtype.itemsize >= 4 else None
+    if parts is None or shape(node)[-1] > shape(linear.x)[-1]:
+        return None
+    return program.emit(aten.mul.Tensor, linear.of(parts[1]), parts[0])
+
+
 def sum_columns_first(program: Program, node: Node) -> Node | None:
     """to_nodes(e).sum(columns) -> to_nodes(e.sum(columns)), which accumulates and stores fewer of them."""
     if not calls(node, aten.sum.dim_IntList, aten.mean.dim) or not row_operands(node):

@@ -17,6 +17,7 @@ RULES: tuple[Rule, ...] = (
     terms.extract_own_terms,
     aggregation.project_first,
     aggregation.project_last,
+    aggregation.scale_last,
     aggregation.sum_columns_first,
 )
 

@@ -61,6 +61,9 @@ CASES = [
     ("project_last", True, layer(lambda s, u, v, w: u * w, before=lambda s, x: s.wide(x))),
     *[("project_last", True, layer(lambda s, u, v, w: s.same(u * v), r)) for r in (fn.sum, fn.mean)],
     ("project_last", False, layer(lambda s, u, v, w: s.same(u * v), fn.max)),
+    ("scale_last", True, layer(lambda s, u, v, w: u, before=lambda s, x: (x * x[:, :1]) @ s.matrix[:8])),
+    ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: (x * s.a) @ s.matrix[:8])),
+    ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: s.narrow(x * x[:, :1]))),
     ("sum_columns_first", True, layer(lambda s, u, v, w: u * w, after=lambda s, y: y.sum(1))),
     ("sum_columns_first", False, layer(lambda s, u, v, w: u * w, fn.max, lambda s, y: y.sum(1))),
 ]
