@@ -5,7 +5,6 @@ DATA_DIR holds tolokers.npz and github.npz. The method is in docs/performance.md
 
 import argparse
 import copy
-import importlib
 import itertools
 import statistics
 import warnings
@@ -15,17 +14,14 @@ from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
+from suite.cases import WIDTH, dgl, dglnn
+from suite.race import check
 from torch import Tensor, nn
 from torch_geometric.utils import scatter, softmax, to_torch_csr_tensor
 
 import gnnopt
 from gnnopt.graph.sources import power_law, read_npz
-from gnnopt.runtime.measure import Step, median_seconds, relative_error, training_step
-
-dgl = gnnopt.import_dgl()
-dglnn = importlib.import_module("dgl.nn")
-
-WIDTH, TOLERANCE = 64, 5e-3
+from gnnopt.runtime.measure import Step, median_seconds, training_step
 
 PYG: dict[str, Callable[[], nn.Module]] = {
     "GCNConv": lambda: pyg.GCNConv(WIDTH, WIDTH),
@@ -71,8 +67,7 @@ def race(name: str, steps: list[Step], rounds: int, checked: list[Step] | None =
     """Milliseconds for each step. The first is eager and the last gnnopt's; they, or `checked`, must agree."""
     results = [step() for step in steps]
     results = [step() for step in checked] if checked else results
-    if not (error := relative_error(results[-1], results[0])) < TOLERANCE:
-        raise SystemExit(f"{name} differs from eager by {error:.1e}")
+    check(name, results[-1], results[0])
     return [1000 * seconds for seconds in median_seconds(steps, rounds)]
 
 

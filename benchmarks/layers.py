@@ -4,64 +4,32 @@ DATA_DIR holds tolokers.npz and github.npz. The method is in docs/performance.md
 """
 
 import argparse
-import importlib
 import json
 import statistics
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
+from suite.cases import CASES, dgl, inputs, twins, with_loops
+from suite.race import check
 
 import gnnopt
 from gnnopt.graph.sources import read_npz
-from gnnopt.runtime.measure import Step, median_seconds, peak_bytes, relative_error, training_step
-
-dgl = gnnopt.import_dgl()
-dglnn = importlib.import_module("dgl.nn")
-
-WIDTH = 64
-# In fp32 a few near-ties at a maximum or a kink fall the other way, and each moves a whole gradient.
-TOLERANCE = 5e-3
-
-
-class Case(NamedTuple):
-    build: Callable[[], nn.Module]
-    speed_target: float
-    memory_target: float
-
-
-CASES = {
-    "GraphConv": Case(lambda: dglnn.GraphConv(WIDTH, WIDTH), 1, 1 / 1.1),
-    "SAGEConv": Case(lambda: dglnn.SAGEConv(WIDTH, WIDTH, "mean"), 1, 1 / 1.1),
-    "GATConv": Case(lambda: dglnn.GATConv(WIDTH, 16, 4), 4, 3),
-    "GATv2Conv": Case(lambda: dglnn.GATv2Conv(WIDTH, 16, 4), 8, 20),
-    "DotGatConv": Case(lambda: dglnn.DotGatConv(WIDTH, 16, 4), 4, 2),
-    "EdgeConv": Case(lambda: dglnn.EdgeConv(WIDTH, WIDTH), 10, 15),
-    "GMMConv": Case(lambda: dglnn.GMMConv(WIDTH, WIDTH, 2, 3), 3, 3),
-}
+from gnnopt.runtime.measure import Step, median_seconds, peak_bytes, training_step
 
 
 def make_step(layer: str, path: Path, compiled: bool) -> Step:
     torch.manual_seed(0)
-    edges = read_npz(path)
-    graph = dgl.graph((edges.src, edges.dst), num_nodes=edges.num_nodes).add_self_loop()
-    model = CASES[layer].build()
-    args = [graph, torch.randn(edges.num_nodes, WIDTH, requires_grad=True)]
-    if layer == "GMMConv":
-        args.append(torch.rand(graph.num_edges(), 2))
-    return training_step(gnnopt.compile(model, strict=True) if compiled else model, args)
+    graph, model = with_loops(read_npz(path)), twins(layer)[0]
+    return training_step(gnnopt.compile(model, strict=True) if compiled else model, (graph, *inputs(layer, graph)))
 
 
 def measure(layer: str, paths: list[Path], rounds: int) -> dict[str, Any]:
     result: dict[str, Any] = {"layer": layer, "seconds": {}, "error": {}}
     for path in paths:
         eager, compiled = make_step(layer, path, False), make_step(layer, path, True)
-        result["error"][path.stem] = error = relative_error(compiled(), eager())
-        if not error < TOLERANCE:
-            raise SystemExit(f"{layer} on {path.stem} differs from eager DGL by {error:.1e}")
+        result["error"][path.stem] = check(f"{layer} on {path.stem}", compiled(), eager())
         result["seconds"][path.stem] = median_seconds([eager, compiled], rounds)
     result["speed"] = statistics.geometric_mean(before / after for before, after in result["seconds"].values())
     result["bytes"] = [peak_bytes(partial(make_step, layer, paths[0], compiled)) for compiled in (False, True)]

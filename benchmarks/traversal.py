@@ -33,7 +33,7 @@ def race(sources: list[int], *searches: Callable[[int], Any]) -> list[float]:
     steps = [lambda search=search: [search(source) and None for source in sources] for search in searches]
     for step in steps:
         step()
-    return [1000 * seconds / len(sources) for seconds in median_seconds(steps, 5)]  # type: ignore[arg-type]
+    return [1000 * seconds / len(sources) for seconds in median_seconds(steps, 5)]
 
 
 def once(work: Callable[[], Any]) -> float:

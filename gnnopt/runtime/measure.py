@@ -41,7 +41,7 @@ def relative_error(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).max())
 
 
-def median_seconds(steps: Sequence[Step], rounds: int, burst: float = 0.2) -> list[float]:
+def median_seconds(steps: Sequence[Callable[[], object]], rounds: int, burst: float = 0.2) -> list[float]:
     """Each warm step's median time. They take turns, `burst` seconds each, so that drift affects all alike."""
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):

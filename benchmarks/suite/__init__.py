@@ -1,0 +1,1 @@
+"""The parts of run.py. Each yields rows of plain data."""
