@@ -66,6 +66,7 @@ def test_compiled_models_use_them_for_first_and_second_derivatives(limit, monkey
     used, product = [], dense.product
     monkeypatch.setattr(dense, "product", lambda *args: used.append(args[2].shape) or product(*args))
     monkeypatch.setattr(dense, "MAX_TRANSPOSED", limit)
+    monkeypatch.setattr(dense, "MIN_NUMBERS", 1)
     model = Layer(layer, weight=(24, 24), bias=(24,), matrix=(24, 24), frozen=(24, 24))
     model.frozen.requires_grad_(False)
     graph, x = random_graph(1500, 3000), randn(1500, 2, 24)

@@ -9,7 +9,7 @@ from gnnopt.kernels.launch import checked
 from gnnopt.kernels.memory import empty
 
 MIN_ROWS = 1024
-MIN_NUMBERS = 2**17
+MIN_NUMBERS = 2**19
 """In the tall operand and the result together. Fewer stay in the cache, where torch's GEMM is as fast."""
 MAX_MATRIX = 2**19
 """A larger matrix does not stay in the cache, and needs a general GEMM's blocking."""
