@@ -25,7 +25,6 @@ from gnnopt.ir.program import (
 aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
-_FILLS = {aten.new_zeros.default: 0, aten.new_ones.default: 1, aten.new_full.default: None}
 _SQUEEZES = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
 
@@ -70,9 +69,9 @@ def _canonical(program: Program, node: Node) -> Node | None:
     if calls(node, *_VIEWS):
         # A kernel's output need not have the strides that made the view possible.
         return emit(aten.reshape.default, *node.args)
-    if node.target in _FILLS:
+    if calls(node, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default):
         # These read only their operand's type, which is no reason to keep the operand in memory.
-        fill = node.args[2] if calls(node, aten.new_full.default) else _FILLS[node.target]
+        fill = node.args[2] if calls(node, aten.new_full.default) else fill_of(node)
         return emit(aten.full.default, node.args[1], fill, dtype=value(node).dtype, device=value(node).device)
     if (
         calls(node, aten.embedding.default)

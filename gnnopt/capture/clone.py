@@ -25,7 +25,7 @@ class Clone:
 
     def __init__(self, recorder: Recorder, module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> None:
         self._recorder, self._root = recorder, module
-        self._snapshot = snapshot = recorder.sizes.call.snapshot
+        snapshot = recorder.sizes.call.snapshot
         self._running: list[nn.Module] = []
         self._root_passes_messages = False
         self._hooked_layer: nn.Module | None = None

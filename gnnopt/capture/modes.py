@@ -15,6 +15,7 @@ from gnnopt.capture.location import Unsupported, check_stack
 from gnnopt.capture.questions import ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.snapshot import is_ids
+from gnnopt.capture.writes import call_in_place
 
 aten = torch.ops.aten
 
@@ -191,7 +192,7 @@ class Operators(TorchDispatchMode):
                 return result
         written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor):
-            return recorder.call_in_place(func, *args, **kwargs)
+            return call_in_place(recorder, func, *args, **kwargs)
         if written or not func._schema.returns:
             raise Unsupported(f"{func} writes to its arguments or only has a side effect")
         if "batch_norm" in func.__name__ and args[3] is not None and args[5]:

@@ -19,22 +19,15 @@ from gnnopt.capture.snapshot import is_ids
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Source, Term, Terms
 from gnnopt.ir.program import Node, SymbolicEdges, value
-from gnnopt.ir.rowwise import is_pointwise_operator
 
 aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-_SCATTERED = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+SCATTERED = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.alias.default)
 
 
-def _reshaped_like(before: Tensor, x: Tensor) -> Tensor:
-    return x.reshape(before.shape)
-
-
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
@@ -50,14 +43,14 @@ class Recorder:
         self.recording = True
         self.refusal: Unsupported | None = None
         """A reason to end the trace that arose where it could not be raised."""
-        self._nodes: dict[int, tuple[Any, Node | None]] = {}
+        self.nodes: dict[int, tuple[Any, Node | None]] = {}
         """Each object seen, kept alive so that its id stays its own. No node means that its memory was overwritten."""
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._size_nodes: dict[Any, Node] = {}
-        self._inputs: dict[int, tuple[Tensor, Node, bool]] = {}
+        self.inputs: dict[int, tuple[Tensor, Node, bool]] = {}
         """By storage: an input, its placeholder, and whether the model may write to it."""
         self._volatile: set[Node] = set()
-        self._views: dict[int, tuple[Any, Tensor, Any]] = {}
+        self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
         self._terms: dict[Node, Term | None] = {}
         self._integers: dict[Term, Any] = {}
@@ -101,7 +94,7 @@ class Recorder:
             fake = torch.empty(shape, dtype=real.dtype, device=real.device, requires_grad=real.requires_grad)
             if isinstance(real, torch.nn.Parameter):
                 fake = torch.nn.Parameter(fake, real.requires_grad)
-            self._inputs[_storage(fake)] = fake, self.add_input(source, fake), writable and not real.requires_grad
+            self.inputs[storage_of(fake)] = fake, self.add_input(source, fake), writable and not real.requires_grad
         self._fakes.setdefault(id(real), (real, fake))
         return fake
 
@@ -117,7 +110,7 @@ class Recorder:
         """The graph with an edge for each of `members`, to the group that it names."""
         with self.paused():
             edges = SymbolicEdges({"src": groups, "dst": groups}, members.shape[0], bipartite=False, is_pooling=True)
-            self.record(ops.make_graph, self._operands((members, members, groups, groups), {}), edges)
+            self.record(ops.make_graph, self.operands((members, members, groups, groups), {}), edges)
         return edges
 
     def term(self, node: Node) -> Term | None:
@@ -164,13 +157,13 @@ class Recorder:
         if self.refusal:
             raise self.refusal
         x = self.fake(x)
-        if id(x) not in self._nodes:
+        if id(x) not in self.nodes:
             if isinstance(x, Tensor):
                 raise Unsupported("a tensor was made outside torch's operators")
             return x
-        if (node := self._nodes[id(x)][1]) is None:
-            if id(x) in self._views:
-                op, base, rest = self._views[id(x)]
+        if (node := self.nodes[id(x)][1]) is None:
+            if id(x) in self.views:
+                op, base, rest = self.views[id(x)]
                 return self.record(op, ((self.node(base), *rest), {}), x)
             raise Unsupported("a tensor is used after an in-place write through another view of it")
         return node
@@ -190,7 +183,7 @@ class Recorder:
                 if item is not None:
                     self._bind(item, self._add(operator.getitem, (node, position), {}))
             return
-        self._nodes[id(result)] = result, node
+        self.nodes[id(result)] = result, node
         node.meta["val"] = result
 
     def _add(self, target: Any, args: Any, kwargs: Any) -> Node:
@@ -198,7 +191,7 @@ class Recorder:
         node.meta.update(where=user_line(), mark=self._mark)
         return node
 
-    def _operands(self, args: Any, kwargs: Any) -> Any:
+    def operands(self, args: Any, kwargs: Any) -> Any:
         def operand(x: Any) -> Any:
             node = self.node(x)
             if isinstance(x, Tensor) and self.training and not torch.is_grad_enabled() and x.is_floating_point():
@@ -213,15 +206,15 @@ class Recorder:
         if not self.recording:
             return target(*args, **kwargs)
         with self.paused():
-            operands = self._operands(args, kwargs)
+            operands = self.operands(args, kwargs)
             args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
             result = target(*args, **kwargs)
             if isinstance(result, Tensor) and any(result is x for x in args):
                 result = aten.alias.default(result)
             if pytree.tree_any(lambda x: isinstance(x, Tensor), result):
                 self.record(target, operands, result)
-            if (target in _SCATTERED or target in _RESHAPES) and torch.is_grad_enabled() == self.training:
-                self._views[id(result)] = target, args[0], operands[0][1:]
+            if (target in SCATTERED or target in _RESHAPES) and torch.is_grad_enabled() == self.training:
+                self.views[id(result)] = target, args[0], operands[0][1:]
             return result
 
     def call_on_graph(self, op: Callable[..., Tensor], edges: SymbolicEdges, *args: Any) -> Tensor:
@@ -251,63 +244,17 @@ class Recorder:
 
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
-        node.meta["effect"] = effect or _draws(target)
+        node.meta["effect"] = effect or draws(target)
         self._bind(result, node)
         return node
 
     def call_with_effect(self, target: Any, stand_in: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         """Record a call to `target` that must run, in order. `stand_in` gives its fake result."""
         with self.paused():
-            operands = self._operands(args, kwargs)
+            operands = self.operands(args, kwargs)
             result = stand_in()
             self.record(target, operands, result, effect=True)
             return result
-
-    def call_in_place(self, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Record `op` as making a new value of `x`, and of the tensors that it is a slice or a reshaping of."""
-        with self.paused():
-            if not isinstance(x, FakeTensor):
-                raise Unsupported("a tensor that is neither an argument nor an attribute is written in place")
-            root: Tensor = x
-            while id(root) in self._views:
-                root = self._views[id(root)][1]
-            owner, _, writable = self._inputs.get(_storage(x), (root, None, True))
-            if owner is not root or not writable:
-                raise Unsupported("an argument or a parameter is written in place")
-            if x.requires_grad and not torch.is_grad_enabled():
-                raise Unsupported("a tensor that needs a gradient is written in place under no_grad")
-            args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
-            operands, named = self._operands((x, *args), kwargs)
-            pure = _pure_form(op)
-            if pure is None or not is_pointwise_operator(pure) or pure(x, *args, **kwargs).dtype != x.dtype:
-                pure, operands = ops.on_copy, (op, *operands)
-            chain = self._bases(x)
-            if torch.Tag.inplace_view in op.tags:
-                # Earlier nodes keep the shape that it had.
-                for node in (node for node in self.graph.nodes if node.meta.get("val") is x):
-                    node.meta["val"] = x.detach()
-            op(x, *args, **kwargs)
-            if torch.Tag.inplace_view in op.tags:
-                # Its shape is no longer the one that its views, or its own recipe, were made for.
-                self._views = {key: view for key, view in self._views.items() if key != id(x) and view[1] is not x}
-                chain = []
-            else:
-                for key, (other, _) in self._nodes.items():
-                    if isinstance(other, Tensor) and _storage(other) == _storage(x):
-                        self._nodes[key] = other, None
-            written = self.record(pure, (operands, named), x, effect=_draws(op))
-            for view_op, base, before, rest in chain:
-                operands = (before, written, *rest) if view_op in _SCATTERED else (before, written)
-                written = self.record(_SCATTERED.get(view_op, _reshaped_like), (operands, {}), base)
-            return x
-
-    def _bases(self, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]:
-        """The tensors that a write to `x` also changes, nearest first, each with how the last was made from it."""
-        chain = []
-        while id(x) in self._views:
-            op, x, rest = self._views[id(x)]
-            chain.append((op, x, self.node(x), rest))
-        return chain
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""
@@ -328,7 +275,7 @@ class Recorder:
 
     def finish(self, results: list[Any]) -> None:
         outputs = [self.node(x) for x in results]
-        for fake, placeholder, _ in self._inputs.values():
+        for fake, placeholder, _ in self.inputs.values():
             if (latest := self.node(fake)) is not placeholder:
                 self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
                 self._volatile.add(placeholder)
@@ -344,16 +291,5 @@ class Recorder:
         self._size_nodes = first
 
 
-def _pure_form(op: Any) -> Any:
-    """The overload that takes what an in-place one does. Their names do not always agree."""
-
-    def parameters(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
-
-    packet: Any = getattr(aten, op.overloadpacket.__name__[:-1], None)
-    overloads = (getattr(packet, name) for name in (packet.overloads() if packet else ()))
-    return next((overload for overload in overloads if parameters(overload) == parameters(op)), None)
-
-
-def _draws(target: Any) -> bool:
+def draws(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())

@@ -14,7 +14,7 @@ def gather(x: Value, side: Side) -> Value:
     def build(x: Value) -> Value:
         if x.op == "spread":
             return V.spread(x.args[0], Domain.EDGE)
-        if x.op == "where" and _core(x.args[0]) is has_edges(side, x.domain):
+        if x.op == "where" and V.beneath(x.args[0], ("reshape", "expand")) is has_edges(side, x.domain):
             return gather(V.spread(x.args[1], x.domain), side)
         return V.make("gather", (x,), Domain.EDGE, x.shape, x.kind, side)
 
@@ -65,10 +65,6 @@ def shared_among_winners(gradient: Value, maximum: Value) -> Value:
     if maximum.op == "edge_amax0":
         shares += V.where(V.apply("eq", maximum, 0), 1, 0)
     return V.where(reaches, gather(gradient / V.where(V.apply("gt", shares, 0), shares, 1), side), 0)
-
-
-def _core(x: Value) -> Value:
-    return _core(x.args[0]) if x.op in ("reshape", "expand") else x
 
 
 def wins(maximum: Value) -> Value:

@@ -1,6 +1,7 @@
 """A captured forward pass: a functional fx graph whose values carry a fake tensor with symbolic row counts."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -186,12 +187,13 @@ class Program:
         self.find_graphs()
 
 
-def closure(start: Iterable[Node], step: str) -> set[Node]:
-    """All that is reached by one or more steps to `users`, or to `all_input_nodes`."""
+def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """All that is reached by one or more steps: to `users`, to `all_input_nodes`, or as a function gives them."""
+    neighbours = operator.attrgetter(step) if isinstance(step, str) else step
     found: set[Node] = set()
     pending = list(start)
     while pending:
-        fresh = set(getattr(pending.pop(), step)) - found
+        fresh = set(neighbours(pending.pop())) - found
         found |= fresh
         pending += fresh
     return found

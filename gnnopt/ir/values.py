@@ -203,6 +203,13 @@ def substitute(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> l
     return [new[root] for root in roots]
 
 
+def beneath(x: Value, ops: Container[str]) -> Value:
+    """The first value, following first operands, that none of `ops` makes."""
+    while x.op in ops:
+        x = x.args[0]
+    return x
+
+
 def under_layout(x: Value, build: Callable[[Value], Value]) -> Value:
     """Apply `build`, which treats columns alike, beneath any reshaping and broadcasting of `x`."""
     if x.op == "reshape":

@@ -41,9 +41,7 @@ def merge_sweeps(sweeps: list[Sweep]) -> list[OnlineSweep]:
 
 
 def _core(x: Value) -> Value:
-    while x.op in ("reshape", "expand", "detach"):
-        x = x.args[0]
-    return x
+    return V.beneath(x, ("reshape", "expand", "detach"))
 
 
 def _absorb(first: OnlineSweep, second: Sweep) -> bool:

@@ -72,9 +72,7 @@ class Schedule:
 
 def stored_as(x: Value) -> Value:
     """The value whose memory `x` shares."""
-    while x.op in ("reshape", "detach"):
-        x = x.args[0]
-    return x
+    return V.beneath(x, ("reshape", "detach"))
 
 
 def schedule(region: Region) -> Schedule:
@@ -110,7 +108,7 @@ def edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Val
     return [x for x in V.walk(roots, ends) if x.domain is Domain.EDGE]
 
 
-def cost_of(values: Iterable[Value]) -> int:
+def _cost(values: Iterable[Value]) -> int:
     return sum(x.size for x in values if x.op not in V.IDENTITIES)
 
 
@@ -174,10 +172,10 @@ class _Planner:
                 for count, sweep in enumerate([*kernel.sweeps, Sweep()]):
                     if count >= wait:
                         known = set(edge_values(sweep.roots()))
-                        cost = cost_of(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
+                        cost = _cost(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
                         choices.append((cost, kernel, sweep))
         cost, kernel, sweep = min(choices, key=lambda choice: choice[0])
-        if cost >= cost_of(cone) and not any(y.op == "gather" for y in cone):
+        if cost >= _cost(cone) and not any(y.op == "gather" for y in cone):
             self._place_on_rows(x)
             return
         if kernel is fresh:
@@ -223,7 +221,7 @@ def _choose_stash(kernel: Kernel) -> None:
         worthwhile = {
             x
             for x in computed_in
-            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and cost_of(edge_values([x])) > 4 * x.size
+            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and _cost(edge_values([x])) > 4 * x.size
         }
         for x in edge_values(sweep.roots(), worthwhile):
             if x not in worthwhile:

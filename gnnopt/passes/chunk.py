@@ -83,12 +83,7 @@ class _Search:
         return [x for x in self.local[node] if self._on_edges(x) and self.rows[x] == wanted]
 
     def _cone(self, sink: Node) -> set[Node]:
-        found, pending = {sink}, [sink]
-        while pending:
-            fresh = set(self._feeding(pending.pop())) - found
-            found |= fresh
-            pending += fresh
-        return found
+        return {sink} | closure([sink], self._feeding)
 
     def first_group(self) -> _Group | None:
         """Reductions come first, so that an edge value that is also needed whole is a by-product of their group."""

@@ -30,6 +30,9 @@ def test_other_vector_sizes_and_compilers(compiler, name, monkeypatch):
         pytest.skip(f"needs {compiler}")
     monkeypatch.setenv("CC", compiler)
     assert_matches(build(name, 4, 5, 3, torch.float32), *inputs(name, random_graph(), 4, torch.float32))
+    if name == "edgeconv":
+        model = Layer(lambda self, g, x: propagate(g, torch.dropout(x, 0.5, True)) @ self.w, w=(70, 70)).float()
+        assert_matches(model, random_graph(4000), randn(4000, 70, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("reduce", [fn.sum, fn.max])

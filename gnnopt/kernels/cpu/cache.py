@@ -51,7 +51,7 @@ def shrink(limit: int) -> list[int]:
 
 
 @functools.cache
-def shipped(toolchain: Toolchain, name: str, **macros: int) -> ctypes.CDLL:
+def shipped(toolchain: Toolchain, name: str, **macros: float) -> ctypes.CDLL:
     """One of the C files in this folder."""
     defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
     return load_libraries(toolchain, [defines + (Path(__file__).parent / name).read_text()])[0]

@@ -6,7 +6,7 @@
 #include "vector.h"
 
 /* A tile of the result stays in registers: 12 of AVX2's 16, or 24 of the 32 in AVX-512 and NEON. */
-#if __AVX512F__ || __aarch64__
+#if VECTOR_BYTES == 64 || __aarch64__
 enum { VECTORS = 4 };
 #else
 enum { VECTORS = 2 };

@@ -1,4 +1,5 @@
-/* Quantised kernels. A code is one byte, less 128. kernels/codes.py describes the epilogue. */
+/* Quantised kernels. A code is one byte, less 128. kernels/codes.py describes the epilogue.
+ * SMALLEST_RANGE is defined first, from that file. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -31,7 +32,7 @@ static void store_row(const epilogue_t *e, int64_t row, const float *x, float *y
     }
     int8_t *restrict codes = (int8_t *)e->out + row * width;
     if (e->output == BY_ROW) {
-        const float span = high - low, inverse = span > 1e-30f ? top / span : 0;
+        const float span = high - low, inverse = span > (float)SMALLEST_RANGE ? top / span : 0;
         int sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (int i = 0; i < width; i++) {

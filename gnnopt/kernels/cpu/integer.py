@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.kernels.codes import Codes, Epilogue
+from gnnopt.kernels.codes import SMALLEST_RANGE, Codes, Epilogue
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call, shipped
 from gnnopt.kernels.cpu.toolchain import Toolchain
@@ -21,7 +21,7 @@ _OUTPUTS = ("float", "rows", "columns")
 
 class CpuIntegers(Integers):
     def __init__(self, toolchain: Toolchain) -> None:
-        self._toolchain, self._library = toolchain, shipped(toolchain, "integer.c")
+        self._toolchain, self._library = toolchain, shipped(toolchain, "integer.c", SMALLEST_RANGE=SMALLEST_RANGE)
         # torch's int8 product is fast, and exact, only with the instructions that multiply bytes four at a time.
         self.uses_torch = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
 

@@ -1,4 +1,5 @@
-/* Breadth-first search from one frontier, by workers that come and go as kernels/mailbox.py describes. */
+/* Breadth-first search from one frontier, by workers that come and go as kernels/mailbox.py describes.
+ * PATIENCE and the places of the mailbox's fields are defined first, from that file. */
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
@@ -8,9 +9,8 @@
 #define WRITE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
 #define ADD(x, value) __atomic_fetch_add(&(x), value, __ATOMIC_ACQ_REL)
 
-enum { REQUESTS, LOAD, GRANTED, GROW_ABOVE, SHRINK_BELOW, STOP };
 enum { PUSH, PULL, SPARSE_SLICES, DENSE_SLICES };
-enum { PATIENCE = 4, WIDTH = 16, TICKET_LOAD = 4096, SHARED_LOAD = 8 * TICKET_LOAD, BATCH = 1024 };
+enum { WIDTH = 16, TICKET_LOAD = 4096, SHARED_LOAD = 8 * TICKET_LOAD, BATCH = 1024 };
 
 /* The host fills the fields up to `mailbox`, and zeroes the rest. */
 typedef struct {

@@ -17,7 +17,7 @@ from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call, shipped
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.mailbox import Allocator, Field, Level, Policy
+from gnnopt.kernels.mailbox import PATIENCE, Allocator, Field, Level, Policy
 from gnnopt.kernels.search import Neighbourhood, Search
 
 LOAD_PER_WORKER = 100_000
@@ -72,7 +72,8 @@ class _Memory:
 class CpuSearch(Search):
     def __init__(self, toolchain: Toolchain) -> None:
         super().__init__(torch.device("cpu"))
-        self._toolchain, self._work = toolchain, shipped(toolchain, "search.c").work
+        fields = {field.name: field.value for field in Field}
+        self._toolchain, self._work = toolchain, shipped(toolchain, "search.c", PATIENCE=PATIENCE, **fields).work
 
     def _lists(self, graph: Structure) -> list[Ids]:
         library = shipped(self._toolchain, "edges.c")

@@ -9,9 +9,7 @@ from gnnopt.kernels.triton.bit_mma import and_popcount
 _REQUESTS, _LOAD, _GRANTED, _GROW_ABOVE, _SHRINK_BELOW, _STOP = (tl.constexpr(int(field)) for field in mailbox.Field)
 _PATIENCE = tl.constexpr(mailbox.PATIENCE)
 # The words of the search's state, in device memory.
-STATE = _UNCLAIMED, _UNFINISHED, _LEVEL, _ACTIVE, _QUEUED, _FINISHED, _WORKERS, _LOW_LEVELS = tuple(
-    map(tl.constexpr, range(8))
-)
+_UNCLAIMED, _UNFINISHED, _LEVEL, _ACTIVE, _QUEUED, _FINISHED, _WORKERS, _LOW_LEVELS = tuple(map(tl.constexpr, range(8)))
 SPARSE_GROUPS = tl.constexpr(1)
 DENSE_GROUPS = tl.constexpr(8)
 """How many groups a ticket stands for."""

@@ -1,0 +1,79 @@
+"""Records an in-place operator as functional ones, so that no program ever writes to a value."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+
+from gnnopt.capture.location import Unsupported
+from gnnopt.capture.recorder import SCATTERED, Recorder, draws, storage_of
+from gnnopt.ir import ops
+from gnnopt.ir.program import Node
+from gnnopt.ir.rowwise import is_pointwise_operator
+
+aten = torch.ops.aten
+
+
+def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Record `op` as making a new value of `x`, and of the tensors that it is a slice or a reshaping of."""
+    with recorder.paused():
+        if not isinstance(x, FakeTensor):
+            raise Unsupported("a tensor that is neither an argument nor an attribute is written in place")
+        root: Tensor = x
+        while id(root) in recorder.views:
+            root = recorder.views[id(root)][1]
+        owner, _, writable = recorder.inputs.get(storage_of(x), (root, None, True))
+        if owner is not root or not writable:
+            raise Unsupported("an argument or a parameter is written in place")
+        if x.requires_grad and not torch.is_grad_enabled():
+            raise Unsupported("a tensor that needs a gradient is written in place under no_grad")
+        args, kwargs = pytree.tree_map(recorder.fake, (args, kwargs))
+        operands, named = recorder.operands((x, *args), kwargs)
+        pure = _pure_form(op)
+        if pure is None or not is_pointwise_operator(pure) or pure(x, *args, **kwargs).dtype != x.dtype:
+            pure, operands = ops.on_copy, (op, *operands)
+        chain = _bases(recorder, x)
+        if torch.Tag.inplace_view in op.tags:
+            # Earlier nodes keep the shape that it had.
+            for node in (node for node in recorder.graph.nodes if node.meta.get("val") is x):
+                node.meta["val"] = x.detach()
+        op(x, *args, **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            # Its shape is no longer the one that its views, or its own recipe, were made for.
+            recorder.views = {key: view for key, view in recorder.views.items() if key != id(x) and view[1] is not x}
+            chain = []
+        else:
+            for key, (other, _) in recorder.nodes.items():
+                if isinstance(other, Tensor) and storage_of(other) == storage_of(x):
+                    recorder.nodes[key] = other, None
+        written = recorder.record(pure, (operands, named), x, effect=draws(op))
+        for view_op, base, before, rest in chain:
+            operands = (before, written, *rest) if view_op in SCATTERED else (before, written)
+            written = recorder.record(SCATTERED.get(view_op, _reshaped_like), (operands, {}), base)
+        return x
+
+
+def _bases(recorder: Recorder, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]:
+    """The tensors that a write to `x` also changes, nearest first, each with how the last was made from it."""
+    chain = []
+    while id(x) in recorder.views:
+        op, x, rest = recorder.views[id(x)]
+        chain.append((op, x, recorder.node(x), rest))
+    return chain
+
+
+def _reshaped_like(before: Tensor, x: Tensor) -> Tensor:
+    return x.reshape(before.shape)
+
+
+def _pure_form(op: Any) -> Any:
+    """The overload that takes what an in-place one does. Their names do not always agree."""
+
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    packet: Any = getattr(aten, op.overloadpacket.__name__[:-1], None)
+    overloads = (getattr(packet, name) for name in (packet.overloads() if packet else ()))
+    return next((overload for overload in overloads if parameters(overload) == parameters(op)), None)

@@ -1,0 +1,49 @@
+import json
+import sys
+import xml.etree.ElementTree as ET
+
+import pytest
+import torch
+from helpers import ROOT
+
+
+@pytest.fixture(autouse=True)
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+def test_the_command_writes_json_and_a_chart(tmp_path, monkeypatch):
+    import run
+
+    monkeypatch.setattr("suite.race.median_seconds", lambda steps, rounds: [1.0 + i for i in range(len(steps))])
+    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.svg"]
+    options = ["--graphs", "50x400", "--layers", "GATConv", "--peers", "PyG", "PyG sparse", "--parts", "layers"]
+    monkeypatch.setattr(sys, "argv", ["run.py", *map(str, [tmp_path, *files, *options, "ablation"])])
+    run.main()
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"]
+    assert [(row["mode"], row["against the best peer"]) for row in parts["layers"]] == [
+        ("training", 0.25),
+        ("inference", 0.25),
+    ]
+    moved = {row["passes"]: row["counted MiB moved"] for row in parts["ablation"]}
+    assert moved["no pass"] > moved["+ reorder"] > moved["+ fuse"] > 0
+    assert "gnnopt on PyG" in ET.parse(tmp_path / "out.svg").getroot().itertext()
+
+
+def test_a_contender_with_a_wrong_result_is_not_timed():
+    from suite.race import race
+
+    with pytest.raises(SystemExit, match="layer: wrong differs"):
+        race("layer", {"right": lambda: [torch.ones(3)], "wrong": lambda: [torch.ones(3) * 1.1]}, 1)
+
+
+def test_bytes_are_counted_as_stated():
+    from helpers import Layer, propagate, random_graph
+    from suite.traffic import counted_bytes
+
+    import gnnopt
+
+    model, graph = gnnopt.compile(Layer(lambda self, g, x: propagate(g, x))), random_graph(30, 200, loops=False)
+    x = torch.ones(30, 8)
+    model(graph, x)
+    assert counted_bytes(lambda: [model(graph, x)]) == 200 * (4 + 32) + 2 * x.nbytes
