@@ -8,6 +8,7 @@ import torch
 
 from gnnopt.graph.structure import SIDES
 from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import MAX_FUSED_WEIGHT
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.rowwise import row_operands
@@ -132,6 +133,25 @@ def _centred(linear: LinearMap) -> list[Node]:
         centre = centre or program.emit(ops.centre, x)
         products.append(program.emit(ops.to_edges, graph, linear.of(program.emit(aten.sub.Tensor, x, centre)), side))
     return products
+
+
+def accumulate_product(program: Program, node: Node) -> Node | None:
+    """(W a + c) + (V b + d) -> V b added onto W a + (c + d) as it is computed, on nodes, which saves a tensor."""
+    if not is_plain_sum(node) or not calls(node, aten.add.Tensor) or program.domain(node) is Domain.EDGE:
+        return None
+    products = [x for x in node.all_input_nodes if calls(x, aten.linear.default, aten.matmul.default)]
+    maps = [LinearMap.match(program, x) for x in products if len(x.users) == 1 and shape(x) == shape(node)]
+    plain = [x for x in maps if x and len(shape(x.x)) == len(shape(x.weight)) == 2]
+    if len(plain) < 2:
+        return None
+    first, second = sorted(plain, key=lambda x: x.bias is None)
+    start = first.node
+    if second.bias is not None:
+        start = program.emit(
+            start.target, first.x, first.weight, program.emit(aten.add.Tensor, first.bias, second.bias)
+        )
+    matrix = program.emit(aten.t.default, second.weight) if calls(second.node, aten.linear.default) else second.weight
+    return program.emit(aten.addmm.default, start, second.x, matrix)
 
 
 def scaled(node: Node) -> tuple[Any, Node] | None:

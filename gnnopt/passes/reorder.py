@@ -19,6 +19,7 @@ RULES: tuple[Rule, ...] = (
     aggregation.project_last,
     aggregation.scale_last,
     aggregation.sum_columns_first,
+    linear.accumulate_product,
 )
 
 

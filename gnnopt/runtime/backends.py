@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gnnopt.errors import FallbackWarning
 from gnnopt.ir.region import Region
-from gnnopt.kernels.cpu.cache import shipped
+from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.integer import CpuIntegers
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.search import CpuSearch
@@ -28,6 +28,7 @@ BACKENDS = ("auto", "cpu", "triton", "reference")
 _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten.linear.default: dense.linear,
     torch.ops.aten.matmul.default: dense.matmul,
+    torch.ops.aten.addmm.default: dense.addmm,
     torch.ops.aten.dropout.default: dropout.dropout,
 }
 
@@ -95,7 +96,7 @@ def integers(backend: str, device: torch.device) -> Integers:
 def cpu_toolchain() -> Toolchain:
     """One that is known to build and load C with OpenMP."""
     try:
-        shipped(toolchain := find_toolchain(), "edges.c")
+        edges.library(toolchain := find_toolchain())
     except ToolchainError as error:
         raise NoKernels(str(error), " Install gcc or clang with OpenMP, or name one in CC.") from error
     return toolchain

@@ -19,16 +19,23 @@ def matmul(toolchain: Toolchain, x: Tensor, matrix: Tensor) -> Tensor:
     return _Product.apply(toolchain, x, matrix, None, False) if dense.suits(x, matrix) else torch.matmul(x, matrix)
 
 
+def addmm(toolchain: Toolchain, start: Tensor, x: Tensor, matrix: Tensor, **factors: Any) -> Tensor:
+    if not factors and dense.suits(x, matrix) and start.shape == (len(x), matrix.shape[1]):
+        return _Product.apply(toolchain, x, matrix, start, False)
+    return torch.addmm(start, x, matrix, **factors)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Any, is_linear: bool) -> Tensor:
-        ctx.toolchain, ctx.is_linear = toolchain, is_linear
+        """The bias is one row, or one for each row."""
+        ctx.toolchain, ctx.is_linear, ctx.shares_bias = toolchain, is_linear, bias is not None and bias.dim() == 1
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight if ctx.needs_input_grad[1] else None)
         return dense.product(toolchain, x, weight.T if is_linear else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
+        (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3] and ctx.shares_bias
         gradient = gradient.contiguous()
         of_x = of_weight = of_bias = None
         with torch._C._DisableAutocast():
@@ -40,6 +47,8 @@ class _Product(torch.autograd.Function):
                 )
             if needs_bias and of_bias is None:
                 of_bias = gradient.flatten(0, -2).sum(0)
+            elif ctx.needs_input_grad[3] and not ctx.shares_bias:
+                of_bias = gradient
             if weight is not None:
                 of_x = (matmul if ctx.is_linear else linear)(ctx.toolchain, gradient, weight)
         return None, of_x, of_weight.T if ctx.is_linear and of_weight is not None else of_weight, of_bias, None

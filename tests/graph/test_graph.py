@@ -9,7 +9,6 @@ from helpers import dgl
 
 from gnnopt import Graph
 from gnnopt.graph.sources import power_law, read_npz
-from gnnopt.kernels.cpu.cache import shipped
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES, adjacency, divide
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 
@@ -77,16 +76,20 @@ def test_grouping_is_stable_and_work_covers_each_row_and_edge_once(seed, side):
     assert grouped.edge_ids[: len(order)].tolist() == order.tolist()
     assert grouped.neighbours[: len(order)].tolist() == others[order].tolist()
     assert np.diff(grouped.offsets).tolist() == rows.bincount(minlength=graph.num_nodes).tolist()
-    library = shipped(find_toolchain(), "edges.c")
+    toolchain = find_toolchain()
     for ids in (torch.arange(len(rows)), order):
-        native = adjacency(library, Graph(others[ids], rows[ids], graph.num_nodes)._structure, "dst")
+        native = adjacency(toolchain, Graph(others[ids], rows[ids], graph.num_nodes)._structure, "dst")
         assert all(map(np.array_equal, native[:2], grouped))
         assert ids[native.edge_ids[: len(ids)]].tolist() == order.tolist()
-    work = divide(library, grouped.offsets)
-    covered = [row for first, end in work.ranges for row in range(first, end)] + work.hubs[:, 0].tolist()
+    work, tables = divide(toolchain, grouped.offsets), []
+    starts = [(address - work.memory.ctypes.data) // 4 for address in work.addresses]
+    for fields, count, room in zip((2, 3, 4), work.counts, np.split(work.memory, starts)[1:], strict=True):
+        tables.append(room[: fields * count].reshape(count, fields))
+    ranges, hubs, chunks = tables
+    covered = [row for first, end in ranges for row in range(first, end)] + hubs[:, 0].tolist()
     assert sorted(covered) == list(range(graph.num_nodes))
-    for row, first, end in work.hubs:
-        pieces = [range(begin, stop) for _, _, begin, stop in work.chunks[first:end]]
+    for row, first, end in hubs:
+        pieces = [range(begin, stop) for _, _, begin, stop in chunks[first:end]]
         assert [j for piece in pieces for j in piece] == list(range(*grouped.offsets[row : row + 2]))
         assert all(0 < len(piece) <= CHUNK_EDGES for piece in pieces)
 

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, assert_close, assert_matches, fenced, propagate, randn, random_graph
+from helpers import Layer, assert_close, assert_matches, dglnn, fenced, propagate, randn, random_graph
 
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import find_toolchain
@@ -36,6 +36,7 @@ def test_products_match_float64_and_stay_inside_their_tensors(depth, width, vect
         expected = x.double() @ matrix.double() + bias * has_bias, x.double().T @ y.double(), y.double().sum(0)
         found = both(toolchain, x, matrix, bias if has_bias else None, y, by_columns)
         assert_close(found[: 2 + has_bias], expected[: 2 + has_bias])
+        assert_close([dense.product(toolchain, x, matrix, y)], [x.double() @ matrix.double() + y])
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -59,6 +60,13 @@ def test_an_infinity_reaches_only_the_sums_that_hold_it():
 def layer(self, g, x):
     h = F.linear(x, self.weight, self.bias).tanh()
     return propagate(g, h) @ self.matrix + F.linear(x[..., 1:], self.frozen[:, 1:], self.bias)
+
+
+def test_a_product_is_added_onto_another(monkeypatch):
+    used, product = [], dense.product
+    monkeypatch.setattr(dense, "product", lambda *args: used.append(args[3]) or product(*args))
+    assert_matches(dglnn.SAGEConv(64, 64, "mean").double(), random_graph(5000), randn(5000, 64))
+    assert used[1].shape == (5000, 64)
 
 
 @pytest.mark.parametrize("limit", [0, dense.MAX_TRANSPOSED])

@@ -64,6 +64,10 @@ CASES = [
     ("scale_last", True, layer(lambda s, u, v, w: u, before=lambda s, x: (x * x[:, :1]) @ s.matrix[:8])),
     ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: (x * s.a) @ s.matrix[:8])),
     ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: s.narrow(x * x[:, :1]))),
+    ("accumulate_product", True, layer(lambda s, u, v, w: u, before=lambda s, x: s.same(x) + s.same(x.sin()))),
+    ("accumulate_product", True, layer(lambda s, u, v, w: u, before=lambda s, x: x @ s.same.weight + s.same(x))),
+    ("accumulate_product", False, layer(lambda s, u, v, w: u, before=lambda s, x: s.same(x) - s.same(x.sin()))),
+    ("accumulate_product", False, layer(lambda s, u, v, w: (s.same(u * v) + s.same(u * v + w)).tanh())),
     ("sum_columns_first", True, layer(lambda s, u, v, w: u * w, after=lambda s, y: y.sum(1))),
     ("sum_columns_first", False, layer(lambda s, u, v, w: u * w, fn.max, lambda s, y: y.sum(1))),
 ]

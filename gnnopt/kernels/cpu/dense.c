@@ -74,9 +74,10 @@ INLINE void multiply(tile_t t, int64_t columns) {
     else t.rows = TILE, multiply_vectors(t, VECTORS);
 }
 
-/* y = x matrix + bias, where bias may be null. Returns nonzero if out of memory. */
+/* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
+ * Returns nonzero if out of memory. */
 int product(int64_t threads, int64_t rows, int64_t depth_stride, int64_t width_stride,
-            const real *x, const real *matrix, const real *bias, real *y) {
+            const real *x, const real *matrix, const real *bias, const real *addend, real *y) {
     const int64_t panels = pieces(WIDTH, PANEL), panel_size = (DEPTH + 1) * PANEL, steps = panels * BLOCK / TILE;
     real *const packed = allocate(panels * panel_size);
     if (!packed) return 1;
@@ -96,17 +97,22 @@ int product(int64_t threads, int64_t rows, int64_t depth_stride, int64_t width_s
             const int64_t end = least(block + BLOCK, rows), later = least(BLOCK, rows - end);
             ahead_t next_x = ahead(x + end * DEPTH, later, DEPTH, DEPTH, steps);
             ahead_t next_y = ahead(y + end * WIDTH, later, WIDTH, WIDTH, steps);
+            ahead_t next_addend = ahead(addend ? addend + end * WIDTH : y, addend ? later : 0, WIDTH, WIDTH, steps);
             for (int64_t first = 0; first < WIDTH; first += PANEL) {
                 const real *const panel = packed + first / PANEL * panel_size;
                 const int64_t columns = columns_from(first), ragged = columns < PANEL && WIDTH % LANES;
                 for (int64_t row = block; row < end; row += TILE) {
                     real spare[TILE * PANEL], *const into = y + row * WIDTH + first;
-                    const tile_t tile = {least(TILE, end - row), DEPTH, DEPTH, 1, 0, ragged ? PANEL : WIDTH,
-                                         x + row * DEPTH, panel, panel + DEPTH * PANEL, ragged ? spare : into};
-                    fetch(&next_x), fetch(&next_y);
+                    tile_t tile = {least(TILE, end - row), DEPTH, DEPTH, 1, 0, ragged ? PANEL : WIDTH,
+                                   x + row * DEPTH, panel, panel + DEPTH * PANEL, ragged ? spare : into};
+                    const real *const onto = addend ? addend + row * WIDTH + first : 0;
+                    if (onto && !ragged) tile.start = onto, tile.start_row = WIDTH;
+                    fetch(&next_x), fetch(&next_y), fetch(&next_addend);
                     multiply(tile, columns);
-                    for (int64_t i = 0; ragged && i < tile.rows; i++)
+                    for (int64_t i = 0; ragged && i < tile.rows; i++) {
+                        for (int c = 0; onto && c < WIDTH % PANEL; c++) spare[i * PANEL + c] += onto[i * WIDTH + c];
                         memcpy(into + i * WIDTH, spare + i * PANEL, WIDTH % PANEL * sizeof(real));
+                    }
                 }
             }
         }

@@ -28,16 +28,17 @@ def suits(x: Tensor, matrix: Tensor) -> bool:
 
 
 def product(toolchain: Toolchain, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ matrix + bias`. All but the last axis of `x` are its rows."""
+    """`x @ matrix + bias`, with one row of bias or one for each row. All but the last axis of `x` are its rows."""
     (depth, width), rows, dtype = matrix.shape, x.shape[:-1], x.dtype
     x = checked(x, (*rows, depth), dtype, _CPU)
     if matrix.is_contiguous():
         matrix, strides = checked(matrix, (depth, width), dtype, _CPU), (width, 1)
     else:
         matrix, strides = checked(matrix.T, (width, depth), dtype, _CPU), (1, depth)
-    bias = None if bias is None else checked(bias, (width,), dtype, _CPU)
+    addend = None if bias is None or bias.dim() == 1 else checked(bias, (*rows, width), dtype, _CPU)
+    bias = None if bias is None or bias.dim() != 1 else checked(bias, (width,), dtype, _CPU)
     y = empty((*rows, width), dtype, _CPU)
-    _run(toolchain, "product", dtype, (depth, width), rows.numel(), *strides, x, matrix, bias, y)
+    _run(toolchain, "product", dtype, (depth, width), rows.numel(), *strides, x, matrix, bias, addend, y)
     return y
 
 

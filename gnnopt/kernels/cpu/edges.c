@@ -1,4 +1,5 @@
-/* Groups a graph's validated edges by row, and divides the rows into the tasks of driver.h. */
+/* Groups a graph's validated edges by row, and divides the rows into the tasks of driver.h.
+ * The sizes in edges.py are defined first. */
 #include <stdint.h>
 #include <string.h>
 
@@ -11,8 +12,10 @@ void group(int64_t edges, int64_t num_rows, const int32_t *rows, const int32_t *
     memset(offsets, 0, (num_rows + 2) * sizeof *offsets);
     if (!unsorted) {
         memcpy(neighbours, others, edges * sizeof *others);
-        for (int64_t e = 0; e < edges; e++) edge_ids[e] = e, offsets[rows[e] + 1] = e + 1;
-        for (int64_t r = 0; r < num_rows; r++) offsets[r + 1] = offsets[r + 1] > offsets[r] ? offsets[r + 1] : offsets[r];
+#pragma omp simd
+        for (int32_t e = 0; e < edges; e++) edge_ids[e] = e;
+        for (int64_t e = 0; e < edges; e++) offsets[rows[e] + 1] = e + 1;
+        for (int32_t r = 1, end = 0; r <= num_rows; r++) offsets[r] = end = offsets[r] > end ? offsets[r] : end;
         return;
     }
     for (int64_t e = 0; e < edges; e++) offsets[rows[e] + 2]++;
@@ -23,28 +26,26 @@ void group(int64_t edges, int64_t num_rows, const int32_t *rows, const int32_t *
     }
 }
 
-/* A task's cost counts its edges, and this many for each row. */
-enum { ROW_COST = 4, RANGE_COST = 4096 };
-
 /* The division depends on the graph alone, so that no result depends on the number of threads.
  *   ranges  [first row, last row + 1] of each run of ordinary rows
- *   hubs    [row, first chunk, last chunk + 1] of each row with more than chunk_edges edges
+ *   hubs    [row, first chunk, last chunk + 1] of each row with more than CHUNK_EDGES edges
  *   chunks  [row, the hub's first chunk, first edge, last edge + 1] of each piece of a hub
- * With no tables it only counts their entries. */
-void divide(int64_t num_rows, int64_t chunk_edges, const int32_t *offsets, int64_t *counts, int32_t *ranges,
+ * `counts` gets the number of entries in each. */
+void divide(int64_t num_rows, const int32_t *offsets, int32_t *counts, int32_t *ranges,
             int32_t *hubs, int32_t *chunks) {
     int64_t num_ranges = 0, num_hubs = 0, num_chunks = 0, first = 0;
     for (int64_t r = 0; r <= num_rows; r++) {
-        const int is_hub = r < num_rows && offsets[r + 1] - offsets[r] > chunk_edges;
-        if (r > first && (r == num_rows || is_hub || offsets[r] - offsets[first] + ROW_COST * (r - first) >= RANGE_COST)) {
-            if (ranges) memcpy(ranges + 2 * num_ranges, (int32_t[]){first, r}, 8);
+        const int is_hub = r < num_rows && offsets[r + 1] - offsets[r] > CHUNK_EDGES;
+        const int is_full = offsets[r] - offsets[first] + ROW_COST * (r - first) >= RANGE_COST;
+        if (r > first && (r == num_rows || is_hub || is_full)) {
+            memcpy(ranges + 2 * num_ranges, (int32_t[]){first, r}, 8);
             num_ranges++, first = r;
         }
         if (!is_hub) continue;
         const int64_t own = num_chunks, end = offsets[r + 1];
-        for (int64_t e = offsets[r]; e < end; e += chunk_edges, num_chunks++)
-            if (ranges) memcpy(chunks + 4 * num_chunks, (int32_t[]){r, own, e, e + chunk_edges < end ? e + chunk_edges : end}, 16);
-        if (ranges) memcpy(hubs + 3 * num_hubs, (int32_t[]){r, own, num_chunks}, 12);
+        for (int64_t e = offsets[r]; e < end; e += CHUNK_EDGES, num_chunks++)
+            memcpy(chunks + 4 * num_chunks, (int32_t[]){r, own, e, e + CHUNK_EDGES < end ? e + CHUNK_EDGES : end}, 16);
+        memcpy(hubs + 3 * num_hubs, (int32_t[]){r, own, num_chunks}, 12);
         num_hubs++, first = r + 1;
     }
     counts[0] = num_ranges, counts[1] = num_hubs, counts[2] = num_chunks;

@@ -1,41 +1,54 @@
 """CSR, CSC and their tasks, built by edges.c: on a graph that is used once, this costs as much as the kernels."""
 
 import ctypes
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids
 from gnnopt.graph.structure import Side, Structure, opposite
-from gnnopt.kernels.cpu.cache import call
+from gnnopt.kernels.cpu.cache import call, shipped
+from gnnopt.kernels.cpu.toolchain import Toolchain
 
 CHUNK_EDGES = 1024
+_ROW_COST, _RANGE_COST = 4, 4096
+"""A task's cost counts its edges, and a few more for each row."""
 
 
 class Work(NamedTuple):
-    """The tables of `divide` in edges.c."""
+    """The three tables of `divide` in edges.c."""
 
-    ranges: Ids
-    hubs: Ids
-    chunks: Ids
+    counts: list[int]
+    addresses: tuple[int, ...]
+    memory: Ids
 
 
-def adjacency(library: ctypes.CDLL, graph: Structure, side: Side) -> Adjacency:
+@functools.cache
+def library(toolchain: Toolchain) -> ctypes.CDLL:
+    return shipped(toolchain, "edges.c", CHUNK_EDGES=CHUNK_EDGES, ROW_COST=_ROW_COST, RANGE_COST=_RANGE_COST)
+
+
+def adjacency(toolchain: Toolchain, graph: Structure, side: Side) -> Adjacency:
     """The same as `graph.adjacency(side)`, and in the same place in its cache."""
 
     def build() -> Adjacency:
         count, rows = graph.num_edges, graph.counts[side]
         offsets, lists = np.empty(rows + 2, np.int32), np.empty((2, count + LOOKAHEAD), np.int32)
         lists[:, count:] = 0
-        call(library.group, count, rows, graph.ends[side], graph.ends[opposite(side)], offsets, *lists)
+        call(library(toolchain).group, count, rows, graph.ends[side], graph.ends[opposite(side)], offsets, *lists)
         return Adjacency(offsets[:-1], *lists)
 
     return graph.cached(("adjacency", side), build)
 
 
-def divide(library: ctypes.CDLL, offsets: Ids) -> Work:
-    counts = np.empty(3, np.int64)
-    call(library.divide, len(offsets) - 1, CHUNK_EDGES, offsets, counts, 0, 0, 0)
-    work = Work(*(np.empty((count, fields), np.int32) for fields, count in enumerate(counts.tolist(), 2)))
-    call(library.divide, len(offsets) - 1, CHUNK_EDGES, offsets, counts, *work)
-    return work
+def divide(toolchain: Toolchain, offsets: Ids) -> Work:
+    rows, count = len(offsets) - 1, int(offsets[-1])
+    # A hub has more than a chunk's edges. A range ends at its full cost, at a hub, or at the last row.
+    hubs = count // CHUNK_EDGES
+    ranges = (count + _ROW_COST * rows) // _RANGE_COST + hubs + 1
+    memory = np.empty(3 + 2 * ranges + 3 * hubs + 4 * 2 * hubs, np.int32)
+    start = memory.ctypes.data
+    tables = start + 4 * 3, start + 4 * (3 + 2 * ranges), start + 4 * (3 + 2 * ranges + 3 * hubs)
+    call(library(toolchain).divide, rows, offsets, start, *tables)
+    return Work(memory[:3].tolist(), tables, memory)

@@ -52,7 +52,7 @@ class CpuIntegers(Integers):
         return self._run(self._library.finish, epilogue, sums, x.shape[1])
 
     def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
-        offsets, neighbours, _ = edges.adjacency(shipped(self._toolchain, "edges.c"), graph, side)
+        offsets, neighbours, _ = edges.adjacency(self._toolchain, graph, side)
         return self._run(self._library.aggregate, epilogue, x.laid_out("bytes").data, offsets, neighbours)
 
     def bit_product(self, a: Tensor, b: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
 from gnnopt.kernels.cpu import edges
-from gnnopt.kernels.cpu.cache import load_libraries, shipped
+from gnnopt.kernels.cpu.cache import load_libraries
 from gnnopt.kernels.cpu.printer import print_kernel
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import Code
@@ -46,7 +46,6 @@ class CpuCode(Code):
             raise MemoryError("a kernel could not allocate its working memory")
 
     def _describe(self, graph: Structure, side: Side) -> tuple[tuple[int, ...], edges.Work]:
-        library = shipped(self._toolchain, "edges.c")
-        adjacency = edges.adjacency(library, graph, side)
-        work = edges.divide(library, adjacency.offsets)
-        return (*map(len, work), *(array.ctypes.data for array in (*adjacency, *work))), work
+        adjacency = edges.adjacency(self._toolchain, graph, side)
+        work = edges.divide(self._toolchain, adjacency.offsets)
+        return (*work.counts, *(array.ctypes.data for array in adjacency), *work.addresses), work

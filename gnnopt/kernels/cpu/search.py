@@ -76,8 +76,7 @@ class CpuSearch(Search):
         self._toolchain, self._work = toolchain, shipped(toolchain, "search.c", PATIENCE=PATIENCE, **fields).work
 
     def _lists(self, graph: Structure) -> list[Ids]:
-        library = shipped(self._toolchain, "edges.c")
-        return [ids for side in ("src", "dst") for ids in edges.adjacency(library, graph, side)[:2]]
+        return [ids for side in ("src", "dst") for ids in edges.adjacency(self._toolchain, graph, side)[:2]]
 
     def _formats(self, graph: Structure, by_slices: bool) -> tuple[list[int], Any]:
         arrays: list[Any] = [*[None] * 6, *slices_of(graph)] if by_slices else self._lists(graph)
@@ -146,7 +145,7 @@ class CpuSearch(Search):
     def neighbourhood(self, graph: Structure, side: Side, seeds: Ids, hops: int) -> Neighbourhood:
         """Takes time in proportion to the result: the marks on nodes are kept with the graph, and wiped after use."""
         library, count = shipped(self._toolchain, "reach.c"), graph.counts["dst"]
-        lists = edges.adjacency(shipped(self._toolchain, "edges.c"), graph, side)
+        lists = edges.adjacency(self._toolchain, graph, side)
         spare: list[tuple[Ids, Ids]] = graph.cached("spare marks", list)
         try:
             marks, queue = spare.pop()
