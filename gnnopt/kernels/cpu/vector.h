@@ -46,19 +46,23 @@ typedef real unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(
 #endif
 
 /* A row shorter than a vector is loaded in pieces of n numbers, repeated to fill the lanes. */
-#if GCC_AVX512
+#if GCC_AVX512 || GCC_AVX2 || (VECTOR_BYTES == 16 && !__clang__)
 /* gcc would widen the piece through the stack, where the load stalls on the narrower store. */
 #define LOAD_REPEATED(p, n, ...) load_repeated(p, n * sizeof(real))
 INLINE vec load_repeated(const real *p, int bytes) {
+    typedef int64_t words __attribute__((vector_size(VECTOR_BYTES)));
+    typedef int64_t bytes8 __attribute__((aligned(4)));
+#if GCC_AVX512
+    typedef float bytes16 __attribute__((vector_size(16), aligned(4)));
     typedef float floats __attribute__((vector_size(64)));
     typedef double doubles __attribute__((vector_size(64)));
-    typedef int64_t words __attribute__((vector_size(64)));
-    typedef float quarter __attribute__((vector_size(16), aligned(4)));
-    typedef double half __attribute__((vector_size(32), aligned(4)));
-    typedef int64_t eighth __attribute__((aligned(4)));
-    if (bytes == 8) return (vec)(*(const eighth *)p + (words){0});
-    if (bytes == 16) return (vec)__builtin_ia32_broadcastf32x4_512(*(const quarter *)p, (floats){0}, -1);
-    return (vec)__builtin_ia32_broadcastf64x4_512(*(const half *)p, (doubles){0}, -1);
+    typedef double bytes32 __attribute__((vector_size(32), aligned(4)));
+    if (bytes == 32) return (vec)__builtin_ia32_broadcastf64x4_512(*(const bytes32 *)p, (doubles){0}, -1);
+    if (bytes == 16) return (vec)__builtin_ia32_broadcastf32x4_512(*(const bytes16 *)p, (floats){0}, -1);
+#elif GCC_AVX2
+    if (bytes == 16) return (vec)__builtin_ia32_vbroadcastf128_ps256((const void *)p);
+#endif
+    return (vec)(*(const bytes8 *)p + (words){0});
 }
 #elif __has_builtin(__builtin_shufflevector)
 #define LOAD_REPEATED(p, n, ...)                                                                        \
