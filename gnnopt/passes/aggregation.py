@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, Program, calls, shape, value
+from gnnopt.ir.program import Node, Program, calls, is_tensor, shape, value
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.linear import LinearMap, scaled
 from gnnopt.passes.terms import reduce_constant
@@ -40,15 +40,33 @@ def _propagated(program: Program, message: Node) -> tuple[Node, Callable[[Node],
     return x, rebuild
 
 
+def _normalised(x: Node) -> tuple[Node, Node | None]:
+    """For `y * s` or `y / s`, where s is constant along the last axis and nothing else uses y: y and s."""
+    if calls(x, aten.mul.Tensor, aten.div.Tensor) and all(map(is_tensor, x.args)) and value(x).dtype.itemsize >= 4:
+        y, scale = x.args
+        if calls(scale, ops.expand_rows):
+            scale = scale.args[0]
+        if (shape(y), value(y).dtype, len(y.users)) == (shape(x), value(x).dtype, 1) and shape(scale)[-1:] == (1,):
+            return y, scale
+    return x, None
+
+
 def project_first(program: Program, node: Node) -> Node | None:
-    """(A X) W -> A (X W), when W at least halves the width: it may add a backward sweep, so less is no gain."""
+    """(s A X) W -> s A (X W), when W at least halves the width: it may add a backward sweep, so less is no gain.
+
+    The scalar s on each node is optional. It is how PyG spells a mean.
+    """
     linear = _product(program, node)
-    if linear is None or not _is_linear_reduction(linear.x) or len(linear.x.users) > 1:
+    if linear is None or len(linear.x.users) > 1:
         return None
-    graph, message = linear.x.args[:2]
+    reduction, scale = _normalised(linear.x)
+    if not _is_linear_reduction(reduction):
+        return None
+    graph, message = reduction.args[:2]
     if value(graph).bipartite or 2 * shape(node)[-1] > shape(linear.x)[-1] or not _propagated(program, message):
         return None
-    return linear.biased(_reduce_like(program, linear.x, linear.of(message)))
+    result = _reduce_like(program, reduction, linear.of(message))
+    return linear.biased(result if scale is None else program.emit(linear.x.target, result, scale))
 
 
 def project_last(program: Program, node: Node) -> Node | None:

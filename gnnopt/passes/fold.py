@@ -6,6 +6,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
 from gnnopt.passes.fuse import fusable_type
+from gnnopt.passes.outline import VIEWS
 
 
 def fold(program: Program) -> None:
@@ -31,13 +32,15 @@ def fold(program: Program) -> None:
 
 
 def _may_edit(user: Node) -> bool:
+    if calls(user, *VIEWS) or getattr(user.target, "is_view", False):
+        return any(map(_may_edit, user.users))
     return user.op == "output" or (has_effect(user) and not getattr(user.target, "only_reads", False))
 
 
 def _is_better_fused(program: Program, node: Node) -> bool:
-    """A constant, or an edge's product of node norms, costs a kernel less to compute than to look up."""
+    """A constant, a broadcast, or an edge's product of node norms costs a kernel less to compute than to look up."""
     rows = program.rows(node)
     if rows is None or not value(node).is_floating_point() or calls(node, ops.edge_softmax):
         return False
     is_on_edges = rows.domain is Domain.EDGE and not value(rows.graph).is_pooling
-    return (is_on_edges or calls(node, ops.filled)) and fusable_type(node, rows) is not None
+    return (is_on_edges or calls(node, ops.filled, ops.expand_rows)) and fusable_type(node, rows) is not None

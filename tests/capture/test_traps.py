@@ -343,3 +343,16 @@ def test_a_compiled_model_keeps_no_graph_or_input_alive():
     del graph, x, feature
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_editing_a_view_of_what_the_graph_alone_decides_spoils_no_later_call():
+    def layer(self, g, x):
+        degrees = g.in_degrees().to(x).sqrt()[:, None]
+        g.edata["w"] = edge_softmax(g, torch.ones(g.num_edges(), 2, dtype=x.dtype))
+        return propagate(g, x) * degrees, degrees.expand(-1, 3), g.edata["w"][:, 1:]
+
+    model, args = Layer(layer), (random_graph(), randn(30, 4))
+    compiled = gnnopt.compile(model, strict=True)
+    for view in compiled(*args)[1:]:
+        view[:, 0] = -1
+    assert_matches(model, *args, compiled=compiled)

@@ -1,10 +1,13 @@
 """Each rule, where it fires and where it must not."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Layer, assert_close, assert_matches, dglnn, fn, propagate, randn, random_graph, results
 from torch import nn
+from torch_geometric.nn import SAGEConv
 
 import gnnopt
 from gnnopt.models import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv
@@ -56,6 +59,8 @@ CASES = [
     ("extract_own_terms", False, layer(lambda s, u, v, w: u - v)),
     ("extract_own_terms", False, layer(lambda s, u, v, w: u * v, fn.max)),
     ("project_first", True, layer(lambda s, u, v, w: u * w, fn.mean, lambda s, y: s.narrow(y))),
+    ("project_first", True, layer(lambda s, u, v, w: u, fn.sum, lambda s, y: s.narrow(y / s.a[:1].exp()))),
+    ("project_first", False, layer(lambda s, u, v, w: u, fn.sum, lambda s, y: s.narrow(y / s.a.exp()))),
     ("project_first", False, layer(lambda s, u, v, w: u, fn.max, lambda s, y: s.narrow(y))),
     ("project_first", False, layer(lambda s, u, v, w: u, fn.sum, lambda s, y: s.wide(y))),
     ("project_last", True, layer(lambda s, u, v, w: u * w, before=lambda s, x: s.wide(x))),
@@ -78,6 +83,13 @@ def test_rule(rule, fires, model):
     args = random_graph(loops=False, isolated=3), randn(30, 8), randn(200, 1)
     compiled = assert_matches(model, *args, backend="reference")
     assert (rule in [rewrite.rule for rewrite in gnnopt.explain(compiled, *args).rewrites]) == fires
+
+
+def test_pygs_mean_is_taken_after_a_narrowing_product_and_reads_one_count_for_each_node():
+    model, args = SAGEConv(40, 6).double(), (randn(30, 40), torch.randint(27, (2, 200)))
+    report = gnnopt.explain(assert_matches(model, *args), *args)
+    assert "project_first" in [rewrite.rule for rewrite in report.rewrites]
+    assert re.findall(r"in\d = .* node x (\d+)", report.kernels[0].source).count("1") == 1
 
 
 def test_dropout_stays_on_edges():
