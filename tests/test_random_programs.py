@@ -91,6 +91,7 @@ def forward(self, g, index, x, e):
 def test_random_program(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
     monkeypatch.setattr("gnnopt.ir.chunked._NUMBERS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("gnnopt.kernels.cpu.expressions._MAX_VECTORS", 64)
     rng = random.Random(-seed - 1)
     torch.manual_seed(seed)
     heads, width = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 3, 5, 8, 13, 16, 70])

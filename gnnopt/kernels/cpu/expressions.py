@@ -16,7 +16,8 @@ from gnnopt.ir.values import Value
 from gnnopt.kernels.cpu import lanes, nests
 from gnnopt.kernels.schedule import Kernel, stored_as
 
-_MAX_VECTORS = 64
+_MAX_VECTORS = 128
+"""In a narrow value. Written-out vectors run up to twice as fast as loops, but take the C compiler longer."""
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
