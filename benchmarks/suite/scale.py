@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import torch
 
 import gnnopt
 from gnnopt.graph.sources import power_law
+from gnnopt.runtime.measure import status_bytes
 from suite.cases import Row, dgl, dglnn, inputs, twins, with_loops
 from suite.race import Settings, check, step_of
 
@@ -38,7 +38,7 @@ def _grown(names: list[str], edges: int) -> list[tuple[float, float]]:
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
-        figures.append((1000 * statistics.median(times), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20))
+        figures.append((1000 * statistics.median(times), status_bytes("VmHWM") / 2**30))
     return figures
 
 
