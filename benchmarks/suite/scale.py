@@ -2,11 +2,9 @@
 
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,7 +14,7 @@ import torch
 
 import gnnopt
 from gnnopt.graph.sources import power_law
-from gnnopt.runtime.measure import status_bytes
+from gnnopt.runtime.measure import median_seconds, status_bytes
 from suite.cases import Row, dgl, dglnn, inputs, twins, with_loops
 from suite.race import Settings, check, step_of
 
@@ -31,14 +29,9 @@ def _grown(names: list[str], edges: int) -> list[tuple[float, float]]:
     for name in names:
         model, (x,) = twins(name)[0], inputs(name, graph)
         step = step_of(gnnopt.compile(model, strict=True), (graph, x), "training")
-        times: list[float] = []
         rows = torch.arange(graph.num_nodes())[-100:]
         check(f"{name} on {edges} edges", [step()[0][rows]], [_eager_rows(model, graph, x, rows)])
-        while len(times) < 3 or sum(times) < 2:
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-        figures.append((1000 * statistics.median(times), status_bytes("VmHWM") / 2**30))
+        figures.append((1000 * median_seconds([step], 3, burst=0.7)[0], status_bytes("VmHWM") / 2**30))
     return figures
 
 

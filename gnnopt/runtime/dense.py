@@ -35,7 +35,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3] and ctx.shares_bias
+        (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
         gradient = gradient.contiguous()
         of_x = of_weight = of_bias = None
         with torch._C._DisableAutocast():
@@ -43,12 +43,10 @@ class _Product(torch.autograd.Function):
                 of_weight = x.flatten(0, -2).T @ gradient.flatten(0, -2)
             elif x is not None:
                 of_weight, of_bias = dense.transposed(
-                    ctx.toolchain, x, gradient, by_columns=ctx.is_linear, with_sum=needs_bias
+                    ctx.toolchain, x, gradient, by_columns=ctx.is_linear, with_sum=needs_bias and ctx.shares_bias
                 )
             if needs_bias and of_bias is None:
-                of_bias = gradient.flatten(0, -2).sum(0)
-            elif ctx.needs_input_grad[3] and not ctx.shares_bias:
-                of_bias = gradient
+                of_bias = gradient.flatten(0, -2).sum(0) if ctx.shares_bias else gradient
             if weight is not None:
                 of_x = (matmul if ctx.is_linear else linear)(ctx.toolchain, gradient, weight)
         return None, of_x, of_weight.T if ctx.is_linear and of_weight is not None else of_weight, of_bias, None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from gnnopt.capture.guards import Call
+from gnnopt.capture.recorder import storage_of
 from gnnopt.capture.snapshot import Snapshot
 from gnnopt.ir import values as V
 from gnnopt.ir.chunked import Chunked
@@ -87,10 +88,6 @@ class _Reporter(Compiler):
             return executable.trace.deliver(call, _Observer(bound, self.report, inputs).run(*inputs))
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 class _Observer(fx.Interpreter):
     """Runs a program, and notes what autograd really saves."""
 
@@ -99,7 +96,7 @@ class _Observer(fx.Interpreter):
         self.extra_traceback = False
         self._bound, self._program, self._fused, self._report = bound, bound.program, bound.fused, report
         self._is_piece = is_piece
-        self._listed = {_memory(x): x for x in inputs if isinstance(x, Tensor)}
+        self._listed = {storage_of(x): x for x in inputs if isinstance(x, Tensor)}
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self._bound.replacements.get(target, target)(*args, **kwargs)
@@ -123,7 +120,7 @@ class _Observer(fx.Interpreter):
                 self._note_pieces(node.target, *(self.env[x] for x in node.args))
             kept = [self._describe(node, tensor, where) for tensor in saved]
         for info, tensor in zip(kept, saved, strict=True):
-            if self._listed.setdefault(_memory(tensor), tensor) is tensor:
+            if self._listed.setdefault(storage_of(tensor), tensor) is tensor:
                 (self._report.recomputed if self._is_piece else self._report.saved).append(info)
         self._note_edge_work(node, where)
         return result

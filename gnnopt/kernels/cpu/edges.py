@@ -1,7 +1,6 @@
 """CSR, CSC and their tasks, built by edges.c: on a graph that is used once, this costs as much as the kernels."""
 
 import ctypes
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,6 @@ class Work(NamedTuple):
     memory: Ids
 
 
-@functools.cache
 def library(toolchain: Toolchain) -> ctypes.CDLL:
     return shipped(toolchain, "edges.c", CHUNK_EDGES=CHUNK_EDGES, ROW_COST=_ROW_COST, RANGE_COST=_RANGE_COST)
 
