@@ -13,9 +13,11 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 import gnnopt
-from gnnopt.graph.sources import power_law, read_npz
+from gnnopt.graph.generate import power_law
+from gnnopt.io.npz import read_npz
 from gnnopt.kernels.products import MIN_DENSITY
-from gnnopt.runtime.measure import Step, relative_error, training_step
+from gnnopt.profiling.measure import Contender, relative_error
+from gnnopt.profiling.steps import training_step
 
 WIDTH = 64
 LAYERS: dict[str, Callable[[], nn.Module]] = {
@@ -106,7 +108,7 @@ def _milliseconds(step: Callable[[], Any], device: str) -> float:
     return statistics.median(times)
 
 
-def _peak_bytes(step: Step, device: str) -> int | None:
+def _peak_bytes(step: Contender, device: str) -> int | None:
     if device == "cpu":
         return None
     torch.cuda.reset_peak_memory_stats()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import gnnopt
 from gnnopt import models
-from gnnopt.runtime.measure import median_seconds
+from gnnopt.profiling.measure import median_seconds
 
 dgl = gnnopt.import_dgl()
 ALLOWED_LOSS = {"8 bits": 0.5, "4 bits": 2, "2 bits, fine-tuned": 5}

@@ -17,13 +17,13 @@ from scipy.sparse.csgraph import breadth_first_order, dijkstra
 from torch_geometric.utils import k_hop_subgraph
 
 import gnnopt
-from gnnopt.graph.slices import slices_of
-from gnnopt.graph.sources import read_npz
-from gnnopt.kernels.cpu.search import LOAD_PER_WORKER
-from gnnopt.kernels.mailbox import PATIENCE, Level, Policy
+from gnnopt.io.npz import read_npz
 from gnnopt.ops import bfs, k_hop
-from gnnopt.runtime.measure import median_seconds
+from gnnopt.profiling.measure import median_seconds
+from gnnopt.traversal.cpu.search import LOAD_PER_WORKER
 from gnnopt.traversal.search import traced
+from gnnopt.traversal.slices import slices_of
+from gnnopt.traversal.workers import PATIENCE, Level, Policy
 
 TARGETS = {"tolokers": 5, "github": 4, "slashdot": 3, "road_fla": 1.5}
 

@@ -10,11 +10,11 @@ _HOMES = {
     "FallbackWarning": "gnnopt.errors",
     "Graph": "gnnopt.graph.graph",
     "compile": "gnnopt.runtime.module",
-    "explain": "gnnopt.runtime.explain",
+    "explain": "gnnopt.profiling.explain",
     "function": "gnnopt.function",
-    "import_dgl": "gnnopt.capture.dgl_support",
-    "infer_nodes": "gnnopt.runtime.fields",
-    "load_graph": "gnnopt.graph.files",
+    "import_dgl": "gnnopt.graph.dgl_graphs",
+    "infer_nodes": "gnnopt.partition.fields",
+    "load_graph": "gnnopt.io.files",
     "ops": "gnnopt.ops",
     "profile": "gnnopt.profiling.run",
     "quantize": "gnnopt.quant.module",
@@ -23,16 +23,16 @@ _HOMES = {
 if TYPE_CHECKING:
     from gnnopt import function as function
     from gnnopt import ops as ops
-    from gnnopt.capture.dgl_support import import_dgl as import_dgl
     from gnnopt.errors import CaptureError as CaptureError
     from gnnopt.errors import FallbackWarning as FallbackWarning
-    from gnnopt.graph.files import load_graph as load_graph
+    from gnnopt.graph.dgl_graphs import import_dgl as import_dgl
     from gnnopt.graph.graph import Graph as Graph
+    from gnnopt.io.files import load_graph as load_graph
     from gnnopt.ir.domain import Domain as Domain
+    from gnnopt.partition.fields import infer_nodes as infer_nodes
+    from gnnopt.profiling.explain import explain as explain
     from gnnopt.profiling.run import profile as profile
     from gnnopt.quant.module import quantize as quantize
-    from gnnopt.runtime.explain import explain as explain
-    from gnnopt.runtime.fields import infer_nodes as infer_nodes
     from gnnopt.runtime.module import compile as compile
 else:
     __all__ = list(_HOMES)

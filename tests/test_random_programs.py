@@ -1,9 +1,11 @@
 """Seeded random layers on random graphs, each back end against eager float64.
 
-GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only small graphs, and
+Every fourth also runs in float32, and every fourth gives second derivatives. Dropout falls on nodes, where the mask is
+eager's. GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only small graphs, and
 past the seeds that always run, only a tenth of those.
 """
 
+import copy
 import os
 import random
 
@@ -66,6 +68,8 @@ def forward(self, g, index, x, e):
         )
         values = nodes if rng.random() < 0.2 else edges
         a, b = (gathered() if values is edges and rng.random() < 0.5 else recent(values) for _ in range(2))
+        if values is nodes and self.dropout:
+            a = F.dropout(a.contiguous(), self.dropout)
         if step == "gather":
             edges.append(gathered())
         elif step == "unary":
@@ -87,10 +91,33 @@ def forward(self, g, index, x, e):
     return [reduced(), *rng.sample([recent(nodes), recent(edges)], rng.randint(0, 2))]
 
 
+def seeded(function, *args):
+    torch.manual_seed(0)
+    return function(*args)
+
+
+def second_derivatives(model, args):
+    def gradients(*args):
+        loss = sum(y.sin().sum() for y in model(*args)) + args[2].square().sum()
+        return [x for x in torch.autograd.grad(loss, args[2:], create_graph=True, allow_unused=True) if x is not None]
+
+    # A gradient that is zero by construction may be absent.
+    return [x if x is not None and x.any() else None for x in results(model, args, gradients)]
+
+
+def assert_as_accurate_in_float32(model, args, passes, exact):
+    model, args = copy.deepcopy(model).float(), [*args[:2], *(x.detach().float().requires_grad_() for x in args[2:])]
+    compiled = gnnopt.compile(model, strict=True, passes=passes)
+    for ours, eager, truth in zip(seeded(results, compiled, args), seeded(results, model, args), exact, strict=True):
+        assert (ours is None) == (truth is None)
+        if truth is not None:
+            assert (ours - truth).norm() <= 10 * (eager - truth).norm() + 1e-4 * (truth.norm() + 1)
+
+
 @pytest.mark.parametrize("seed", [*SEEDS, 1090])
 def test_random_program(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
-    monkeypatch.setattr("gnnopt.ir.chunked._NUMBERS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("gnnopt.ir.piecewise._NUMBERS", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("gnnopt.kernels.cpu.expressions._MAX_VECTORS", 64)
     rng = random.Random(-seed - 1)
     torch.manual_seed(seed)
@@ -100,20 +127,33 @@ def test_random_program(seed, monkeypatch):
         nodes, rng.choice([2, 60, 300]), loops=False, hub=rng.choice([0, 0, 1100]), isolated=rng.choice([0, 1])
     )
     model = Layer(
-        forward, seed=seed, by_index=seed % 2 == 1, weight=(width, 2 * width), bias=(width,), gain=(1, heads, 1)
+        forward,
+        seed=seed,
+        dropout=0.3 * (seed % 3 == 0),
+        by_index=seed % 2 == 1,
+        weight=(width, 2 * width),
+        bias=(width,),
+        gain=(1, heads, 1),
     )
     model.weight.data /= width**0.5
     e = randn(graph.num_edges(), rng.choice([1, heads]), rng.choice([1, width]))
     args = graph, torch.stack(graph.edges()), randn(nodes, heads, width), e
     passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
-    expected = results(model, args)
+    expected = seeded(results, model, args)
     # One capture serves every back end.
     traces, capture = [], compiler.capture
     monkeypatch.setattr(
         compiler, "capture", lambda *a: traces[0] if traces else traces.append(capture(*a)) or traces[0]
     )
     for backend in ("reference", "cpu"):
-        assert_close(results(gnnopt.compile(model, strict=True, backend=backend, passes=passes), args), expected, 1e-7)
+        compiled = gnnopt.compile(model, strict=True, backend=backend, passes=passes)
+        assert_close(seeded(results, compiled, args), expected, 1e-7)
+    if seed % 4 == 1:
+        # By indexing only, since DGL's own second derivative through a softmax is wrong.
+        assert_close(seeded(second_derivatives, compiled, args), seeded(second_derivatives, model, args), 1e-6)
+    monkeypatch.setattr(compiler, "capture", capture)
+    if seed % 8 in (2, 7):
+        assert_as_accurate_in_float32(model, args, passes, expected)
     if graph.num_edges() <= 60 and nodes <= 20 and (seed < 16 or seed % 20 < 2):
-        monkeypatch.setattr(compiler, "capture", capture)
+        model.dropout = 0
         assert_matches_on_triton(model, *args, tolerance=1e-7)

@@ -9,8 +9,8 @@ from torch import nn
 import gnnopt
 from gnnopt import models
 from gnnopt.passes import PASSES
+from gnnopt.profiling.measure import median_seconds
 from gnnopt.profiling.memory import peak_tensor_bytes
-from gnnopt.runtime.measure import median_seconds
 from suite.cases import HEADS, WIDTH, Row, dgl, edges_of, inputs, with_loops
 from suite.race import Settings, race, step_of
 from suite.traffic import counted_bytes

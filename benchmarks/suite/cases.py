@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch_geometric.utils import softmax
 
 import gnnopt
-from gnnopt.graph.sources import power_law, read_npz
+from gnnopt.graph.generate import power_law
+from gnnopt.io.npz import read_npz
 
 dgl = gnnopt.import_dgl()
 dglnn = importlib.import_module("dgl.nn")
@@ -107,7 +108,9 @@ CASES = {
 }
 
 
-def twins(name: str, features: int = WIDTH, width: int = WIDTH, heads: int = HEADS) -> tuple[nn.Module, nn.Module]:
+def equal_layers(
+    name: str, features: int = WIDTH, width: int = WIDTH, heads: int = HEADS
+) -> tuple[nn.Module, nn.Module]:
     """DGL's layer and PyG's, with equal weights. `width` is rounded up to a multiple of the heads."""
     case = CASES[name]
     sizes = (features, -(-width // heads), heads) if case.has_heads else (features, width, 1)

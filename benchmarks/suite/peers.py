@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gnnopt
-from suite.cases import WIDTH, Network, Row, dgl, edges_of, inputs, twins, with_loops
+from suite.cases import WIDTH, Network, Row, dgl, edges_of, equal_layers, inputs, with_loops
 from suite.race import MODES, Settings, check, milliseconds, seeded, step_of
 
 PEERS = ("DGL", "PyG", "PyG sparse", "torch.compile")
@@ -67,7 +67,7 @@ def layers(on: Settings) -> Iterator[Row]:
     for dataset in on.graphs or ("tolokers", "github"):
         graph = by_destination(edges_of(on.data, dataset))
         for name, mode in itertools.product(on.layers, MODES):
-            row = compare(f"{name} on {dataset}", twins(name), graph, inputs(name, graph), mode, on)
+            row = compare(f"{name} on {dataset}", equal_layers(name), graph, inputs(name, graph), mode, on)
             yield {"layer": name, "graph": dataset, **row}
 
 
@@ -79,6 +79,8 @@ def models(on: Settings) -> Iterator[Row]:
         x = torch.tensor(arrays["feat"]).float() if "feat" in arrays else torch.randn(graph.num_nodes(), WIDTH)
         classes = int(arrays["label"].max()) + 1 if "label" in arrays else 10
         for name, mode in itertools.product([name for name in on.layers if name in NETWORKS], MODES):
-            pairs = zip(twins(name, x.shape[1], heads=8), twins(name, WIDTH, classes, heads=1), strict=True)
+            pairs = zip(
+                equal_layers(name, x.shape[1], heads=8), equal_layers(name, WIDTH, classes, heads=1), strict=True
+            )
             row = compare(f"{name} on {dataset}", [Network(*pair) for pair in pairs], graph, [x], mode, on)
             yield {"layer": name, "graph": dataset, **row}

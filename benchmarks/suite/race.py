@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.runtime.measure import Step, median_seconds, relative_error, training_step
+from gnnopt.profiling.measure import Contender, median_seconds, relative_error
+from gnnopt.profiling.steps import training_step
 
 MODES = ("training", "inference")
 # In fp32 a few near-ties at a maximum or a kink fall the other way, and each moves a whole gradient.
@@ -26,12 +27,12 @@ class Settings:
     edges: Sequence[int]
 
 
-def step_of(model: nn.Module, args: Sequence[Any], mode: str) -> Step:
+def step_of(model: nn.Module, args: Sequence[Any], mode: str) -> Contender:
     model.train(mode == "training")
     return training_step(model, args) if mode == "training" else torch.inference_mode()(lambda: [model(*args)])
 
 
-def seeded(step: Step) -> list[Tensor]:
+def seeded(step: Contender) -> list[Tensor]:
     torch.manual_seed(0)
     return [x.flatten() for x in step()]
 
@@ -42,14 +43,18 @@ def check(what: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     return error
 
 
-def milliseconds(steps: dict[str, Step], rounds: int) -> dict[str, float]:
+def milliseconds(steps: dict[str, Contender], rounds: int) -> dict[str, float]:
     return {name: 1000 * x for name, x in zip(steps, median_seconds(list(steps.values()), rounds), strict=True)}
 
 
-def race(what: str, steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """Each step's time, once its output and all its gradients have matched the first's."""
-    (_, first), *others = steps.items()
+def race(
+    what: str, steps: dict[str, Contender], rounds: int, checked: dict[str, Contender] | None = None
+) -> dict[str, float]:
+    """Each step's time, once its output and all its gradients, or those of `checked`, have matched the first's."""
+    (_, first), *others = (checked or steps).items()
     expected = seeded(first)
     for name, step in others:
         check(f"{what}: {name}", seeded(step), expected)
+    for step in steps.values() if checked else ():
+        step()
     return milliseconds(steps, rounds)

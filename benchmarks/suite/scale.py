@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 import gnnopt
-from gnnopt.graph.sources import power_law
-from gnnopt.runtime.measure import median_seconds, status_bytes
-from suite.cases import Row, dgl, dglnn, inputs, twins, with_loops
+from gnnopt.graph.generate import power_law
+from gnnopt.profiling.measure import median_seconds, status_bytes
+from suite.cases import Row, dgl, dglnn, equal_layers, inputs, with_loops
 from suite.race import Settings, check, step_of
 
 DEGREE = 20
@@ -27,7 +27,7 @@ def _grown(names: list[str], edges: int) -> list[tuple[float, float]]:
     """For each layer, a training step's milliseconds and the most GiB that the process has yet held."""
     graph, figures = with_loops(power_law(edges // DEGREE, edges)), []
     for name in names:
-        model, (x,) = twins(name)[0], inputs(name, graph)
+        model, (x,) = equal_layers(name)[0], inputs(name, graph)
         step = step_of(gnnopt.compile(model, strict=True), (graph, x), "training")
         rows = torch.arange(graph.num_nodes())[-100:]
         check(f"{name} on {edges} edges", [step()[0][rows]], [_eager_rows(model, graph, x, rows)])

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import gnnopt
-from suite.cases import CASES, HEADS, WIDTH, Row, edges_of, inputs, twins, with_loops
+from suite.cases import CASES, HEADS, WIDTH, Row, edges_of, equal_layers, inputs, with_loops
 from suite.race import MODES, Settings, milliseconds, race, step_of
 
 
 def _against_dgl(name: str, graph: Any, on: Settings, mode: str, width: int = WIDTH, heads: int = HEADS) -> Row:
-    model, args = twins(name, width, width, heads)[0], (graph, *inputs(name, graph, width))
+    model, args = equal_layers(name, width, width, heads)[0], (graph, *inputs(name, graph, width))
     steps = {"DGL": step_of(model, args, mode), "gnnopt": step_of(gnnopt.compile(model, strict=True), args, mode)}
     times = race(name, steps, on.rounds)
     return {**times, "speed": times["DGL"] / times["gnnopt"]}
@@ -40,7 +40,7 @@ def hub(on: Settings) -> Iterator[Row]:
         src[0::4], dst[1::4] = 0, 0
         plain, starred = with_loops(edges), with_loops(gnnopt.Graph(src, dst, edges.num_nodes))
         for name in on.layers:
-            row, model = _against_dgl(name, starred, on, "training"), gnnopt.compile(twins(name)[0], strict=True)
+            row, model = _against_dgl(name, starred, on, "training"), gnnopt.compile(equal_layers(name)[0], strict=True)
             steps = {str(g is plain): step_of(model, (g, *inputs(name, g)), "training") for g in (starred, plain)}
             for step in steps.values():
                 step()

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from gnnopt.ir.values import Value
+from gnnopt.compat import operators as private
+from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.tensors import pytree
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.schedule import edge_values
-from gnnopt.runtime.measure import Step
+from gnnopt.profiling.measure import Contender
 
 
 def _bytes(*operands: Any) -> int:
@@ -31,7 +31,7 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and "empty" not in func.__name__ and func is not torch.ops.aten._unsafe_view.default:
+        if not func.is_view and "empty" not in func.__name__ and func is not private.unsafe_view.default:
             self.total += _bytes(args, result)
         return result
 
@@ -49,7 +49,7 @@ class _Counter(TorchDispatchMode):
             stashed: set[Value] = set()
             for sweep in kernel.sweeps:
                 reached = edge_values(sweep.roots(), stashed)
-                gathered = sum(x.size for x in reached if x.op == "gather" and x.attr != kernel.side)
+                gathered = sum(x.size for x in reached if x.op is Op.GATHER and x.attr != kernel.side)
                 self.total += graph.num_edges * (4 + gathered * code.region.dtype.itemsize)
                 stashed.update(sweep.stash)
             self.total += _bytes(buffers)
@@ -58,7 +58,7 @@ class _Counter(TorchDispatchMode):
         return counted
 
 
-def counted_bytes(step: Step) -> int:
+def counted_bytes(step: Contender) -> int:
     counter = _Counter()
     with contextlib.ExitStack() as stack:
         for name in ("product", "transposed"):

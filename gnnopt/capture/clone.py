@@ -10,20 +10,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from gnnopt.capture.location import Unsupported, forward_line
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.snapshot import BOOKKEEPING, GENERATORS, Snapshot, is_graph, is_hooked, is_ids, map_integers
-from gnnopt.capture.stand_in import stand_in_for
+from gnnopt.capture.snapshot import BOOKKEEPING, GENERATORS, Snapshot, is_ids, map_integers
+from gnnopt.compat.modules import BUFFERS, CALL_OVERRIDE, PARAMETERS, is_hooked, refresh_weights
+from gnnopt.compat.tensors import pytree, version_of
 from gnnopt.errors import CaptureError
+from gnnopt.graph.kinds import is_graph
 from gnnopt.ir.program import extent, is_static
 
 
 class Clone:
     """The module and its arguments, with fake tensors and stand-in graphs."""
 
-    def __init__(self, recorder: Recorder, module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        device: torch.device,
+        stand_in_for: Callable[..., Any],
+    ) -> None:
         self._recorder, self._root = recorder, module
         snapshot = recorder.sizes.call.snapshot
         self._running: list[nn.Module] = []
@@ -52,9 +61,9 @@ class Clone:
             state = {name: item for name, item in vars(real).items() if name not in BOOKKEEPING}
             vars(memo[id(real)]).update(vars(nn.Module()) | copy.deepcopy(state, memo))
             if isinstance(real, nn.RNNBase):
-                memo[id(real)]._init_flat_weights()
-            vars(memo[id(real)])["_compiled_call_impl"] = self._watcher(position, real, memo[id(real)])
-        self._twins = {position: memo[id(real)] for position, real in modules.items()}
+                refresh_weights(memo[id(real)])
+            vars(memo[id(real)])[CALL_OVERRIDE] = self._watcher(position, real, memo[id(real)])
+        self._cloneds = {position: memo[id(real)] for position, real in modules.items()}
         self.module, args, kwargs = copy.deepcopy((module, args, kwargs), memo)
         self.args, self.kwargs = map_integers(lambda _: next(sizes), args, kwargs)
 
@@ -64,24 +73,26 @@ class Clone:
     def run(self) -> Any:
         with self._recorder.paused():
             before = Snapshot(self.module, self.args, self.kwargs)
-        attributes = {position: _attributes(twin) for position, twin in self._twins.items()}
+        attributes = {position: _attributes(cloned) for position, cloned in self._cloneds.items()}
         with self._watching(self._root, self.module):
             result = self.module.forward(*self.args, **self.kwargs)
-        for position, twin in self._twins.items():
-            for name, item in _changes(attributes[position], twin):
+        for position, cloned in self._cloneds.items():
+            for name, item in _changes(attributes[position], cloned):
                 self.assignments[position, name] = item
-                setattr(twin, name, attributes[position][name]) if name in attributes[position] else delattr(twin, name)
+                setattr(cloned, name, attributes[position][name]) if name in attributes[position] else delattr(
+                    cloned, name
+                )
         with self._recorder.paused():
             after = Snapshot(self.module, self.args, self.kwargs)
         if not before.same_as(after):
             raise Unsupported("the model changes an object that it holds or is given", forward_line(self._root))
         if self._hooked_layer is not None:
             reason = "a child that passes messages has a hook, which needs the real graph"
-            raise Unsupported(reason, forward_line(self._root), is_idle=not self._root_passes_messages)
+            raise Unsupported(reason, forward_line(self._root), passes_no_message=not self._root_passes_messages)
         return result
 
-    def _watcher(self, position: int, real: nn.Module, twin: nn.Module) -> Callable[..., Any]:
-        """What calling the twin does, in place of running hooks."""
+    def _watcher(self, position: int, real: nn.Module, cloned: nn.Module) -> Callable[..., Any]:
+        """What calling the cloned does, in place of running hooks."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             # torch's recurrent modules hand their weights to the library in ways that no operator shows.
@@ -89,16 +100,16 @@ class Clone:
                 with self._recorder.paused():
                     sees_graph = any(map(_is_structure, Snapshot(nn.Module(), args, kwargs).leaves))
                 if not sees_graph:
-                    return self._call_for_real(position, real, twin, args, kwargs)
+                    return self._call_for_real(position, real, cloned, args, kwargs)
                 self._hooked_layer = real
-            with self._watching(real, twin):
-                return twin.forward(*args, **kwargs)
+            with self._watching(real, cloned):
+                return cloned.forward(*args, **kwargs)
 
         return call
 
     @contextmanager
-    def _watching(self, real: nn.Module, twin: nn.Module) -> Iterator[None]:
-        attributes, states = _attributes(twin), [_state(generator) for generator in self._generators]
+    def _watching(self, real: nn.Module, cloned: nn.Module) -> Iterator[None]:
+        attributes, states = _attributes(cloned), [_state(generator) for generator in self._generators]
         self._running.append(real)
         try:
             yield
@@ -109,19 +120,19 @@ class Clone:
                 _restore(generator, state)
         if moved:
             raise Unsupported("the model draws from Python's or NumPy's random generator", forward_line(real))
-        for name, item in _changes(attributes, twin):
+        for name, item in _changes(attributes, cloned):
             if not _can_replay(attributes.get(name), item):
                 raise Unsupported(f"the model assigns its attribute {name!r}", forward_line(real))
 
-    def _call_for_real(self, position: int, real: nn.Module, twin: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _call_for_real(self, position: int, real: nn.Module, cloned: nn.Module, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         target = _HookedCall(forward_line(real))
 
         def stand_in() -> list[Any]:
-            versions = [x._version for x in tensors]
-            results, target.tree = pytree.tree_flatten(twin.forward(*args, **kwargs))
-            if versions != [x._version for x in tensors] or not all(isinstance(x, Tensor) for x in results):
+            versions = [version_of(x) for x in tensors]
+            results, target.tree = pytree.tree_flatten(cloned.forward(*args, **kwargs))
+            if versions != [version_of(x) for x in tensors] or not all(isinstance(x, Tensor) for x in results):
                 raise Unsupported("a hooked child works in place, or returns more than tensors")
             target.types = [([extent(size) for size in x.shape], x.dtype) for x in results]
             return [x.clone() for x in results]
@@ -163,7 +174,7 @@ def _leaf(position: int) -> Callable[[Any], Any]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {**vars(module), **module._buffers, **module._parameters}
+    return {**vars(module), **vars(module)[BUFFERS], **vars(module)[PARAMETERS]}
 
 
 def _is_structure(x: Any) -> bool:

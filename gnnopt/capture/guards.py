@@ -8,26 +8,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
-from gnnopt.capture.dgl_support import Topology, dgl_topology, is_dgl_graph
 from gnnopt.capture.snapshot import Snapshot
-from gnnopt.graph.graph import Graph
-from gnnopt.graph.structure import Structure
+from gnnopt.compat.symbols import python_source
+from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.derived import Source
-
-
-def topology_of(graph: Any) -> Topology:
-    return Topology(graph._schema.counts, [graph._structure]) if isinstance(graph, Graph) else dgl_topology(graph)
-
-
-def structure_of(graph: Any) -> Structure:
-    if not isinstance(graph, Graph) and not is_dgl_graph(graph):
-        raise TypeError(f"graph must be a gnnopt.Graph or a DGLGraph, not {type(graph).__name__}")
-    structure, *others = topology_of(graph).structures
-    if others:
-        raise ValueError("the graph has several edge types; choose one, as graph[etype]")
-    return structure
 
 
 class Call:
@@ -50,7 +35,7 @@ class Call:
 def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
     """A symbolic size or condition as a function of the symbols' values. Further arguments are ignored."""
     expr = sympy.sympify(expr)
-    body = PythonPrinter().doprint(expr.to_nnf() if isinstance(expr, sympy.Not) else expr)
+    body = python_source(expr.to_nnf() if isinstance(expr, sympy.Not) else expr)
     return eval(f"lambda {''.join(f'{x}=None, ' for x in symbols)}*_: {body}", {"math": math, "torch": torch})
 
 

@@ -5,13 +5,13 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
+from enum import IntEnum
 from pathlib import Path
 from types import FrameType
 
 import torch
 
 _PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = ("torch", "dgl", "sympy", "torch_geometric")
 # The parts of DGL that only call torch. The rest hands memory to native code, which a fake tensor does not have.
 _TRACEABLE_DGL = ("dgl.nn.", "dgl.utils.internal", "dgl.ops.", "dgl.readout", "dgl.backend.pytorch.tensor")
 
@@ -20,12 +20,17 @@ class Unsupported(BaseException):
     """Ends a trace. It is no `Exception`, so that a model's own `except` clause cannot swallow it."""
 
     def __init__(
-        self, reason: str, where: str | None = None, *, is_idle: bool = False, may_be_idle: bool = False
+        self,
+        reason: str,
+        where: str | None = None,
+        *,
+        passes_no_message: bool = False,
+        may_pass_no_message: bool = False,
     ) -> None:
         self.reason, self.where = reason, where or user_line()
-        self.is_idle = is_idle
+        self.passes_no_message = passes_no_message
         """Whether the module passes no message itself, so that running it eagerly loses nothing."""
-        self.may_be_idle = may_be_idle
+        self.may_pass_no_message = may_pass_no_message
         """Whether it stopped at something, such as building a graph, that is no loss unless it passes messages too."""
 
 
@@ -43,13 +48,28 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+class Author(IntEnum):
+    """Whose code a frame runs."""
+
+    INFRASTRUCTURE = 0
+    """Python's own, torch's or gnnopt's."""
+    LAYER_LIBRARY = 1
+    USER = 2
+
+
 @functools.cache
-def _is_users(module: str, file: str) -> bool:
-    path = Path(file)
+def _author(module: str, file: str) -> Author:
+    path, package = Path(file), module.split(".")[0]
     if path.is_relative_to(_PACKAGE):
-        return path.is_relative_to(_PACKAGE / "models")
-    standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return not standard and not file.startswith("<frozen") and module.split(".")[0] not in _LIBRARIES
+        return Author.USER if path.is_relative_to(_PACKAGE / "models") else Author.INFRASTRUCTURE
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+    if is_standard or file.startswith("<frozen") or package in ("torch", "sympy", "numpy"):
+        return Author.INFRASTRUCTURE
+    return Author.LAYER_LIBRARY if package in ("dgl", "torch_geometric") else Author.USER
+
+
+def author_of(frame: FrameType) -> Author:
+    return _author(_module(frame), frame.f_code.co_filename)
 
 
 def _module(frame: FrameType) -> str:
@@ -59,7 +79,7 @@ def _module(frame: FrameType) -> str:
 def user_line(frames: list[tuple[FrameType, int]] | None = None) -> str:
     """The innermost line of the user's own code, among `frames` or else on the stack."""
     for frame, line in [*reversed(frames or []), *((frame, frame.f_lineno) for frame in _stack())]:
-        if _is_users(_module(frame), frame.f_code.co_filename):
+        if author_of(frame) is Author.USER:
             return f"{frame.f_code.co_filename}:{line}"
     return "<unknown>:0"
 
@@ -68,7 +88,7 @@ def forward_line(module: torch.nn.Module) -> str:
     """Where the module's forward is defined if the user wrote it, else the user's line that is running."""
     function = inspect.unwrap(type(module).forward)
     code = getattr(function, "__code__", None)
-    if code is not None and _is_users(function.__module__, code.co_filename):
+    if code is not None and _author(function.__module__, code.co_filename) is Author.USER:
         return f"{code.co_filename}:{code.co_firstlineno}"
     return user_line()
 
@@ -85,4 +105,4 @@ def check_stack(entry: FrameType) -> None:
             raise Unsupported("a custom autograd.Function has a backward pass of its own")
         if module.startswith("dgl.") and (not module.startswith(_TRACEABLE_DGL) or "zerocopy" in name):
             *_, outermost = (f for f in _stack() if _module(f).startswith("dgl.") and "dgl.nn." not in _module(f))
-            raise Unsupported(f"DGL's {outermost.f_code.co_name} needs real data", may_be_idle=True)
+            raise Unsupported(f"DGL's {outermost.f_code.co_name} needs real data", may_pass_no_message=True)

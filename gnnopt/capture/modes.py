@@ -7,15 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gnnopt.capture.location import Unsupported, check_stack
-from gnnopt.capture.questions import ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.snapshot import is_ids
+from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.writes import call_in_place
+from gnnopt.compat import operators as private
+from gnnopt.compat.fakes import DynamicOutputShapeException
+from gnnopt.compat.operators import schema_of
+from gnnopt.compat.state import TorchDispatchMode, is_transforming, set_grad_enabled
 
 aten = torch.ops.aten
 
@@ -45,7 +47,7 @@ _UNTRACEABLE = {
 
 def unsupported_mode() -> str | None:
     """A state of torch in which recorded operators would not mean what they meant."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transforming():
         return "a torch.func transform or forward-mode differentiation is active"
     return "torch.jit.trace is active" if torch.jit.is_tracing() else None
 
@@ -79,8 +81,8 @@ class Calls(TorchFunctionMode):
         check_stack(self._entry)
         name = getattr(func, "__name__", "")
         if reason := _UNTRACEABLE.get(func.__self__.__name__ if name == "__get__" else name) or unsupported_mode():
-            raise Unsupported(reason, may_be_idle=name == "numpy" and is_ids(args[0]))
-        switches_mode = name == "_set_grad_enabled"
+            raise Unsupported(reason, may_pass_no_message=name == "numpy" and is_ids(args[0]))
+        switches_mode = func is set_grad_enabled
         if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() > recorder.training and not switches_mode):
             raise Unsupported("the model switches gradients on, or enters inference mode")
         if kwargs.get("requires_grad"):
@@ -183,17 +185,17 @@ class Operators(TorchDispatchMode):
             if recorder.refusal or func.namespace == "prim":
                 return func(*args, **kwargs)
             self._note_few_rows(func, args)
-        if func in (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default):
+        if func in (private.item.default, aten.is_nonzero.default, aten.equal.default):
             return ask(recorder, func, *args)
         if func is aten.lift_fresh.default:
             with recorder.paused():
                 result = func(*args)
                 recorder.record(_Literal(args[0]), ((), {}), result)
                 return result
-        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        written = [a.name for a in schema_of(func).arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor):
             return call_in_place(recorder, func, *args, **kwargs)
-        if written or not func._schema.returns:
+        if written or not schema_of(func).returns:
             raise Unsupported(f"{func} writes to its arguments or only has a side effect")
         if "batch_norm" in func.__name__ and args[3] is not None and args[5]:
             recorder.mark_volatile(args[3])

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt.capture.location import Author, author_of
+from gnnopt.compat.symbols import log2
 from gnnopt.graph.messages import Batch
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
-_NOT_THE_MODEL = ("torch", "gnnopt", "sympy", "numpy", "abc", "functools", "typing", "copy", "numbers")
 _local = threading.local()
 _missing = object()
 
@@ -53,11 +54,6 @@ def _put(owner: Any, name: str, item: Any) -> None:
     delete(owner, name) if item is _missing else put(owner, name, item)
 
 
-def _is_models(frame: Any) -> bool:
-    name = frame.f_globals.get("__name__") or ""
-    return name.split(".")[0] not in _NOT_THE_MODEL or name.startswith("gnnopt.models")
-
-
 # Python insists that `int(x)` and `len(x)` be real integers, which fixes a size. A module that is seen to do so gets
 # its own `int` and `len` for the length of later traces.
 
@@ -89,7 +85,7 @@ _shadowed: dict[tuple[str, str], Any] = {}
 def note_fixed_size() -> bool:
     """Called as a size becomes a constant. Returns whether tracing again might keep it symbolic."""
     frame: Any = sys._getframe(1)
-    while frame and not _is_models(frame):
+    while frame and author_of(frame) is Author.INFRASTRUCTURE:
         frame = frame.f_back
     module = sys.modules.get(frame.f_globals.get("__name__")) if frame else None
     if module is None or vars(module) is not frame.f_globals:
@@ -122,7 +118,7 @@ def _only_converts(module: Any) -> bool:
 
 def _attribute(self: Any, name: str) -> Any:
     """To the model's `isinstance`, a symbolic size is an int."""
-    if name == "__class__" and current_recorder() and _is_models(sys._getframe(1)):
+    if name == "__class__" and current_recorder() and author_of(sys._getframe(1)) is not Author.INFRASTRUCTURE:
         return int
     return object.__getattribute__(self, name)
 
@@ -134,7 +130,7 @@ _UFUNCS: dict[Any, Any] = {
     np.true_divide: operator.truediv,
     np.power: operator.pow,
     np.sqrt: torch.sym_sqrt,
-    np.log2: lambda x: torch.sym_float(x).__sym_log2__(),
+    np.log2: log2,
     np.log: lambda x: _UFUNCS[np.log2](x) * math.log(2),
     np.log1p: lambda x: _UFUNCS[np.log](x + 1),
 }

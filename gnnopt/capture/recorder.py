@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from gnnopt.capture.location import Unsupported, user_line
 from gnnopt.capture.patches import tracing
 from gnnopt.capture.sizes import Sizes
 from gnnopt.capture.snapshot import is_ids
+from gnnopt.compat.fakes import FakeTensor, FakeTensorMode
+from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
+from gnnopt.compat.symbols import expr_of
+from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import ops
-from gnnopt.ir.derived import Source, Term, Terms
+from gnnopt.ir.derived import Recipe, Recipes, Source
 from gnnopt.ir.program import Node, SymbolicEdges, value
 
 aten = torch.ops.aten
@@ -27,17 +29,13 @@ SCATTERED = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: ate
 _RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.alias.default)
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 class Recorder:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
         self.fake_mode.cache_enabled = False  # With symbolic sizes, an entry costs more to make than it saves.
         self.graph = fx.Graph()
-        self.terms = Terms()
+        self.recipes = Recipes()
         self.on_message: Callable[[], None] = lambda: None
         self.training = torch.is_grad_enabled()
         self.recording = True
@@ -52,8 +50,8 @@ class Recorder:
         self._volatile: set[Node] = set()
         self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
-        self._terms: dict[Node, Term | None] = {}
-        self._integers: dict[Term, Any] = {}
+        self._recipes: dict[Node, Recipe | None] = {}
+        self._integers: dict[Recipe, Any] = {}
         self._mark: Any = None
         self._numbers = itertools.count()
 
@@ -62,7 +60,7 @@ class Recorder:
         before = self.recording, self.sizes.in_model
         self.recording = self.sizes.in_model = False
         try:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 yield
         finally:
             self.recording, self.sizes.in_model = before
@@ -78,13 +76,13 @@ class Recorder:
     def add_input(self, source: Source, stand_in: Any) -> Node:
         with self.graph.inserting_before():
             node = self.graph.placeholder(f"input{next(self._numbers)}")
-        is_anchor = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
-        node.meta.update(source=source, derives="anchor" if is_anchor else "size" * isinstance(stand_in, _SYMBOLIC))
+        has_ids = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
+        node.meta.update(source=source, derives="ids" if has_ids else "size" * isinstance(stand_in, _SYMBOLIC))
         self._bind(stand_in, node)
         return node
 
     def add_tensor(self, source: Source, real: Tensor, sizes: dict[int, Any], *, writable: bool = False) -> Tensor:
-        """A fake twin of an input, with `sizes` by axis in place of its own."""
+        """A fake stand-in of an input, with `sizes` by axis in place of its own."""
         with self.paused(), self.fake_mode:
             if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_nested:
                 raise Unsupported(
@@ -113,18 +111,18 @@ class Recorder:
             self.record(ops.make_graph, self.operands((members, members, groups, groups), {}), edges)
         return edges
 
-    def term(self, node: Node) -> Term | None:
-        if node not in self._terms:
-            self.terms.of([x for x in self.graph.nodes if x not in self._terms], self._terms)
-        return self._terms[node]
+    def recipe(self, node: Node) -> Recipe | None:
+        if node not in self._recipes:
+            self.recipes.of([x for x in self.graph.nodes if x not in self._recipes], self._recipes)
+        return self._recipes[node]
 
-    def evaluate(self, wanted: Term) -> tuple[Source, Any]:
+    def evaluate(self, wanted: Recipe) -> tuple[Source, Any]:
         """The source of a derived value, and the value in this call."""
-        source = self.terms.source(wanted)
+        source = self.recipes.source(wanted)
         with self.for_real():
             return source, source(self.sizes.call)
 
-    def integer(self, wanted: Term, *, is_length: bool) -> Any:
+    def integer(self, wanted: Recipe, *, is_length: bool) -> Any:
         if wanted not in self._integers:
             self._integers[wanted] = self.new_integer(*self.evaluate(wanted), is_length=is_length)
         return self._integers[wanted]
@@ -169,7 +167,7 @@ class Recorder:
         return node
 
     def _size_node(self, size: Any) -> Any:
-        expr = size.node.expr
+        expr = expr_of(size)
         if expr.is_number or isinstance(expr, BooleanAtom):
             return self.sizes.conditions.source(expr)(self.sizes.call)
         if expr not in self._size_nodes:
@@ -227,19 +225,19 @@ class Recorder:
             self.on_message()
             if x.is_cuda and x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
                 args = (x.to(torch.get_autocast_dtype("cuda")), *args[1:])  # As DGL does, on a GPU only.
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return self.call(op, edges, *args)
 
     def call_product(self, target: Callable[..., Tensor], *args: Any) -> Tensor:
         """Record an operator whole, after the casts that autocast would make inside it."""
-        if torch._C._is_any_autocast_enabled():
+        if is_autocast_on():
             with self.paused():
                 dtype = target(*map(self.fake, args)).dtype
             is_cast = target is not aten.layer_norm.default or dtype == torch.float32
             args = tuple(
                 x.to(dtype) if is_cast and isinstance(x, Tensor) and x.is_floating_point() else x for x in args
             )
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return self.call(target, *args)
 
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
@@ -268,7 +266,7 @@ class Recorder:
         with (
             self.paused(),
             tracing(None),
-            torch.utils._python_dispatch._disable_current_modes(),
+            without_dispatch_modes(),
             torch.set_grad_enabled(self.training),
         ):
             yield
@@ -286,8 +284,8 @@ class Recorder:
         # Sizes that turned out equal are one input, so that what is computed from them can be merged.
         first: dict[Any, Node] = {}
         for node in self._size_nodes.values():
-            if first.setdefault(value(node).node.expr, node) is not node:
-                node.replace_all_uses_with(first[value(node).node.expr])
+            if first.setdefault(expr_of(value(node)), node) is not node:
+                node.replace_all_uses_with(first[expr_of(value(node))])
         self._size_nodes = first
 
 

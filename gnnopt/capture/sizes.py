@@ -10,22 +10,19 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import BooleanAtom
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import ToFloat
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from gnnopt.capture.guards import Call, Guards, formula
 from gnnopt.capture.location import Unsupported
 from gnnopt.capture.patches import note_fixed_size
 from gnnopt.capture.snapshot import is_ids
+from gnnopt.compat.symbols import Symbols, ToFloat, expr_of
 
 _UNLIKELY_SIZE = 1009
 
 
-class Sizes(ShapeEnv):
+class Sizes(Symbols):
     def __init__(self, call: Call, conditions: Guards, varying: Container[int], *, exact: bool) -> None:
-        super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        super().__init__()
         self.call, self.conditions, self.exact = call, conditions, exact
         self.in_model = False
         """Whether the model's own Python is running, rather than an operator or the compiler."""
@@ -52,25 +49,14 @@ class Sizes(ShapeEnv):
             self.conditions.symbols += (symbol := sympy.Symbol(name, integer=True),)
             self.conditions.relations.append(sympy.Eq(symbol, size))
             return size
-        made = self._symbol(name, hint)
-        self.conditions.symbols += (made.node.expr,)
+        made = self.at_least_two(name, hint)
+        self.conditions.symbols += (expr_of(made),)
         return made
-
-    def _symbol(self, name: str, hint: int) -> Any:
-        from torch._dynamo.source import ConstantSource  # Late: it imports Triton.
-
-        # Not declared positive, or sympy would fold a comparison with zero before it could be intercepted.
-        symbol = self.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC, positive=None)
-        self.var_to_range[symbol] = ValueRanges(2, int_oo)
-        return self.create_symintnode(symbol, hint=hint)
-
-    def _get_user_frame(self) -> None:
-        """torch wants it for its logs alone, and would import all of Inductor to find it."""
 
     def new_degree(self) -> Any:
         """The length of a mailbox, which has no one value in a call."""
-        degree = self._symbol(f"degree{len(self._degrees)}", _UNLIKELY_SIZE)
-        self._degrees.add(degree.node.expr)
+        degree = self.at_least_two(f"degree{len(self._degrees)}", _UNLIKELY_SIZE)
+        self._degrees.add(expr_of(degree))
         return degree
 
     def _value(self, expr: Any) -> Any:
@@ -83,13 +69,13 @@ class Sizes(ShapeEnv):
 
     def actual(self, size: Any) -> Any:
         """A size in the real call. This adds no guard."""
-        return self._value(size.node.expr) if isinstance(size, torch.SymInt) else size
+        return self._value(expr_of(size)) if isinstance(size, torch.SymInt) else size
 
     def require_several(self, size: Any) -> None:
         """Record that an operator would act differently on fewer than two rows."""
         if isinstance(size, torch.SymInt):
-            self._refuse_degrees(size.node.expr)
-            self.conditions.relations.append(size.node.expr >= 2)
+            self._refuse_degrees(expr_of(size))
+            self.conditions.relations.append(expr_of(size) >= 2)
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if orig_expr.is_integer and orig_expr.free_symbols:
@@ -109,16 +95,14 @@ class Sizes(ShapeEnv):
             self.conditions.relations.append(relation := orig_expr if answer else sympy.Not(orig_expr))
             if isinstance(relation, sympy.Eq) and all(side.is_Symbol for side in relation.args):
                 # Two sizes that the model finds equal are one from here on, so that their rows can be fused.
-                self._maybe_guard_rel(relation)
+                self.identify(relation)
         else:
             self.conditions.relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)
 
     def collect_relations(self) -> None:
         """Add what the operators assumed."""
-        assumed = [guard.expr for guard in self.guards]
-        assumed += [check.expr for checks in self.deferred_runtime_asserts.values() for check in checks]
-        assumed += [sympy.Eq(symbol, self.replace(symbol)) for symbol in self.conditions.symbols]
+        assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in self.conditions.symbols]
         relations = dict.fromkeys(self.conditions.relations + assumed)
         self.conditions.relations = [relation for relation in relations if relation is not sympy.true]
         known = set(self.conditions.symbols)

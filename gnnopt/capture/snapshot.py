@@ -15,30 +15,18 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from gnnopt.capture.dgl_support import is_dgl_graph
+from gnnopt.compat.modules import BUFFERS, CALL_OVERRIDE, CHILDREN, PARAMETERS, is_hooked
 from gnnopt.graph.graph import Graph
+from gnnopt.graph.kinds import is_graph
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_own_hooks = operator.attrgetter(*HOOK_TABLES)
-_global_hooks = operator.attrgetter(*(f"_global{table}" for table in HOOK_TABLES))
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, enum.Enum, torch.SymInt, *GENERATORS)
-BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"} | {
-    "_compiled_call_impl"
-}
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", PARAMETERS, BUFFERS, CHILDREN} | {CALL_OVERRIDE}
 _MAX_OBJECT_DEPTH = 3
 _PYG_SIGNATURES = "torch_geometric.inspector"
 """Each PyG layer holds a large record of its methods' signatures, which follows from its class."""
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
-
-
-def is_graph(candidate: object) -> bool:
-    return isinstance(candidate, Graph) or is_dgl_graph(candidate)
 
 
 def is_ids(tensor: Tensor) -> bool:
@@ -81,7 +69,7 @@ class Snapshot:
         """Objects that the key knows only by identity, and which must outlive it."""
         self._key: list[Any] = []
         self._seen: dict[int, tuple[int, object]] = {}
-        self._buffers: set[int] = set()
+        self._buffer_ids: set[int] = set()
         self._visit(module, 0)
         self.num_owned = len(self.leaves)
         """How many of the leaves belong to the module rather than the arguments."""
@@ -117,7 +105,7 @@ class Snapshot:
             key.append(tensor_type(x, self._free_axis(x)))
         elif isinstance(x, nn.Module):
             self.leaves.append(x)
-            self._buffers.update(map(id, x._buffers.values()))
+            self._buffer_ids.update(map(id, vars(x)[BUFFERS].values()))
             key.append(is_hooked(x))
             self._visit_items(vars(x), depth, BOOKKEEPING)
         elif isinstance(x, dict):
@@ -157,7 +145,7 @@ class Snapshot:
             self.has_structure |= not isinstance(x, nn.Parameter)
             return None
         self.has_structure |= is_ids(x) or x.layout != torch.strided
-        if not x.dim() or id(x) in self._buffers:
+        if not x.dim() or id(x) in self._buffer_ids:
             return None
         # Two rows of ids are an edge_index.
         self.batched.append((x, int(x.dim() == 2 and x.shape[0] == 2 and x.dtype in (torch.int32, torch.int64))))

@@ -5,29 +5,35 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from gnnopt.capture.canonical import canonicalise
 from gnnopt.capture.clone import Clone
 from gnnopt.capture.guards import Call, Guards
 from gnnopt.capture.location import BadInput, Unsupported, forward_line, user_line
-from gnnopt.capture.mailbox import check_reducers, rewrite_mailboxes
 from gnnopt.capture.modes import Calls, Operators
-from gnnopt.capture.patches import size_patches, tracing
-from gnnopt.capture.raising import raise_indexing, uncompiled
+from gnnopt.capture.patches import Patch, size_patches, tracing
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.redirects import dgl_patches
 from gnnopt.capture.sizes import Sizes
 from gnnopt.capture.snapshot import Snapshot
+from gnnopt.compat.modules import BUFFERS
+from gnnopt.compat.tensors import pytree
 from gnnopt.graph.interface import Interface
 from gnnopt.ir.derived import Source
 from gnnopt.ir.program import Program, extent, value
 
 _RESULT_TYPES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str, type(None), torch.dtype)
+
+
+class FrontEnds(NamedTuple):
+    """What capture needs of the ways in which people write message passing."""
+
+    stand_in_for: Callable[[Recorder, int, Iterator[Any], torch.device], Any]
+    patches: Callable[[], Iterator[Patch]]
+    finish: Callable[[Program, Recorder], list[tuple[str, str]]]
+    """Gives a fresh program its graph operators. Returns the line and reason of any message passing left without."""
 
 
 @dataclass
@@ -48,17 +54,23 @@ class Failure:
     where: str
     reason: str
     guards: Guards
-    is_idle: bool = False
-    may_be_idle: bool = False
+    passes_no_message: bool = False
+    may_pass_no_message: bool = False
     error: Exception | None = None
     """What the model raised, which eager execution may well raise too."""
 
 
 def capture(
-    module: nn.Module, args: Any, kwargs: Any, call: Call, device: torch.device, varying: Container[int]
+    front_ends: FrontEnds,
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    call: Call,
+    device: torch.device,
+    varying: Container[int],
 ) -> Trace | Failure:
     """`varying` holds the positions of the integer arguments that are to be symbolic."""
-    attempt = partial(_attempt, module, args, kwargs, call, device, varying)
+    attempt = partial(_attempt, front_ends, module, args, kwargs, call, device, varying)
     outcome, could_be_looser = attempt(exact=False, shadows=True)
     while could_be_looser:
         outcome, could_be_looser = attempt(exact=False, shadows=True)
@@ -78,6 +90,7 @@ def capture(
 
 
 def _attempt(
+    front_ends: FrontEnds,
     module: nn.Module,
     args: Any,
     kwargs: Any,
@@ -93,11 +106,11 @@ def _attempt(
     outcome: Trace | Failure
     try:
         with _sheltered(call):
-            outcome = _trace(module, args, kwargs, sizes, device, shadows)
+            outcome = _trace(front_ends, module, args, kwargs, sizes, device, shadows)
     except BadInput as stop:
         raise stop.error from None
     except Unsupported as stop:
-        outcome = Failure(stop.where, stop.reason, guards, stop.is_idle, stop.may_be_idle)
+        outcome = Failure(stop.where, stop.reason, guards, stop.passes_no_message, stop.may_pass_no_message)
     except Exception as error:
         where = user_line(list(traceback.walk_tb(error.__traceback__)))
         summary = str(error).partition("\n")[0]
@@ -114,7 +127,7 @@ def _attempt(
 def _sheltered(call: Call) -> Iterator[None]:
     """Keeps fake tensors out of the caller's saved-tensor hooks, autocast's cache and the real modules."""
     modules = [x for x in call.snapshot.leaves if isinstance(x, nn.Module)]
-    state = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+    state = [(table, dict(table)) for module in modules for table in (vars(module), vars(module)[BUFFERS])]
     training, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
     torch.set_autocast_cache_enabled(False)
@@ -130,10 +143,12 @@ def _sheltered(call: Call) -> Iterator[None]:
             table.update(before)
 
 
-def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes, device: torch.device, shadows: bool) -> Trace:
+def _trace(
+    front_ends: FrontEnds, module: nn.Module, args: Any, kwargs: Any, sizes: Sizes, device: torch.device, shadows: bool
+) -> Trace:
     recorder = Recorder(sizes)
-    clone = Clone(recorder, module, args, kwargs, device)
-    patches = [*dgl_patches(), *size_patches(shadows=shadows)]
+    clone = Clone(recorder, module, args, kwargs, device, front_ends.stand_in_for)
+    patches = [*front_ends.patches(), *size_patches(shadows=shadows)]
     with tracing(recorder, patches), recorder.fake_mode, Operators(recorder), Calls(recorder):
         sizes.in_model = True
         result = clone.run()
@@ -151,17 +166,11 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, sizes: Sizes, device: torc
             raise Unsupported(f"the model returns {kind}", forward_line(module))
     recorder.finish([None if i in graphs else x for i, x in enumerate(leaves)])
 
-    program = Program(recorder.graph, recorder.fake_mode, recorder.terms)
-    program.prune()
-    with torch._C._DisableAutocast():
-        rewrite_mailboxes(program)
-        raise_indexing(program, recorder)
-        left = uncompiled(program)
-        canonicalise(program)
-    check_reducers(program)
+    program = Program(recorder.graph, recorder.fake_mode, recorder.recipes)
+    left = front_ends.finish(program, recorder)
     if not program.graphs:
         where, reason = left[0] if left else (forward_line(module), "it passes no message")
-        raise Unsupported(reason, where, is_idle=not left)
+        raise Unsupported(reason, where, passes_no_message=not left)
     counts = [sizes.conditions.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
     deliver = _deliver_one if isinstance(result, Tensor) and len(leaves) == 1 else partial(_deliver, tree, graphs)
     return Trace(program, sizes.conditions, deliver, counts, left, sizes.exact)

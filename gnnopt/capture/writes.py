@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
 
 from gnnopt.capture.location import Unsupported
-from gnnopt.capture.recorder import SCATTERED, Recorder, draws, storage_of
+from gnnopt.capture.recorder import SCATTERED, Recorder, draws
+from gnnopt.compat.fakes import FakeTensor
+from gnnopt.compat.operators import schema_of
+from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node
 from gnnopt.ir.rowwise import is_pointwise_operator
@@ -72,7 +73,7 @@ def _pure_form(op: Any) -> Any:
     """The overload that takes what an in-place one does. Their names do not always agree."""
 
     def parameters(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema_of(overload).arguments]
 
     packet: Any = getattr(aten, op.overloadpacket.__name__[:-1], None)
     overloads = (getattr(packet, name) for name in (packet.overloads() if packet else ()))

@@ -30,7 +30,7 @@ def bfs(
         progress("Loading the graph")
         import time
 
-        from gnnopt.graph.files import load_graph
+        from gnnopt.io.files import load_graph
         from gnnopt.traversal.search import traced
 
         graph = load_graph(file)

@@ -30,13 +30,10 @@ class ModelError(Exception):
     """The user's code raised. The message has their line."""
 
     def __init__(self, error: BaseException, file: str) -> None:
-        from gnnopt.capture.location import _is_users
+        from gnnopt.capture.location import Author, author_of
 
-        frames = [
-            (frame.f_globals.get("__name__") or "", frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
-        where = next((f"{path}:{line}" for module, path, line in reversed(frames) if _is_users(module, path)), file)
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        where = next((f"{x.f_code.co_filename}:{line}" for x, line in frames if author_of(x) is Author.USER), file)
         message = str(error)
         if isinstance(error, SyntaxError):
             where, message = f"{error.filename}:{error.lineno}", error.msg

@@ -25,10 +25,10 @@ def explain(
         progress("Loading the model and the graph")
         import gnnopt
         from gnnopt.cli.subject import load_subject
-        from gnnopt.profiling import page, results, stages
+        from gnnopt.profiling import drawings, page, results
         from gnnopt.profiling.run import Profiler
 
-        subject, explainer = load_subject(model, graph, width, self_loops), stages.Explainer()
+        subject, explainer = load_subject(model, graph, width, self_loops), drawings.Explainer()
         if html:
             profiler = Profiler(subject.model, subject.args, {}, None, progress, explainer)
             measured = subject.run(lambda: profiler.run(ablate=False))

@@ -29,11 +29,11 @@ def profile(
         from rich.console import Console
 
         from gnnopt.cli.subject import load_subject
-        from gnnopt.profiling import page, stages, tables
+        from gnnopt.profiling import drawings, page, tables
+        from gnnopt.profiling.explain import explain
         from gnnopt.profiling.run import Profiler
-        from gnnopt.runtime.explain import explain
 
-        subject, explainer = load_subject(model, graph, width, self_loops), stages.Explainer()
+        subject, explainer = load_subject(model, graph, width, self_loops), drawings.Explainer()
         limit = memory_limit and memory_limit * 2**20
         profiler = Profiler(subject.model, subject.args, {}, limit, progress, explainer if html else explain)
         result = subject.run(lambda: profiler.run(ablate))

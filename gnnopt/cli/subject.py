@@ -16,9 +16,9 @@ from torch import nn
 from gnnopt import models
 from gnnopt.cli.common import BUILT_IN
 from gnnopt.cli.errors import ModelError
-from gnnopt.graph.files import LoadedGraph, load_graph
+from gnnopt.graph.generate import power_law
 from gnnopt.graph.graph import Graph
-from gnnopt.graph.sources import power_law
+from gnnopt.io.files import LoadedGraph, load_graph
 from gnnopt.models.library import DGL
 
 _WIDTH, _CLASSES = 64, 16

@@ -13,6 +13,8 @@ from gnnopt.graph.messages import Batch, Lazy
 from gnnopt.graph.schema import Relation, Schema
 from gnnopt.graph.structure import Structure
 
+_FORMAT = 1
+
 
 class Count(int):
     """A number that can also be called, as DGL's method of the same name is."""
@@ -55,6 +57,15 @@ class Graph(Interface):
         self._schema = Schema(["_N"], [edges.counts["dst"]], {"_N": 0}, {"_N": 0}, [relation], device)
         self._node_frames = [_Features(edges.counts["dst"], "nodes")]
         self._edge_frames = [_Features(edges.num_edges, "edges")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_format": _FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Graphs that were saved with no format are of the first."""
+        if (version := state.pop("_format", 1)) > _FORMAT:
+            raise ValueError(f"this graph was saved in format {version}; upgrade gnnopt to load it")
+        vars(self).update(state)
 
     @property
     def _structure(self) -> Structure:

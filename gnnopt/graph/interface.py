@@ -10,10 +10,10 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from gnnopt.graph import operators as ops
 from gnnopt.graph.messages import Batch, Lazy, combine, merge_types, per_node
 from gnnopt.graph.schema import ByType, Relation, Schema, View
 from gnnopt.graph.structure import Side
-from gnnopt.ir import ops
 
 ALL = "__ALL__"
 

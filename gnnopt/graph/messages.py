@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.state import is_autocast_on
+
 _BINARY = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv, "dot": operator.mul}
 _ACROSS_TYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.sum(0),
@@ -47,7 +49,7 @@ class Lazy(Mapping[str, Tensor]):
 
 def combine(op: str, a: Tensor, b: Tensor) -> Tensor:
     """A built-in binary message. DGL aligns feature axes from the right and keeps the rows first."""
-    if a.dtype != b.dtype and not torch._C._is_any_autocast_enabled():
+    if a.dtype != b.dtype and not is_autocast_on():
         raise TypeError(f"{op} needs operands of one type, not {a.dtype} and {b.dtype}")
     rank = max(a.dim(), b.dim())
     a, b = (x if x.dim() == rank else x.reshape(x.shape[0], *(1,) * (rank - x.dim()), *x.shape[1:]) for x in (a, b))

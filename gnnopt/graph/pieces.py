@@ -18,7 +18,7 @@ class Piece(NamedTuple):
 
 def pieces(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
     """With `whole_rows`, all the edges of a node on `side` stay together, even if they are more than `edges`."""
-    return graph.cached(
+    return graph.cache.get(
         ("pieces", side, edges, whole_rows, device), lambda: _cut(graph, side, edges, whole_rows, device)
     )
 

@@ -17,7 +17,7 @@ class Relation(NamedTuple):
     dst: int
     """The positions of its node types."""
     edges: Any
-    """A `Structure`, or its symbolic twin during capture."""
+    """A `Structure`, or its symbolic stand-in during capture."""
     is_reversed: bool = False
 
     def side(self, side: Side) -> Side:

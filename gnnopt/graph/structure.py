@@ -1,21 +1,18 @@
 """The validated, private copy of a graph's edges, which is all that kernels ever read."""
 
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from gnnopt.graph.cache import Cache
 from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids, group_edges
 from gnnopt.graph.tiles import Ordering, Tiles, best_ordering, build_tiles
 
 Side = Literal["src", "dst"]
 SIDES: tuple[Side, Side] = ("src", "dst")
 MAX_COUNT = 2**31 - 1 - LOOKAHEAD
-
-T = TypeVar("T")
 
 
 class IdOutOfRange(ValueError, IndexError):
@@ -35,47 +32,34 @@ class Structure:
         self.num_edges = len(self.ends["src"])
         if len(self.ends["dst"]) != self.num_edges:
             raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
-        self.token = object()
-        """Stands for this graph in the cache of another, which must not keep it alive."""
-        self.answers: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
-        self._cache: dict[Hashable, Any] = {}
+        self.cache = Cache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (*self.ends.values(), *self.counts.values())
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key not in self._cache:
-            # A tensor first made during inference must still serve a later training step.
-            with torch.inference_mode(False):
-                self._cache.setdefault(key, build())
-        return self._cache[key]
-
     def reversed(self) -> "Structure":
         ends, counts = self.ends, self.counts
-        return self.cached("reversed", lambda: Structure(ends["dst"], ends["src"], counts["dst"], counts["src"]))
-
-    def forget(self, key: Hashable) -> None:
-        self._cache.pop(key, None)
+        return self.cache.get("reversed", lambda: Structure(ends["dst"], ends["src"], counts["dst"], counts["src"]))
 
     def adjacency(self, side: Side) -> Adjacency:
-        return self.cached(
+        return self.cache.get(
             ("adjacency", side), lambda: group_edges(self.ends[side], self.ends[opposite(side)], self.counts[side])
         )
 
     def ordering(self, side: Side) -> Ordering:
-        return self.cached(("ordering", side), lambda: best_ordering(self.adjacency(side)))
+        return self.cache.get(("ordering", side), lambda: best_ordering(self.adjacency(side)))
 
     def tiles(self, side: Side) -> Tiles:
-        return self.cached(("tiles", side), lambda: build_tiles(self.adjacency(side), self.ordering(side).order))
+        return self.cache.get(("tiles", side), lambda: build_tiles(self.adjacency(side), self.ordering(side).order))
 
     def index(self, side: Side, device: torch.device) -> torch.Tensor:
         """Each edge's endpoint, in the user's edge order."""
-        return self.cached(
+        return self.cache.get(
             ("index", side, device), lambda: torch.tensor(self.ends[side], dtype=torch.int64, device=device)
         )
 
     def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self.cached(
+        return self.cache.get(
             ("degree", side, dtype, device), lambda: torch.from_numpy(self._degree(side)).to(device, dtype)
         )
 
@@ -88,10 +72,10 @@ class Structure:
                 return None
             return torch.tensor(np.where(touched, np.arange(len(touched)), touched.argmax()), device=device)
 
-        return self.cached(("touched", sides, device), build)
+        return self.cache.get(("touched", sides, device), build)
 
     def _degree(self, side: Side) -> np.ndarray:
-        if edges := self._cache.get(("adjacency", side)):
+        if edges := self.cache.find(("adjacency", side)):
             return edges.offsets[1:] - edges.offsets[:-1]
         return np.bincount(self.ends[side], minlength=self.counts[side])
 

@@ -6,44 +6,44 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from gnnopt.ir import movement as M
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 
 # Given the result y, its gradient g and the operands: each operand's gradient, or None.
-_POINTWISE: dict[str, Callable[..., Sequence[Value | None]]] = {
-    "add": lambda y, g, a, b: (g, g),
-    "sub": lambda y, g, a, b: (g, -g),
-    "mul": lambda y, g, a, b: (g * b, g * a),
-    "div": lambda y, g, a, b: (g / b, -(g * y / b)),
-    "neg": lambda y, g, x: (-g,),
-    "abs": lambda y, g, x: (g * V.where(V.apply("gt", x, 0), 1, V.where(V.apply("gt", 0, x), -1, 0)),),
-    "where": lambda y, g, mask, a, b: (None, V.where(mask, g, 0), V.where(mask, 0, g)),
-    "pow": lambda y, g, x, power: (g * (V.apply("pow", x, power.attr - 1) * power), None),
-    "exp": lambda y, g, x: (g * y,),
-    "expm1": lambda y, g, x: (g * (y + 1),),
-    "log": lambda y, g, x: (g / x,),
-    "log1p": lambda y, g, x: (g / (x + 1),),
-    "sqrt": lambda y, g, x: (g / (y * 2),),
-    "tanh": lambda y, g, x: (g * (1 - y * y),),
-    "sigmoid": lambda y, g, x: (g * ((1 - y) * y),),
-    "erf": lambda y, g, x: (g * (V.apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))),),
-    "sin": lambda y, g, x: (g * V.apply("cos", x),),
-    "cos": lambda y, g, x: (-(g * V.apply("sin", x)),),
+_POINTWISE: dict[Op, Callable[..., Sequence[Value | None]]] = {
+    Op.ADD: lambda y, g, a, b: (g, g),
+    Op.SUB: lambda y, g, a, b: (g, -g),
+    Op.MUL: lambda y, g, a, b: (g * b, g * a),
+    Op.DIV: lambda y, g, a, b: (g / b, -(g * y / b)),
+    Op.NEG: lambda y, g, x: (-g,),
+    Op.ABS: lambda y, g, x: (g * V.where(V.apply(Op.GT, x, 0), 1, V.where(V.apply(Op.GT, 0, x), -1, 0)),),
+    Op.WHERE: lambda y, g, mask, a, b: (None, V.where(mask, g, 0), V.where(mask, 0, g)),
+    Op.POW: lambda y, g, x, power: (g * (V.apply(Op.POW, x, power.attr - 1) * power), None),
+    Op.EXP: lambda y, g, x: (g * y,),
+    Op.EXPM1: lambda y, g, x: (g * (y + 1),),
+    Op.LOG: lambda y, g, x: (g / x,),
+    Op.LOG1P: lambda y, g, x: (g / (x + 1),),
+    Op.SQRT: lambda y, g, x: (g / (y * 2),),
+    Op.TANH: lambda y, g, x: (g * (1 - y * y),),
+    Op.SIGMOID: lambda y, g, x: (g * ((1 - y) * y),),
+    Op.ERF: lambda y, g, x: (g * (V.apply(Op.EXP, -(x * x)) * (2 / math.sqrt(math.pi))),),
+    Op.SIN: lambda y, g, x: (g * V.apply(Op.COS, x),),
+    Op.COS: lambda y, g, x: (-(g * V.apply(Op.SIN, x)),),
 }
 
 # These rules read only the form of y and its operand, never their contents.
-_STRUCTURAL: dict[str, Callable[..., Sequence[Value | None]]] = {
-    "reshape": lambda y, g, x: (V.reshape(g, x.shape),),
-    "spread": lambda y, g, x: (g,),
-    "expand": lambda y, g, x: (V.sum_to(g, x.shape),),
-    "sum": lambda y, g, x: (V.expand(g, x.shape),),
-    "slice": lambda y, g, x: (V.pad(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
-    "pad": lambda y, g, x: (V.narrow(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
-    "permute": lambda y, g, x: (V.permute(g, [y.attr.index(axis) for axis in range(len(y.attr))]),),
-    "gather": lambda y, g, x: (M.edge_sum(g, y.attr, x.domain),),
-    "edge_sum": lambda y, g, e: (M.gather(g, y.attr),),
-    "edge_max": lambda y, g, e: (V.where(M.wins(y), M.gather(g, y.attr), 0),),
+_STRUCTURAL: dict[Op, Callable[..., Sequence[Value | None]]] = {
+    Op.RESHAPE: lambda y, g, x: (V.reshape(g, x.shape),),
+    Op.SPREAD: lambda y, g, x: (g,),
+    Op.EXPAND: lambda y, g, x: (V.sum_to(g, x.shape),),
+    Op.SUM: lambda y, g, x: (V.expand(g, x.shape),),
+    Op.SLICE: lambda y, g, x: (V.pad(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
+    Op.PAD: lambda y, g, x: (V.narrow(g, y.attr[0], y.attr[1], x.shape[y.attr[0]]),),
+    Op.PERMUTE: lambda y, g, x: (V.permute(g, [y.attr.index(axis) for axis in range(len(y.attr))]),),
+    Op.GATHER: lambda y, g, x: (M.edge_sum(g, y.attr, x.domain),),
+    Op.EDGE_SUM: lambda y, g, e: (M.gather(g, y.attr),),
+    Op.EDGE_MAX: lambda y, g, e: (V.where(M.wins(y), M.gather(g, y.attr), 0),),
     **dict.fromkeys(V.AMAXIMA, lambda y, g, e: (M.shared_among_winners(g, y),)),
-    "total": lambda y, g, x: (V.spread(g, x.domain),),
+    Op.TOTAL: lambda y, g, x: (V.spread(g, x.domain),),
 }
 
 
@@ -51,7 +51,7 @@ def varying(outputs: Iterable[Value], inputs: Iterable[Value]) -> set[Value]:
     """The values, among those that `outputs` depend on, through which a gradient can reach `inputs`."""
     active = set(inputs)
     for x in V.walk(outputs):
-        if x.kind == "real" and x.op != "detach" and any(arg in active for arg in x.args):
+        if x.kind == "real" and x.op is not Op.DETACH and any(arg in active for arg in x.args):
             active.add(x)
     return active
 

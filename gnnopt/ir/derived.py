@@ -1,129 +1,147 @@
 """Values that depend on graphs, id tensors and sizes alone. Each is computed once and cached with the first of those.
 
-Equal computations are one `Term`, so the layers of a model share a graph's self loops, norms and formats.
+Equal computations are one `Recipe`, so the layers of a model share a graph's self loops, norms and formats:
+
+    loops = cat([index, arange(n).repeat(2, 1)], 1)   # In every layer.
+    norm = bincount(loops[1]).rsqrt()
+
+Both lines have a recipe whose leaves are `index` and `n`. Where a program wants `norm`, it is looked up in the cache
+of `index`, under that recipe and with `n` as its stamp.
 """
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, fx
 
-from gnnopt.graph.anchors import anchor_of
-from gnnopt.ir import ops
-from gnnopt.ir.program import Node, has_effect
-
-aten = torch.ops.aten
+from gnnopt.compat.state import without_autocast
+from gnnopt.graph.cache import Cache, cache_of
+from gnnopt.graph.structure import Structure
+from gnnopt.ir.program import Node, closure, has_effect
+from gnnopt.ir.registry import entry_of
+from gnnopt.ir.runner import Runner
 
 Source = Callable[[Any], Any]
 """Fetches one input of a program from a call, which has a dictionary `memo` for its own length."""
 
-_UNSTABLE = (ops.mailbox, aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
-_interned: WeakValueDictionary[Any, "Term"] = WeakValueDictionary()
+_interned: WeakValueDictionary[Any, "Recipe"] = WeakValueDictionary()
 _serials = itertools.count()
+_MISSING = object()
 
 
-class Term:
-    """`target(*args, **kwargs)` over other terms. A leaf has no target, and stands for a trace's numbered source."""
+class Recipe:
+    """`target(*args, **kwargs)` over other recipes. A leaf has no target, and stands for a trace's numbered source."""
 
-    def __init__(self, target: Any, args: Any, kwargs: Any, slots: tuple[int, ...], is_anchored: bool) -> None:
-        self.target, self.args, self.kwargs, self.slots = target, args, kwargs, slots
-        self.is_anchored = is_anchored
-        """Whether a graph or an id tensor is among its leaves."""
-        self._serial = next(_serials)
+    def __init__(self, target: Any, args: Any, kwargs: Any) -> None:
+        self.target, self.args, self.kwargs = target, args, kwargs
+        self.operands: list[Recipe] = []
+        fx.node.map_aggregate((args, kwargs), lambda x: self.operands.append(x) if isinstance(x, Recipe) else None)
+        self.slots: tuple[int, ...] = tuple(sorted({slot for x in self.operands for slot in x.slots}))
+        self.has_ids: bool = any(x.has_ids for x in self.operands)
+        """Whether a graph or an id tensor is among its leaves, so that there is a cache to keep it in."""
+        self.serial = next(_serials)
 
     def __repr__(self) -> str:
-        return f"<term {self._serial}>"
+        return f"<recipe {self.serial}>"
 
 
-def term(target: Any, *args: Any, **kwargs: Any) -> Term:
-    operands: list[Term] = []
-    fx.node.map_aggregate((args, kwargs), lambda x: operands.append(x) if isinstance(x, Term) else None)
-    slots = tuple(sorted({slot for x in operands for slot in x.slots}))
-    made = Term(target, args, kwargs, slots, any(x.is_anchored for x in operands))
-    return _interned.setdefault((target, repr((args, kwargs))), made)
+def recipe(target: Any, *args: Any, **kwargs: Any) -> Recipe:
+    return _interned.setdefault((target, repr((args, kwargs))), Recipe(target, args, kwargs))
 
 
-class Terms:
-    """The terms of one trace's nodes. A placeholder has one if its `meta["derives"]` is "anchor" or "size"."""
+class Recipes:
+    """The recipes of one trace's nodes. A placeholder has one if its `meta["derives"]` is "ids" or "size"."""
 
     def __init__(self) -> None:
         self._slots: dict[Source, int] = {}
 
-    def of(self, nodes: Sequence[Node], known: dict[Node, Term | None]) -> dict[Node, Term | None]:
+    def of(self, nodes: Sequence[Node], known: dict[Node, Recipe | None]) -> dict[Node, Recipe | None]:
         """Extend `known` to these nodes, given in order, and return it."""
         for node in nodes:
             if node not in known:
-                known[node] = self._term(node, known)
+                known[node] = self._recipe(node, known)
         return known
 
-    def _term(self, node: Node, known: dict[Node, Term | None]) -> Term | None:
+    def _recipe(self, node: Node, known: dict[Node, Recipe | None]) -> Recipe | None:
         if node.op == "placeholder" and (kind := node.meta.get("derives")):
-            slot = self._slots.setdefault(node.meta["source"], len(self._slots))
-            return _interned.setdefault((slot, kind), Term(None, (), {}, (slot,), kind == "anchor"))
-        if node.op != "call_function" or has_effect(node) or node.target in _UNSTABLE:
+            leaf = Recipe(None, (), {})
+            leaf.slots, leaf.has_ids = (self._slots.setdefault(node.meta["source"], len(self._slots)),), kind == "ids"
+            return _interned.setdefault((leaf.slots, kind), leaf)
+        if node.op != "call_function" or has_effect(node) or entry_of(node.target).is_uninitialised:
             return None
         if not all(known[x] for x in node.all_input_nodes):
             return None
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)  # type: ignore[arg-type]
-        return term(node.target, *args, **kwargs)
+        return recipe(node.target, *args, **kwargs)
 
-    def source(self, wanted: Term) -> Source:
+    def source(self, wanted: Recipe) -> Source:
         return _Derived(wanted, list(self._slots))
 
 
 class _Derived:
-    def __init__(self, wanted: Term, sources: list[Source]) -> None:
-        self._wanted, self._sources = wanted, {slot: sources[slot] for slot in wanted.slots}
-
-    def __call__(self, call: Any) -> Any:
-        return _Evaluation({slot: source(call) for slot, source in self._sources.items()}, call.memo).get(
-            self._wanted, keep=True
-        )
-
-
-class _Evaluation:
     """Only the wanted value is cached with the graph. The steps towards it are shared for the length of a call."""
 
-    def __init__(self, leaves: dict[int, Any], memo: dict[Any, Any]) -> None:
-        self._leaves, self._memo = leaves, memo
-        self._owners = {slot: _owner(x, memo) for slot, x in leaves.items()}
+    def __init__(self, wanted: Recipe, sources: list[Source]) -> None:
+        self._wanted, self._sources = wanted, {slot: sources[slot] for slot in wanted.slots}
+        self._runners: dict[tuple[Recipe, ...], Runner] = {}
 
-    def get(self, x: Any, *, keep: bool = False) -> Any:
-        if not isinstance(x, Term):
-            return [*map(self.get, x)] if isinstance(x, list) else x
-        owners = [self._owners[slot] for slot in x.slots]
-        stamp = tuple(getattr(owner, "token", owner) for owner in owners)
-        cache: Any = next((owner.answers for owner in owners if hasattr(owner, "answers")), {})
-        if (known := cache.get(x)) is not None and known[0] == stamp:
-            return known[1]
-        if (x, stamp) not in self._memo:
-            with _lasting() if keep else contextlib.nullcontext():
-                self._memo[x, stamp] = self._compute(x)
-        if keep:
-            cache[x] = stamp, self._memo[x, stamp]
-        return self._memo[x, stamp]
+    def __call__(self, call: Any) -> Any:
+        leaves = {slot: source(call) for slot, source in self._sources.items()}
+        owners = {slot: _owner(x, call.memo) for slot, x in leaves.items()}
+        cache, stamp = _place(self._wanted, owners)
+        return (cache or Cache()).get(self._wanted, lambda: self._compute(leaves, owners, call.memo), stamp)
 
-    def _compute(self, x: Term) -> Any:
-        if x.target is not None:
-            return x.target(*map(self.get, x.args), **{name: self.get(arg) for name, arg in x.kwargs.items()})
-        leaf = self._leaves[x.slots[0]]
-        return leaf.clone() if isinstance(leaf, Tensor) else leaf
+    def _compute(self, leaves: dict[int, Any], owners: dict[int, Any], memo: dict[Any, Any]) -> Any:
+        found: dict[Recipe, Any] = {}
+
+        def missing_operands(x: Recipe) -> list[Recipe]:
+            cache, stamp = _place(x, owners)
+            known = memo.get((x, stamp), cache.find(x, stamp, _MISSING) if cache else _MISSING)
+            if known is _MISSING and x.target is None:
+                # What is cached must not share memory with the caller's ids.
+                leaf = leaves[x.slots[0]]
+                known = memo[x, stamp] = leaf.clone() if isinstance(leaf, Tensor) else leaf
+            if known is _MISSING:
+                return x.operands
+            found[x] = known
+            return []
+
+        needed = sorted(closure([self._wanted], missing_operands) | {self._wanted}, key=lambda x: x.serial)
+        given, steps = tuple(x for x in needed if x in found), [x for x in needed if x not in found]
+        if given not in self._runners:
+            self._runners[given] = Runner(_graph(given, steps))
+        # It must serve later calls in any mode.
+        with torch.inference_mode(False), without_autocast():
+            results = self._runners[given]([found[x] for x in given])
+        for x, result in zip(steps, results, strict=True):
+            found[x] = memo[x, _place(x, owners)[1]] = result
+        return found[self._wanted]
 
 
-@contextlib.contextmanager
-def _lasting() -> Iterator[None]:
-    """What is cached must serve later calls in any mode. It is made from copies of the caller's ids."""
-    with torch.inference_mode(False), torch._C._DisableAutocast():
-        yield
+def _graph(given: Sequence[Recipe], steps: Sequence[Recipe]) -> fx.Graph:
+    graph = fx.Graph()
+    nodes = {x: graph.placeholder(f"given{i}") for i, x in enumerate(given)}
+    for x in steps:
+        args, kwargs = fx.node.map_aggregate((x.args, x.kwargs), lambda y: nodes[y] if isinstance(y, Recipe) else y)
+        nodes[x] = graph.call_function(x.target, args, kwargs, name="step")
+    graph.output([nodes[x] for x in steps])
+    return graph
 
 
-def _owner(x: Any, memo: dict[Any, Any]) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    if id(x) not in memo:
-        memo[id(x)] = x, anchor_of(x)
-    return memo[id(x)][1]
+def _place(x: Recipe, owners: dict[int, Any]) -> tuple[Cache | None, tuple[Any, ...]]:
+    """The cache that a value belongs in, and its stamp there."""
+    own = [owners[slot] for slot in x.slots]
+    stamp = tuple(owner.token if isinstance(owner, Cache) else owner for owner in own)
+    return next((owner for owner in own if isinstance(owner, Cache)), None), stamp
+
+
+def _owner(leaf: Any, memo: dict[Any, Any]) -> Any:
+    """The cache of a graph or of ids, or a size itself."""
+    if not isinstance(leaf, Tensor):
+        return leaf.cache if isinstance(leaf, Structure) else leaf
+    if id(leaf) not in memo:
+        memo[id(leaf)] = leaf, cache_of(leaf)
+    return memo[id(leaf)][1]

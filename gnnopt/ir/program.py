@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import networkx as nx
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from gnnopt.compat.fakes import FakeTensorMode
+from gnnopt.compat.operators import schema_of
+from gnnopt.compat.symbols import expr_of
 from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain, node_domain
@@ -72,7 +74,7 @@ def extent(size: Any) -> Any:
     """A size as an int or a sympy expression, which can be compared without adding a guard."""
     if not isinstance(size, torch.SymInt):
         return size
-    return int(size.node.expr) if size.node.expr.is_number else size.node.expr
+    return int(expr_of(size)) if expr_of(size).is_number else expr_of(size)
 
 
 def shape(node: Node) -> tuple[Any, ...]:
@@ -85,7 +87,7 @@ def is_static(sizes: tuple[Any, ...]) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen call's arguments by name, defaults included."""
-    schema = node.target._schema.arguments
+    schema = schema_of(node.target).arguments
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 
@@ -111,8 +113,8 @@ def op_name(node: Node) -> str:
 class Program:
     graph: fx.Graph
     fake_mode: FakeTensorMode
-    terms: Any
-    """The `Terms` of its trace."""
+    recipes: Any
+    """The `Recipes` of its trace."""
     rewrites: list[tuple[str, str, str]] = field(default_factory=list)
     """Pass, rule and source line of each change made."""
     floating: list[tuple[str, str, str]] = field(default_factory=list)
@@ -120,16 +122,16 @@ class Program:
     _where: str = ""
 
     def __post_init__(self) -> None:
-        self.find_graphs()
+        self.list_graphs()
 
-    def find_graphs(self) -> None:
+    def list_graphs(self) -> None:
         graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
         self.graphs = sorted(graphs, key=lambda node: value(node).is_pooling)
 
     def copy(self) -> "Program":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return Program(graph, self.fake_mode, self.terms, copy.copy(self.rewrites), self.floating)
+        return Program(graph, self.fake_mode, self.recipes, copy.copy(self.rewrites), self.floating)
 
     def rows(self, node: Node) -> Rows | None:
         """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""
@@ -162,7 +164,7 @@ class Program:
     def emit_graph(self, edges: SymbolicEdges, *args: Any) -> Node:
         node = self.graph.call_function(ops.make_graph, args)
         node.meta.update(val=edges, where=self._where)
-        self.find_graphs()
+        self.list_graphs()
         return node
 
     def evaluate(self, node: Node) -> Any:
@@ -173,18 +175,23 @@ class Program:
 
     def prune(self) -> None:
         """Merge equal nodes and remove unused ones."""
-        seen: dict[tuple[Any, str], Node] = {}
+        seen: dict[Hashable, Node] = {}
         for node in list(self.graph.nodes):
-            # Two results that the caller receives stay two tensors, since the caller may edit one.
-            if node.op == "call_function" and not has_effect(node) and all(u.op != "output" for u in node.users):
-                # repr tells 1 from 1.0 and True, and names each node uniquely.
-                first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
-                if first is not node:
-                    node.replace_all_uses_with(first)
+            if (key := merge_key(node)) and (first := seen.setdefault(key, node)) is not node:
+                node.replace_all_uses_with(first)
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users and not has_effect(node):
                 self.graph.erase_node(node)
-        self.find_graphs()
+        self.list_graphs()
+
+
+def merge_key(node: Node) -> Hashable:
+    """Equal for nodes that compute the same; None for one that must stay itself."""
+    # Two results that the caller receives stay two tensors, since the caller may edit one.
+    if node.op != "call_function" or has_effect(node) or any(user.op == "output" for user in node.users):
+        return None
+    # repr tells 1 from 1.0 and True, and names each node uniquely.
+    return node.target, repr((node.args, node.kwargs))
 
 
 def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]]) -> set[Node]:

@@ -9,15 +9,15 @@ import torch
 from gnnopt.ir import values as V
 from gnnopt.ir.derivatives import gradients, varying
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.interpreter import Interpreter
-from gnnopt.ir.values import Value
+from gnnopt.ir.runner import Runner
+from gnnopt.ir.values import Op, Value
 
 Policy = Callable[["Region", Sequence[Value]], list[Value]]
 """Given the forward values that backward reads: the ones to keep, from which it rebuilds the others."""
 
-FREE = V.IDENTITIES | {"const", "degree", "edge_id", "expand", "gather"}
+FREE = V.IDENTITIES | {Op.CONST, Op.DEGREE, Op.EDGE_ID, Op.EXPAND, Op.GATHER}
 """Operators that compute nothing, so that their results are never worth keeping."""
-ROOTS = V.REDUCTIONS | {"input", "total"}
+ROOTS = V.REDUCTIONS | {Op.INPUT, Op.TOTAL}
 """Operators whose results cannot be rebuilt within a row."""
 
 
@@ -35,7 +35,7 @@ class Region:
     outputs: list[Value]
     dtype: torch.dtype
     bipartite: bool
-    reference: Interpreter | None = None
+    reference: Runner | None = None
     """The operators that were fused; None for a derivative."""
     policy: Policy = keep_everything
     resident: set[Value] = field(default_factory=set)
@@ -62,15 +62,15 @@ class Training:
         self._region = region
         self._wanted = [x for x, flag in zip(region.inputs, wanted, strict=True) if flag]
         roots = gradients(self._seeds(region.outputs), self._wanted, {}).values()
-        forward = set(V.walk(region.outputs)) | {x for x in V.walk(roots) if x.op == "edge_argmax"}
+        forward = set(V.walk(region.outputs)) | {x for x in V.walk(roots) if x.op is Op.EDGE_ARGMAX}
         needed = [x for x in V.walk(roots, forward) if x in forward]
         kept = region.policy(region, needed)
-        self.kept_inputs = [x for x in kept if x.op == "input"]
-        self.checkpoints = [x for x in kept if x.op != "input"]
+        self.kept_inputs = [x for x in kept if x.op is Op.INPUT]
+        self.checkpoints = [x for x in kept if x.op is not Op.INPUT]
         # Checkpoints hide forms that the derivative above could simplify, so the real one may read further inputs.
         names = self._names()
         read = V.walk(gradients(self._seeds(region.outputs), self._wanted, names).values(), names)
-        self.kept_inputs += [x for x in read if x.op == "input" and x not in self.kept_inputs]
+        self.kept_inputs += [x for x in read if x.op is Op.INPUT and x not in self.kept_inputs]
         self.recomputed = [x for x in V.walk(needed, set(kept)) if x not in kept and x.op not in FREE]
         self.forward = Region(region.inputs, region.outputs + self.checkpoints, region.dtype, region.bipartite)
         active = varying(self.forward.outputs, self._wanted)
@@ -84,15 +84,15 @@ class Training:
         leaves = [*self.kept_inputs, *kept.values(), *(seed for _, seed in seeds)]
         inputs = {x: V.argument(position, x.domain, x.shape, x.kind) for position, x in enumerate(leaves)}
         renamed = inputs | {x: inputs[name] for x, name in kept.items()}
-        assert all(x in inputs for x in V.walk(found.values(), renamed) if x.op == "input"), "an input was not kept"
+        assert all(x in inputs for x in V.walk(found.values(), renamed) if x.op is Op.INPUT), "an input was not kept"
         outputs = V.substitute(list(found.values()), renamed)
         region = self._region
         derivative = Region(list(inputs.values()), outputs, region.dtype, region.bipartite, policy=region.policy)
         return derivative, [x.attr for x in found]
 
     def _names(self) -> dict[Value, Value]:
-        return {x: V.make("kept", (), x.domain, x.shape, x.kind, i) for i, x in enumerate(self.checkpoints)}
+        return {x: V.make(Op.KEPT, (), x.domain, x.shape, x.kind, i) for i, x in enumerate(self.checkpoints)}
 
     @staticmethod
     def _seeds(outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
-        return [(y, V.make("gradient", (), y.domain, y.shape, attr=i)) for i, y in enumerate(outputs)]
+        return [(y, V.make(Op.GRADIENT, (), y.domain, y.shape, attr=i)) for i, y in enumerate(outputs)]

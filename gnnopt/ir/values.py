@@ -1,11 +1,15 @@
 """The language of fused regions: one row's work, as expressions over small values of fixed shape.
 
 Values are immutable and interned, so equal expressions are one object. The constructors simplify as they build.
+With `x` a row of 64 numbers on nodes and `w` a number on edges, a weighted sum over neighbours is
+
+    edge_sum(mul(gather(x, "src"), expand(w)), "dst")
 """
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal, Union
 from weakref import WeakValueDictionary
 
@@ -18,22 +22,43 @@ Shape = tuple[int, ...]
 Kind = Literal["real", "mask", "id", "seed"]
 Operand = Union["Value", float]
 
-PREDICATES = frozenset({"gt", "ge", "eq", "ne", "same_id", "and", "or", "not"})
-POINTWISE = PREDICATES | {
-    *("add", "sub", "mul", "div", "neg", "abs", "where", "pow"),
-    *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos"),
-}
-LAYOUT = frozenset({"expand", "sum", "slice", "pad", "permute"})
-IDENTITIES = frozenset({"reshape", "detach", "spread"})
-AMAXIMA = frozenset({"edge_amax", "edge_amax0"})
+
+class Op(StrEnum):
+    """The operators of regions. The printers spell a function by its value."""
+
+    # Leaves. The last five name what a derivative or an online softmax is given.
+    INPUT, CONST, DEGREE, EDGE_ID = "input", "const", "degree", "edge_id"
+    KEPT, GRADIENT, SHIFT, DECAY, THEIR_DECAY = "kept", "gradient", "shift", "decay", "their_decay"
+    # Pointwise.
+    ADD, SUB, MUL, DIV, NEG, ABS, WHERE, POW = "add", "sub", "mul", "div", "neg", "abs", "where", "pow"
+    EXP, EXPM1, LOG, LOG1P, SQRT = "exp", "expm1", "log", "log1p", "sqrt"
+    TANH, SIGMOID, ERF, SIN, COS = "tanh", "sigmoid", "erf", "sin", "cos"
+    GT, GE, EQ, NE, SAME_ID, AND, OR, NOT = "gt", "ge", "eq", "ne", "same_id", "and", "or", "not"
+    SURVIVES = "survives"
+    # Within a row.
+    EXPAND, SUM, SLICE, PAD, PERMUTE = "expand", "sum", "slice", "pad", "permute"
+    RESHAPE, DETACH, SPREAD = "reshape", "detach", "spread"
+    # Between domains.
+    GATHER, TOTAL = "gather", "total"
+    EDGE_SUM, EDGE_MAX, EDGE_ARGMAX = "edge_sum", "edge_max", "edge_argmax"
+    EDGE_AMAX, EDGE_AMAX0 = "edge_amax", "edge_amax0"
+
+
+PREDICATES = frozenset({Op.GT, Op.GE, Op.EQ, Op.NE, Op.SAME_ID, Op.AND, Op.OR, Op.NOT})
+FUNCTIONS = frozenset({Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS})
+"""Of one operand, and costly."""
+POINTWISE = PREDICATES | FUNCTIONS | {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.ABS, Op.WHERE, Op.POW}
+LAYOUT = frozenset({Op.EXPAND, Op.SUM, Op.SLICE, Op.PAD, Op.PERMUTE})
+IDENTITIES = frozenset({Op.RESHAPE, Op.DETACH, Op.SPREAD})
+AMAXIMA = frozenset({Op.EDGE_AMAX, Op.EDGE_AMAX0})
 """Maxima as torch takes them: see `ops.to_nodes`. They differ only in their derivatives."""
-REDUCTIONS = AMAXIMA | {"edge_sum", "edge_max", "edge_argmax"}
+REDUCTIONS = AMAXIMA | {Op.EDGE_SUM, Op.EDGE_MAX, Op.EDGE_ARGMAX}
 """Over the edges of one node. The operator `total` sums over all rows."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    op: str
+    op: Op
     args: tuple["Value", ...]
     domain: Domain
     shape: Shape
@@ -48,64 +73,64 @@ class Value:
         return f"{self.op}:{self.domain.value}{list(self.shape)}"
 
     def __add__(self, other: Operand) -> "Value":
-        return apply("add", self, other)
+        return apply(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> "Value":
-        return apply("sub", self, other)
+        return apply(Op.SUB, self, other)
 
     def __rsub__(self, other: Operand) -> "Value":
-        return apply("sub", other, self)
+        return apply(Op.SUB, other, self)
 
     def __mul__(self, other: Operand) -> "Value":
-        return apply("mul", self, other)
+        return apply(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> "Value":
-        return apply("div", self, other)
+        return apply(Op.DIV, self, other)
 
     def __rtruediv__(self, other: Operand) -> "Value":
-        return apply("div", other, self)
+        return apply(Op.DIV, other, self)
 
     def __neg__(self) -> "Value":
-        return apply("neg", self)
+        return apply(Op.NEG, self)
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
 
 
-def make(op: str, args: Sequence[Value], domain: Domain, shape: Shape, kind: Kind = "real", attr: Any = None) -> Value:
+def make(op: Op, args: Sequence[Value], domain: Domain, shape: Shape, kind: Kind = "real", attr: Any = None) -> Value:
     key = (op, tuple(args), domain, shape, kind, repr(attr))
     return _interned.setdefault(key, Value(op, tuple(args), domain, shape, kind, attr))
 
 
 def argument(position: int, domain: Domain, shape: Shape, kind: Kind = "real") -> Value:
-    return make("input", (), domain, shape, kind, position)
+    return make(Op.INPUT, (), domain, shape, kind, position)
 
 
 def const(number: float, shape: Shape = ()) -> Value:
-    return make("const", (), Domain.NONE, shape, attr=float(number))
+    return make(Op.CONST, (), Domain.NONE, shape, attr=float(number))
 
 
 def degree(side: Side, domain: Domain) -> Value:
-    return make("degree", (), domain, (), attr=side)
+    return make(Op.DEGREE, (), domain, (), attr=side)
 
 
 def is_const(x: Value, number: float) -> bool:
-    return x.op == "const" and x.attr == number
+    return x.op is Op.CONST and x.attr == number
 
 
-def apply(op: str, *operands: Operand) -> Value:
+def apply(op: Op, *operands: Operand) -> Value:
     """A pointwise operator, broadcasting as NumPy does."""
     args = [x if isinstance(x, Value) else const(x) for x in operands]
     shape = np.broadcast_shapes(*(x.shape for x in args))
     args = [expand(x, shape) for x in args]
-    if op in ("mul", "div") and is_const(args[1], 1):
+    if op in (Op.MUL, Op.DIV) and is_const(args[1], 1):
         return args[0]
-    if op == "mul" and is_const(args[0], 1):
+    if op is Op.MUL and is_const(args[0], 1):
         return args[1]
-    if op == "neg" and args[0].op == "neg":
+    if op is Op.NEG and args[0].op is Op.NEG:
         return args[0].args[0]
-    if args and all(x.op in ("expand", "const") for x in args):
-        narrow = [const(x.attr) if x.op == "const" else x.args[0] for x in args]
+    if args and all(x.op in (Op.EXPAND, Op.CONST) for x in args):
+        narrow = [const(x.attr) if x.op is Op.CONST else x.args[0] for x in args]
         if np.broadcast_shapes(*(x.shape for x in narrow)) != shape:
             return expand(apply(op, *narrow), shape)
     domain = next((x.domain for x in args if x.domain is not Domain.NONE), Domain.NONE)
@@ -113,52 +138,52 @@ def apply(op: str, *operands: Operand) -> Value:
 
 
 def where(mask: Value, then: Operand, otherwise: Operand) -> Value:
-    return apply("where", mask, then, otherwise)
+    return apply(Op.WHERE, mask, then, otherwise)
 
 
-def _like(op: str, x: Value, shape: Shape, attr: Any = None) -> Value:
+def _like(op: Op, x: Value, shape: Shape, attr: Any = None) -> Value:
     return make(op, (x,), x.domain, shape, x.kind, attr)
 
 
 def detach(x: Value) -> Value:
-    return _like("detach", x, x.shape)
+    return _like(Op.DETACH, x, x.shape)
 
 
 def spread(x: Value, domain: Domain) -> Value:
     """Give every row of `domain` a shared value."""
-    return x if x.domain is domain else make("spread", (x,), domain, x.shape, x.kind)
+    return x if x.domain is domain else make(Op.SPREAD, (x,), domain, x.shape, x.kind)
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    if x.op == "const":
+    if x.op is Op.CONST:
         return const(x.attr, shape)
-    x = x.args[0] if x.op == "reshape" else x
-    return x if x.shape == shape else _like("reshape", x, shape)
+    x = x.args[0] if x.op is Op.RESHAPE else x
+    return x if x.shape == shape else _like(Op.RESHAPE, x, shape)
 
 
 def expand(x: Value, shape: Shape) -> Value:
-    if x.op == "const":
+    if x.op is Op.CONST:
         return const(x.attr, shape)
     if x.shape == shape:
         return x
-    x = x.args[0] if x.op == "expand" else x
+    x = x.args[0] if x.op is Op.EXPAND else x
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    return x if x.shape == shape else _like("expand", x, shape)
+    return x if x.shape == shape else _like(Op.EXPAND, x, shape)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
     """Sum over the axes on which `shape`, of the same rank, is 1."""
     if x.shape == shape:
         return x
-    if x.op == "neg":
+    if x.op is Op.NEG:
         return -sum_to(x.args[0], shape)
     # A factor that is constant along the summed axes multiplies the narrow result instead.
-    for position in {"mul": (1, 0), "div": (1,)}.get(x.op, ()):
+    for position in {Op.MUL: (1, 0), Op.DIV: (1,)}.get(x.op, ()):
         factor = x.args[position]
-        narrow = const(factor.attr) if factor.op == "const" else factor.args[0] if factor.op == "expand" else factor
+        narrow = const(factor.attr) if factor.op is Op.CONST else factor.args[0] if factor.op is Op.EXPAND else factor
         if np.broadcast_shapes(narrow.shape, shape) == shape:
             return apply(x.op, sum_to(x.args[1 - position], shape), narrow)
-    return _like("sum", x, shape)
+    return _like(Op.SUM, x, shape)
 
 
 def _resized(shape: Shape, axis: int, length: int) -> Shape:
@@ -166,18 +191,18 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
 
 
 def narrow(x: Value, axis: int, start: int, length: int) -> Value:
-    return x if length == x.shape[axis] else _like("slice", x, _resized(x.shape, axis, length), (axis, start))
+    return x if length == x.shape[axis] else _like(Op.SLICE, x, _resized(x.shape, axis, length), (axis, start))
 
 
 def pad(x: Value, axis: int, start: int, length: int) -> Value:
     """Place `x` at `start` in zeros of that length along `axis`."""
-    return x if length == x.shape[axis] else _like("pad", x, _resized(x.shape, axis, length), (axis, start))
+    return x if length == x.shape[axis] else _like(Op.PAD, x, _resized(x.shape, axis, length), (axis, start))
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
-    return reshape(x, shape) if moved == sorted(moved) else _like("permute", x, shape, tuple(order))
+    return reshape(x, shape) if moved == sorted(moved) else _like(Op.PERMUTE, x, shape, tuple(order))
 
 
 def walk(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
@@ -203,7 +228,7 @@ def substitute(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> l
     return [new[root] for root in roots]
 
 
-def beneath(x: Value, ops: Container[str]) -> Value:
+def beneath(x: Value, ops: Container[Op]) -> Value:
     """The first value, following first operands, that none of `ops` makes."""
     while x.op in ops:
         x = x.args[0]
@@ -212,8 +237,8 @@ def beneath(x: Value, ops: Container[str]) -> Value:
 
 def under_layout(x: Value, build: Callable[[Value], Value]) -> Value:
     """Apply `build`, which treats columns alike, beneath any reshaping and broadcasting of `x`."""
-    if x.op == "reshape":
+    if x.op is Op.RESHAPE:
         return reshape(under_layout(x.args[0], build), x.shape)
-    if x.op == "expand":
+    if x.op is Op.EXPAND:
         return expand(under_layout(x.args[0], build), x.shape)
     return build(x)

@@ -7,6 +7,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain, node_domain
 from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, extent, has_effect, is_tensor, shape, value
 from gnnopt.ir.region import Region
+from gnnopt.ir.values import Op
 
 
 class InvalidProgram(AssertionError):
@@ -55,7 +56,7 @@ def _region_fault(region: Region, node: Node) -> str | None:
         if shape(operand) != (*rows, *x.shape):
             return f"{operand.name} does not fit {x}"
     for x in V.walk(region.outputs):
-        if x.op == "input" and x not in region.inputs:
+        if x.op is Op.INPUT and x not in region.inputs:
             return f"{x} is not an input"
         if not _well_formed(x, region.bipartite):
             return f"{x} cannot be made from {x.args}"
@@ -63,16 +64,16 @@ def _region_fault(region: Region, node: Node) -> str | None:
 
 
 def _well_formed(x: V.Value, bipartite: bool) -> bool:
-    if x.op == "gather":
+    if x.op is Op.GATHER:
         return x.domain is Domain.EDGE and x.args[0].domain is node_domain(x.attr, bipartite)
     if x.op in V.REDUCTIONS:
         return x.args[0].domain is Domain.EDGE and x.domain is node_domain(x.attr, bipartite)
     if x.op in V.POINTWISE:
-        masks = {"where": 1, "and": 2, "or": 2, "not": 1}.get(x.op, 0)
+        masks = {Op.WHERE: 1, Op.AND: 2, Op.OR: 2, Op.NOT: 1}.get(x.op, 0)
         return all(
             arg.shape == x.shape and arg.domain in (x.domain, Domain.NONE) and (arg.kind == "mask") == (i < masks)
             for i, arg in enumerate(x.args)
         )
-    if x.op == "expand":
+    if x.op is Op.EXPAND:
         return np.broadcast_shapes(x.args[0].shape, x.shape) == x.shape
     return x.op not in V.IDENTITIES or x.size == x.args[0].size

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gnnopt.compat.tensors import is_zero_tensor
+from gnnopt.graph.operators import FLOATS
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.ops import FLOATS
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.memory import empty
 from gnnopt.kernels.schedule import Kernel, schedule
 
 _COUNTS = {Domain.NONE: 0, Domain.EDGE: 1, Domain.SRC: 2, Domain.DST: 3, Domain.NODE: 3}
 
 
-class Step(NamedTuple):
+class KernelSummary(NamedTuple):
     """A kernel, for a report."""
 
     walks: str
@@ -47,11 +48,11 @@ class Code(ABC):
         # All that a run needs is worked out here, since on a small graph it would cost more than the kernels.
         self._types = {x: self._dtype(x) for x in [*region.inputs, *last_use]}
         self._counts = {x: _COUNTS[x.domain] for x in [*self._types, *region.outputs]}
-        self._steps = [
+        self._launches = [
             (
                 kernel.side,
                 _COUNTS[kernel.domain],
-                [x for x in kernel.reads if x.op == "degree"],
+                [x for x in kernel.reads if x.op is Op.DEGREE],
                 kernel.writes,
                 kernel.reads + kernel.writes,
                 [x for x in spent if spent[x] is kernel],
@@ -74,12 +75,15 @@ class Code(ABC):
     def sweeps(self, position: int) -> int:
         return len(self.schedule.kernels[position].sweeps)
 
-    def steps(self, graph: Structure) -> list[Step]:
+    def summaries(self, graph: Structure) -> list[KernelSummary]:
         def walks(kernel: Kernel) -> str:
             rows = "parameters" if kernel.domain is Domain.NONE else f"{kernel.domain.value} rows"
             return {"dst": "CSR", "src": "CSC", None: rows}[kernel.side]
 
-        return [Step(walks(kernel), self.sweeps(i), self.sources[i]) for i, kernel in enumerate(self.schedule.kernels)]
+        return [
+            KernelSummary(walks(kernel), self.sweeps(i), self.sources[i])
+            for i, kernel in enumerate(self.schedule.kernels)
+        ]
 
     def empty(self, x: Value, rows: tuple[int, ...]) -> Tensor:
         return empty((*rows, *x.shape), self._dtype(x), self.device)
@@ -91,7 +95,7 @@ class Code(ABC):
             raise ValueError("a kernel for one set of nodes was given a bipartite graph")
         rows, counts, device = ((), (graph.num_edges,), (sources,), (targets,)), self._counts, self.device
         memory = {x: self._checked(x, t, rows[counts[x]]) for x, t in zip(self.region.inputs, tensors, strict=True)}
-        for position, (side, count, degrees, writes, buffers, dead) in enumerate(self._steps):
+        for position, (side, count, degrees, writes, buffers, dead) in enumerate(self._launches):
             if side:
                 self.prepare(graph, side)  # Degrees then come from its offsets.
             for x in degrees:
@@ -121,7 +125,7 @@ class Code(ABC):
         return checked(tensor, shape, dtype, self.device)
 
 
-Backend = Callable[[Region], Code]
+MakeCode = Callable[[Region], Code]
 
 
 def checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -131,7 +135,7 @@ def checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: 
             f"a kernel needs a dense {dtype} tensor of shape {shape} on {device}, "
             f"but got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         return torch.zeros(shape, dtype=dtype, device=device)
     if not tensor.is_contiguous() or tensor.is_neg():
         if not tensor.untyped_storage().nbytes():

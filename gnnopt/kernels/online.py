@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.schedule import Sweep
 
 
@@ -41,11 +41,11 @@ def merge_sweeps(sweeps: list[Sweep]) -> list[OnlineSweep]:
 
 
 def _core(x: Value) -> Value:
-    return V.beneath(x, ("reshape", "expand", "detach"))
+    return V.beneath(x, (Op.RESHAPE, Op.EXPAND, Op.DETACH))
 
 
 def _absorb(first: OnlineSweep, second: Sweep) -> bool:
-    if first.running or second.stores or second.totals or any(x.op != "edge_sum" for x in second.reductions):
+    if first.running or second.stores or second.totals or any(x.op is not Op.EDGE_SUM for x in second.reductions):
         return False
     running: dict[Value, Running] = {}
     shifts: dict[Value, Value] = {}
@@ -55,7 +55,7 @@ def _absorb(first: OnlineSweep, second: Sweep) -> bool:
         if x in factors or not any(arg in factors for arg in x.args):
             continue
         if maximum := _shifted_by(x, first):
-            names = (V.make(name, (maximum,), Domain.EDGE, maximum.shape) for name in Running._fields)
+            names = (V.make(op, (maximum,), Domain.EDGE, maximum.shape) for op in (Op.SHIFT, Op.DECAY))
             shift, decay = running.setdefault(maximum, Running(*names))
             subtracted = x.args[0].args[1]
             shifts[_core(subtracted)] = shift
@@ -72,11 +72,11 @@ def _absorb(first: OnlineSweep, second: Sweep) -> bool:
 
 def _shifted_by(x: Value, sweep: OnlineSweep) -> Value | None:
     """The maximum m of e, if x is exp(e - m)."""
-    if x.op != "exp" or x.args[0].op != "sub":
+    if x.op is not Op.EXP or x.args[0].op is not Op.SUB:
         return None
     score, shift = map(_core, x.args[0].args)
-    maximum = shift.args[0] if shift.op == "gather" else shift
-    is_own = maximum.op in {"edge_max", *V.AMAXIMA} and maximum in sweep.terms and maximum.attr == shift.attr
+    maximum = shift.args[0] if shift.op is Op.GATHER else shift
+    is_own = maximum.op in {Op.EDGE_MAX, *V.AMAXIMA} and maximum in sweep.terms and maximum.attr == shift.attr
     return maximum if is_own and maximum.args[0] is score else None
 
 
@@ -85,8 +85,8 @@ def _factor(x: Value, factors: dict[Value, Value | None]) -> Value | None:
     factor = factors[dependent[0]]
     if factor is None or len(dependent) > 1:
         return None
-    if x.op in ("mul", "neg") or (x.op == "div" and dependent[0] is x.args[0]):
+    if x.op in (Op.MUL, Op.NEG) or (x.op is Op.DIV and dependent[0] is x.args[0]):
         return factor
-    if x.op in ("reshape", "expand"):
-        return (V.reshape if x.op == "reshape" else V.expand)(factor, x.shape)
+    if x.op in (Op.RESHAPE, Op.EXPAND):
+        return (V.reshape if x.op is Op.RESHAPE else V.expand)(factor, x.shape)
     return None

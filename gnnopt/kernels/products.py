@@ -9,8 +9,8 @@ from torch import Tensor
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir import values as V
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Value
-from gnnopt.kernels.launch import Backend, Choice, Step
+from gnnopt.ir.values import Op, Value
+from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode
 from gnnopt.kernels.schedule import stored_as
 
 METHODS = ("auto", "csr", "tiles")
@@ -33,26 +33,30 @@ class Product(NamedTuple):
 
     @classmethod
     def match(cls, total: Value) -> "Product | None":
-        if total.op != "edge_sum" or any(x.op in V.REDUCTIONS for x in V.walk(total.args)):
+        if total.op is not Op.EDGE_SUM or any(x.op in V.REDUCTIONS for x in V.walk(total.args)):
             return None
         term = total.args[0]
-        for x, scale in (term.args, term.args[::-1]) if term.op == "mul" else [(term, None)]:
-            weight = scale.args[0] if scale is not None and scale.op == "expand" else scale
-            if stored_as(x).op == "gather" and stored_as(x).attr != total.attr and (weight is None or weight.size == 1):
+        for x, scale in (term.args, term.args[::-1]) if term.op is Op.MUL else [(term, None)]:
+            weight = scale.args[0] if scale is not None and scale.op is Op.EXPAND else scale
+            if (
+                stored_as(x).op is Op.GATHER
+                and stored_as(x).attr != total.attr
+                and (weight is None or weight.size == 1)
+            ):
                 return cls(total, stored_as(x), weight and V.spread(weight, term.domain))
         return None
 
 
-class Chooser:
+class TilesOrCsr:
     """Runs like the region's own code. A product on tiles splits the region into what comes before it and after."""
 
-    def __init__(self, region: Region, backend: Backend, tiles: TileKernel | None, method: str) -> None:
-        self._region, self._backend, self._tiles, self._method = region, backend, tiles, method
-        self._whole = backend(region)
+    def __init__(self, region: Region, make_code: MakeCode, tiles: TileKernel | None, method: str) -> None:
+        self._region, self._make_code, self._tiles, self._method = region, make_code, tiles, method
+        self._whole = make_code(region)
         self._values = V.walk(region.outputs)
         self._obstacles = {x: self._obstacle(x) for x in map(Product.match, self._values) if x}
         self._candidates = [product for product, obstacle in self._obstacles.items() if not obstacle]
-        self._parts: dict[Product, tuple[Chooser, Chooser]] = {}
+        self._parts: dict[Product, tuple[TilesOrCsr, TilesOrCsr]] = {}
 
     def _obstacle(self, product: Product) -> str | None:
         if self._tiles is None:
@@ -85,7 +89,7 @@ class Chooser:
             before = Region(region.inputs, operands, region.dtype, region.bipartite)
             rest = V.substitute(region.outputs, {total: result})
             after = Region([*region.inputs, result], rest, region.dtype, region.bipartite)
-            first, second = (Chooser(part, self._backend, self._tiles, self._method) for part in (before, after))
+            first, second = (TilesOrCsr(part, self._make_code, self._tiles, self._method) for part in (before, after))
             self._parts[product] = first, second
         return product
 
@@ -99,17 +103,17 @@ class Chooser:
         del x, weight
         return after.run(graph, [*tensors, y.view(-1, *total.shape)])
 
-    def steps(self, graph: Structure) -> list[Step]:
+    def summaries(self, graph: Structure) -> list[KernelSummary]:
         if (product := self._on_tiles(graph)) is None:
-            return self._whole.steps(graph)
+            return self._whole.summaries(graph)
         assert self._tiles
         before, after = self._parts[product]
-        return [*before.steps(graph), Step("tiles", 1, self._tiles.source), *after.steps(graph)]
+        return [*before.summaries(graph), KernelSummary("tiles", 1, self._tiles.source), *after.summaries(graph)]
 
     def choices(self, graph: Structure) -> list[Choice]:
         """One for each sum over edges."""
         if (product := self._on_tiles(graph)) is not None:
             return [self._choice(graph, product), *self._parts[product][1].choices(graph)]
         fused = Choice("csr", "it is fused with other work on edges")
-        sums = [x for x in self._values if x.op == "edge_sum"]
+        sums = [x for x in self._values if x.op is Op.EDGE_SUM]
         return [self._choice(graph, x) if (x := Product.match(total)) else fused for total in sums]

@@ -3,6 +3,12 @@
 A worker owns one node and streams its edges, in several sweeps if one reduction feeds another. Reductions by
 destination walk CSR and those by source walk CSC, so no two workers write one row and nothing needs an atomic.
 Edge values are computed again wherever they are needed, and reach memory only as outputs.
+
+Attention, `sum(exp(s - max(s)[dst]) * x[src]) / sum(exp(s - max(s)[dst]))`, becomes one kernel over destinations:
+
+    sweep 0   m = max(s)                              stash: s
+    sweep 1   a = sum(exp(s - m) * x[src]), b = sum(exp(s - m))
+    row       store a / b
 """
 
 import math
@@ -14,7 +20,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain, node_domain
 from gnnopt.ir.movement import gather
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 
 _MAX_STASHED = 32
 _SWEEP_COST = 8
@@ -72,7 +78,7 @@ class Schedule:
 
 def stored_as(x: Value) -> Value:
     """The value whose memory `x` shares."""
-    return V.beneath(x, ("reshape", "detach"))
+    return V.beneath(x, (Op.RESHAPE, Op.DETACH))
 
 
 def schedule(region: Region) -> Schedule:
@@ -82,7 +88,7 @@ def schedule(region: Region) -> Schedule:
 
 
 def _is_given(x: Value) -> bool:
-    return x.op in ("input", "degree")
+    return x.op in (Op.INPUT, Op.DEGREE)
 
 
 def _scale_on_edges(outputs: list[Value]) -> list[Value]:
@@ -90,16 +96,26 @@ def _scale_on_edges(outputs: list[Value]) -> list[Value]:
 
     The product rides in the sum's multiply-add, and no scaled copy of x is written.
     """
+    while change := _next_scale(outputs):
+        outputs = V.substitute(outputs, change)
+    return outputs
+
+
+def _next_scale(outputs: list[Value]) -> dict[Value, Value]:
     for total in V.walk(outputs):
-        if total.op != "edge_sum" or (edge := total.args[0]).op != "gather" or edge.args[0].op not in ("mul", "div"):
+        if (
+            total.op is not Op.EDGE_SUM
+            or (edge := total.args[0]).op is not Op.GATHER
+            or edge.args[0].op not in (Op.MUL, Op.DIV)
+        ):
             continue
         product = edge.args[0]
-        for x, scale in (product.args, product.args[::-1])[: 1 + (product.op == "mul")]:
-            is_scalar = scale.op == "expand" and scale.args[0].size == 1
-            if is_scalar and stored_as(x).op == "input" and x.domain is scale.domain and product not in outputs:
-                factor = gather(scale if product.op == "mul" else 1 / scale, edge.attr)
-                return _scale_on_edges(V.substitute(outputs, {edge: gather(x, edge.attr) * factor}))
-    return outputs
+        for x, scale in (product.args, product.args[::-1])[: 1 + (product.op is Op.MUL)]:
+            is_scalar = scale.op is Op.EXPAND and scale.args[0].size == 1
+            if is_scalar and stored_as(x).op is Op.INPUT and x.domain is scale.domain and product not in outputs:
+                factor = gather(scale if product.op is Op.MUL else 1 / scale, edge.attr)
+                return {edge: gather(x, edge.attr) * factor}
+    return {}
 
 
 def edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
@@ -122,14 +138,14 @@ class _Planner:
 
     def plan(self, side: Side) -> Schedule:
         self._place_reductions(side)
-        totals = [x for x in self.order if x.op == "total"]
-        sinks = [x for x in dict.fromkeys(totals + self.outputs) if x.op != "input"]
+        totals = [x for x in self.order if x.op is Op.TOTAL]
+        sinks = [x for x in dict.fromkeys(totals + self.outputs) if x.op is not Op.INPUT]
         for x in sinks:
             if _summand(x).domain is Domain.EDGE:
                 self._place_on_edges(x)
         for kernel in list(self.kernels):
             for x in edge_values(kernel.roots()):
-                if x.op == "gather" and x.attr != kernel.side and not _is_given(source := stored_as(x.args[0])):
+                if x.op is Op.GATHER and x.attr != kernel.side and not _is_given(source := stored_as(x.args[0])):
                     self._place_on_rows(source, before=kernel)
         for x in sinks:
             if _summand(x).domain is not Domain.EDGE:
@@ -146,7 +162,7 @@ class _Planner:
             wait[x] = max((wait[arg] for arg in x.args), default=0)
             if x.op in V.REDUCTIONS:
                 wait[x] = 0 if self.home.get(x) in earlier else wait[x] + 1 if x.attr == side else math.inf
-            elif x.op == "gather" and x.attr != side and wait[x]:
+            elif x.op is Op.GATHER and x.attr != side and wait[x]:
                 wait[x] = math.inf
         return wait
 
@@ -175,14 +191,14 @@ class _Planner:
                         cost = _cost(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
                         choices.append((cost, kernel, sweep))
         cost, kernel, sweep = min(choices, key=lambda choice: choice[0])
-        if cost >= _cost(cone) and not any(y.op == "gather" for y in cone):
+        if cost >= _cost(cone) and not any(y.op is Op.GATHER for y in cone):
             self._place_on_rows(x)
             return
         if kernel is fresh:
             self.kernels.append(kernel)
         if sweep not in kernel.sweeps:
             kernel.sweeps.append(sweep)
-        (sweep.totals if x.op == "total" else sweep.stores).append(x)
+        (sweep.totals if x.op is Op.TOTAL else sweep.stores).append(x)
         self.home[x] = kernel
 
     def _place_on_rows(self, x: Value, before: Kernel | None = None) -> None:
@@ -191,13 +207,13 @@ class _Planner:
         end = len(self.kernels) if before is None else self.kernels.index(before)
         if any(x in kernel.writes for kernel in self.kernels[:end]):
             return
-        reduced = {y for y in self.home if y.op in V.REDUCTIONS or y.op == "total"}
+        reduced = {y for y in self.home if y.op in V.REDUCTIONS or y.op is Op.TOTAL}
         start = max((self.kernels.index(self.home[y]) for y in V.walk([term], reduced) if y in reduced), default=0)
         kernel = next((k for k in self.kernels[start:end] if k.domain is term.domain), None)
         if kernel is None:
             kernel = Kernel(term.domain)
             self.kernels.insert(end, kernel)
-        (kernel.totals if x.op == "total" else kernel.stores).append(x)
+        (kernel.totals if x.op is Op.TOTAL else kernel.stores).append(x)
         self.home.setdefault(x, kernel)
 
     def _connect(self) -> None:
@@ -212,7 +228,7 @@ class _Planner:
 
 
 def _summand(x: Value) -> Value:
-    return x.args[0] if x.op == "total" else x
+    return x.args[0] if x.op is Op.TOTAL else x
 
 
 def _choose_stash(kernel: Kernel) -> None:

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from gnnopt import import_dgl
+from gnnopt.graph.dgl_graphs import import_dgl
 
 try:
     DGL: Any = import_dgl()

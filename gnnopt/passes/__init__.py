@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection
 
-from gnnopt.ir.chunked import Chunked
+from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Program
 from gnnopt.ir.verify import signature, verify
-from gnnopt.passes.chunk import chunk
+from gnnopt.log import timed
 from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
+from gnnopt.passes.pieces import pieces
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.reorder import reorder
 
@@ -17,7 +18,7 @@ Pass = Callable[[Program], None]
 _STAGES: tuple[tuple[str, Pass, Pass | None], ...] = (
     ("reorder", reorder, None),
     ("fold", fold, fold),
-    ("recompute", chunk, None),
+    ("recompute", pieces, None),
     ("fuse", fuse, isolate),
     ("recompute", recompute, None),
 )
@@ -28,7 +29,7 @@ def optimise(
     captured: Program,
     passes: Collection[str],
     *,
-    is_chunk: bool = False,
+    is_piece: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
     """`observe` sees the program as captured and after each stage, with the name of the stage's function."""
@@ -38,11 +39,12 @@ def optimise(
     program.prune()
     observe("capture", program)
     for name, enabled, disabled in _STAGES:
-        if (stage := enabled if name in passes else disabled) and not (is_chunk and stage is chunk):
-            stage(program)
+        if (stage := enabled if name in passes else disabled) and not (is_piece and stage is pieces):
+            with timed(stage.__name__):
+                stage(program)
             verify(program, name, expected)
             observe(stage.__name__, program)
     for node in program.graph.nodes:
-        if isinstance(node.target, Chunked):
-            node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_chunk=True)
+        if isinstance(node.target, Piecewise):
+            node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_piece=True)
     return program

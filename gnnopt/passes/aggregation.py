@@ -8,7 +8,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.program import Node, Program, calls, is_tensor, shape, value
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.linear import LinearMap, scaled
-from gnnopt.passes.terms import reduce_constant
+from gnnopt.passes.sums import reduce_constant
 
 aten = torch.ops.aten
 

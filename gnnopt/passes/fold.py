@@ -4,25 +4,25 @@ import torch
 
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
+from gnnopt.ir.registry import Role, has_role
 from gnnopt.passes.fuse import fusable_type
-from gnnopt.passes.outline import VIEWS
 
 
 def fold(program: Program) -> None:
     nodes = list(program.graph.nodes)
-    terms = program.terms.of(nodes, {})
-    needed = {node for node in nodes if node.op != "placeholder" and not terms[node]}
+    recipes = program.recipes.of(nodes, {})
+    needed = {node for node in nodes if node.op != "placeholder" and not recipes[node]}
     for node in reversed(nodes):
-        term = terms[node]
-        if node.op != "call_function" or term is None or needed.isdisjoint(node.users):
+        recipe = recipes[node]
+        if node.op != "call_function" or recipe is None or needed.isdisjoint(node.users):
             continue
-        if not term.is_anchored or _is_better_fused(program, node):
+        if not recipe.has_ids or _is_better_fused(program, node):
             needed.add(node)
             continue
         with program.graph.inserting_before():
             cached = program.graph.placeholder(f"derived_{node.name}")
-        cached.meta.update(val=value(node), source=program.terms.source(term))
+        cached.meta.update(val=value(node), source=program.recipes.source(recipe))
         node.replace_all_uses_with(cached)
         # The cached tensor must not reach code that could edit it.
         for user in [user for user in cached.users if _may_edit(user)] * is_tensor(node):
@@ -32,9 +32,11 @@ def fold(program: Program) -> None:
 
 
 def _may_edit(user: Node) -> bool:
-    if calls(user, *VIEWS) or getattr(user.target, "is_view", False):
-        return any(map(_may_edit, user.users))
-    return user.op == "output" or (has_effect(user) and not getattr(user.target, "only_reads", False))
+    def is_view(x: Node) -> bool:
+        return has_role(x, Role.ROW_VIEW) or getattr(x.target, "is_view", False)
+
+    reached = closure([user], lambda x: x.users if is_view(x) else ()) | {user}
+    return any(x.op == "output" or (has_effect(x) and not getattr(x.target, "only_reads", False)) for x in reached)
 
 
 def _is_better_fused(program: Program, node: Node) -> bool:

@@ -1,4 +1,12 @@
-"""The fuse pass: divide a program into regions, each as large as the operators between them allow."""
+"""The fuse pass: divide a program into regions, each as large as the operators between them allow.
+
+    h = linear(x, W)                      level 0: no kernel holds it
+    m = relu(to_edges(h, "src") + e)      level 1
+    y = to_nodes(m, "dst", "sum") / n     level 1, and a result: something outside reads it
+    z = linear(y, V)                      level 2
+
+Results of one level that share work are one region. Here it takes h, e and n, and m never reaches memory.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,18 +14,20 @@ from typing import NamedTuple
 import networkx as nx
 import torch
 
+from gnnopt.graph.operators import accumulation_type
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.elementwise import NotFusable
 from gnnopt.ir.lowering import lower, streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.registry import NotFusable, Role, has_role
 from gnnopt.ir.rows import assign_rows, operand_rows
-from gnnopt.passes.outline import VIEWS, Group, input_value, outline
+from gnnopt.ir.values import Op
+from gnnopt.passes.outline import Group, input_value, outline
 
 _DTYPES = (torch.float32, torch.float64)
 # torch has faster versions, so these are fused only where that saves an edge tensor.
-_SLOW = frozenset({"log", "log1p", "erf", "sin", "cos", "pow"})
+_SLOW = frozenset({Op.LOG, Op.LOG1P, Op.ERF, Op.SIN, Op.COS, Op.POW})
 
 
 class _Home(NamedTuple):
@@ -32,7 +42,7 @@ def isolate(program: Program) -> None:
     rows = assign_rows(program)
     homes = _homes(program, rows)
     nodes = [node for node in homes if calls(node, *ops.GRAPH_OPS, ops.edge_dropout)]
-    outline(program, [Group(*homes[node], members=[node], anchors=[node]) for node in nodes], rows)
+    outline(program, [Group(*homes[node], members=[node], results=[node]) for node in nodes], rows)
 
 
 def fuse(program: Program) -> None:
@@ -42,31 +52,31 @@ def fuse(program: Program) -> None:
         node: [x for x in streamed(node) or () if homes.get(x) == home and rows[x] == operand_rows(node, rows[node])]
         for node, home in homes.items()
     }
-    stages = _stages(program, links)
-    anchors = _anchors(program, links, rows)
+    levels = _levels(program, links)
+    results = _results(program, links, rows)
 
-    # An anchor is computed once, by one region. Any other operator is copied into each region that needs it.
+    # A result is computed once, by one region. Any other operator is copied into each region that needs it.
     related = nx.Graph()
-    for anchor in anchors:
-        pending = [anchor]
-        related.add_node((anchor, stages[anchor]))
+    for result in results:
+        pending = [result]
+        related.add_node((result, levels[result]))
         while pending:
             node = pending.pop()
             for x in links[node]:
-                if x not in anchors or stages[x] == stages[anchor]:
-                    if x not in anchors and (x, stages[anchor]) not in related:
+                if x not in results or levels[x] == levels[result]:
+                    if x not in results and (x, levels[result]) not in related:
                         pending.append(x)
-                    related.add_edge((node, stages[anchor]), (x, stages[anchor]))
+                    related.add_edge((node, levels[result]), (x, levels[result]))
 
     groups = []
     for component in nx.connected_components(related):
         members = sorted(node for node, _ in component)
-        work = [node for node in members if not calls(node, *VIEWS)]
+        work = [node for node in members if not has_role(node, Role.ROW_VIEW)]
         if sum(not calls(node, ops.filled) for node in work) > 1 or any(
             calls(x, *ops.GRAPH_OPS, ops.edge_dropout) for x in work
         ):
-            groups.append(Group(*homes[members[0]], members, [node for node in members if node in anchors]))
-            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
+            groups.append(Group(*homes[members[0]], members, [node for node in members if node in results]))
+            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get(Op.WHERE, "")))
     outline(program, groups, rows)
 
 
@@ -75,7 +85,7 @@ def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
     if (operands := streamed(node)) is None or not all(is_static(shape(x)[1:]) for x in [node, *operands]):
         return None
     tensors = [node, *(x for x in node.all_input_nodes if is_tensor(x) and not calls(x, ops.draw_seed))]
-    dtype, *others = {ops.accumulation_type(value(x).dtype) for x in tensors} - {torch.bool} or {torch.bool}
+    dtype, *others = {accumulation_type(value(x).dtype) for x in tensors} - {torch.bool} or {torch.bool}
     if others or dtype not in (*_DTYPES, torch.bool):
         return None
     if any(0 in shape(x) or value(x).device != value(node).device for x in tensors):
@@ -91,33 +101,33 @@ def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
 
 def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     """The operators that can be fused."""
-    moved = [ops.accumulation_type(value(node).dtype) for node in rows if calls(node, *ops.GRAPH_OPS)]
+    moved = [accumulation_type(value(node).dtype) for node in rows if calls(node, *ops.GRAPH_OPS)]
     usual = next((dtype for dtype in moved if dtype in _DTYPES), torch.float32)
     types = {node: fusable_type(node, rows[node]) for node in program.graph.nodes if node in rows}
     return {x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype) for x, dtype in types.items() if dtype}
 
 
-def _stages(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
-    """Odd stages for fusable operators, even ones for the rest. No path leaves a stage and returns to it."""
-    stages: dict[Node, int] = {}
+def _levels(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
+    """Odd levels for fusable operators, even ones for the rest. No path leaves a level and returns to it."""
+    levels: dict[Node, int] = {}
     last_effect = 0
     for node in program.graph.nodes:
         if node in links:
-            stages[node] = max((stages[x] if x in links[node] else stages[x] + 1) | 1 for x in node.all_input_nodes)
+            levels[node] = max((levels[x] if x in links[node] else levels[x] + 1) | 1 for x in node.all_input_nodes)
             continue
-        stage = max((stages[x] + stages[x] % 2 for x in node.all_input_nodes), default=0)
+        level = max((levels[x] + levels[x] % 2 for x in node.all_input_nodes), default=0)
         if has_effect(node):
-            stage = last_effect = max(stage, last_effect)
-        stages[node] = stage
-    return stages
+            level = last_effect = max(level, last_effect)
+        levels[node] = level
+    return levels
 
 
-def _anchors(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows]) -> dict[Node, None]:
+def _results(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows]) -> dict[Node, None]:
     """Values needed outside any region, reductions, and node values with several users. A view is never one."""
     exposed: set[Node] = set()
     uses: dict[Node, int] = defaultdict(int)
     for node in reversed(program.graph.nodes):
-        is_view = calls(node, *VIEWS)
+        is_view = has_role(node, Role.ROW_VIEW)
         for x in node.all_input_nodes:
             uses[x] += uses[node] if is_view else 1
             if x not in links.get(node, ()) or (is_view and node in exposed):
@@ -125,6 +135,6 @@ def _anchors(program: Program, links: dict[Node, list[Node]], rows: dict[Node, R
     return dict.fromkeys(
         node
         for node in links
-        if not calls(node, *VIEWS)
+        if not has_role(node, Role.ROW_VIEW)
         and (node in exposed or calls(node, ops.to_nodes) or (rows[node].domain is not Domain.EDGE and uses[node] > 1))
     )

@@ -1,44 +1,26 @@
 """Row-wise work crosses `to_edges`."""
 
-import torch
 from torch import fx
 
 from gnnopt.graph.structure import Side
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
+from gnnopt.ir.registry import entry_of
 from gnnopt.ir.rowwise import row_operands
-
-aten = torch.ops.aten
-
-# Their derivatives read no operand, so a row that no edge touches cannot turn its zero gradient into NaN.
-_BLIND = (
-    ops.reshape_rows,
-    aten.alias.default,
-    aten.detach.default,
-    aten.clone.default,
-    aten._to_copy.default,
-    aten.neg.default,
-    aten.add.Tensor,
-    aten.sub.Tensor,
-    aten.cat.default,
-    aten.slice.Tensor,
-    aten.select.int,
-    aten.sum.dim_IntList,
-)
-# Free on an edge, but a tensor of their own on nodes.
-_STAYING = (ops.expand_rows, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
 
 
 def hoist_rowwise(program: Program, node: Node) -> Node | None:
     """f(to_edges(x), to_edges(y)) -> to_edges(f(x, y)), for a deterministic row-wise f and one endpoint."""
     operands = row_operands(node)
-    if not operands or calls(node, *_STAYING) or not all(calls(x, ops.to_edges) for x in operands):
+    if not operands or entry_of(node.target).only_repeats or not all(calls(x, ops.to_edges) for x in operands):
         return None
     graph, _, side = operands[0].args
     if any((x.args[0], x.args[2]) != (graph, side) for x in operands):
         return None
     rows = {x: x.args[1] for x in operands}
-    if not calls(node, *_BLIND) and any(is_tensor(x) and value(x).is_floating_point() for x in node.all_input_nodes):
+    # A linear operator's derivative reads no operand, so a row that no edge touches cannot turn its gradient to NaN.
+    is_linear = bool(entry_of(node.target).linear_in)
+    if not is_linear and any(is_tensor(x) and value(x).is_floating_point() for x in node.all_input_nodes):
         rows = {x: only_touched(program, graph, row, (side,)) for x, row in rows.items()}
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: rows.get(x, x))
     hoisted = program.emit(node.target, *args, **kwargs)

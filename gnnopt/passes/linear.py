@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from gnnopt.compat import operators as private
 from gnnopt.graph.structure import SIDES
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.lowering import MAX_FUSED_WEIGHT
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
+from gnnopt.ir.recursion import shallow
+from gnnopt.ir.registry.products import MAX_FUSED_WEIGHT
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.hoist import only_touched
-from gnnopt.passes.terms import is_difference, is_plain_sum
+from gnnopt.passes.sums import is_difference, is_plain_sum
 
 aten = torch.ops.aten
 
@@ -21,7 +23,7 @@ _NARROW = 4
 """A difference of at most this many columns stays on the edge, where it is exact and cheap to multiply."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LinearMap:
     """A map of the last axis of `x`: a linear layer, a matrix product, or `(x * weight).sum(-1)`."""
 
@@ -71,6 +73,7 @@ class LinearMap:
     def keeps_rank(self) -> bool:
         return len(shape(self.node)) == len(shape(self.x))
 
+    @shallow
     def moves(self, x: Node) -> bool:
         """Whether the map of `x` would end up wholly on nodes."""
         if is_difference(x) and shape(x)[-1] <= _NARROW:
@@ -101,7 +104,7 @@ def split_concatenation(program: Program, node: Node) -> Node | None:
 
 def cast_parts(program: Program, node: Node) -> Node | None:
     """cast([a, b]) -> [cast(a), cast(b)], which lays the concatenation open to a linear map under autocast."""
-    if not calls(node, aten._to_copy.default) or not calls(whole := node.args[0], aten.cat.default):
+    if not calls(node, private.to_copy.default) or not calls(whole := node.args[0], aten.cat.default):
         return None
     parts, dim = arguments(whole).values()
     if not row_operands(whole) or not any(calls(part, ops.to_edges) for part in parts):

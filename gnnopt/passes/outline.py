@@ -6,19 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.interpreter import Interpreter
 from gnnopt.ir.lowering import lower
-from gnnopt.ir.program import Node, Program, Rows, calls, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, Rows, shape, sort_nodes, value
 from gnnopt.ir.region import Region
+from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rows import operand_rows
+from gnnopt.ir.runner import Runner
 from gnnopt.ir.values import Kind, Value
 
-aten = torch.ops.aten
-
-VIEWS = (ops.reshape_rows, ops.expand_rows, aten.alias.default, aten.detach.default)
 _KINDS: dict[torch.dtype, Kind] = {torch.bool: "mask", torch.int64: "seed"}
 
 
@@ -26,7 +23,7 @@ class Group(NamedTuple):
     graph: Node
     dtype: torch.dtype
     members: list[Node]
-    anchors: list[Node]
+    results: list[Node]
     """The members that the rest of the program may read."""
 
 
@@ -36,16 +33,16 @@ def input_value(node: Node, domain: Domain, position: int) -> Value:
 
 def outline(program: Program, groups: list[Group], rows: dict[Node, Rows]) -> None:
     built = [_build(group, rows) for group in groups]
-    results: dict[Node, Node] = {}
+    items: dict[Node, Node] = {}
     for group, (region, _, operands) in zip(groups, built, strict=True):
-        with program.graph.inserting_before(group.anchors[-1]):
+        with program.graph.inserting_before(group.results[-1]):
             call = program.graph.call_function(region, (group.graph, *operands))
-            call.meta.update(val=[value(x) for x in group.anchors], where=group.anchors[-1].meta.get("where", ""))
-            for position, anchor in enumerate(group.anchors):
-                results[anchor] = program.graph.call_function(operator.getitem, (call, position))
-                results[anchor].meta.update(anchor.meta)
-    for anchor, result in results.items():
-        anchor.replace_all_uses_with(result)
+            call.meta.update(val=[value(x) for x in group.results], where=group.results[-1].meta.get("where", ""))
+            for position, result in enumerate(group.results):
+                items[result] = program.graph.call_function(operator.getitem, (call, position))
+                items[result].meta.update(result.meta)
+    for result, item in items.items():
+        result.replace_all_uses_with(item)
     sort_nodes(program.graph)
     bodies = {region: body for region, body, _ in built}
     for node in program.graph.nodes:
@@ -71,9 +68,9 @@ def _build(group: Group, rows: dict[Node, Rows]) -> tuple[Region, fx.Graph, list
     copies = {x: body.placeholder(f"input{i}") for i, x in enumerate((group.graph, *operands))}
     for node in group.members:
         copies[node] = body.node_copy(node, copies.__getitem__)
-    body.output([copies[x] for x in group.anchors])
+    body.output([copies[x] for x in group.results])
 
-    outputs = [values[x] for x in group.anchors]
+    outputs = [values[x] for x in group.results]
     resident = {x for (node, _), x in inputs.items() if is_resident(node)}
     return (
         Region(list(inputs.values()), outputs, group.dtype, value(group.graph).bipartite, resident=resident),
@@ -84,7 +81,9 @@ def _build(group: Group, rows: dict[Node, Rows]) -> tuple[Region, fx.Graph, list
 
 def is_resident(node: Node) -> bool:
     """Whether the value is an input of the program, or a view of one."""
-    return node.op == "placeholder" or (calls(node, *VIEWS) and is_resident(node.args[0]))
+    while has_role(node, Role.ROW_VIEW):
+        node = node.args[0]
+    return node.op == "placeholder"
 
 
 def _keep_used_outputs(call: Node, body: fx.Graph) -> None:
@@ -93,7 +92,7 @@ def _keep_used_outputs(call: Node, body: fx.Graph) -> None:
     output: Node = body.output_node()
     output.args = ([output.args[0][position] for position in used],)
     region.outputs = [region.outputs[position] for position in used]
-    region.reference, region.output_types = Interpreter(body), [value(user).dtype for user in users]
+    region.reference, region.output_types = Runner(body), [value(user).dtype for user in users]
     call.meta["val"] = [value(user) for user in users]
     for position, user in enumerate(users):
         user.args = (call, position)

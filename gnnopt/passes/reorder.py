@@ -1,9 +1,15 @@
-"""The reorder pass: move work from edges to nodes, by applying rules until none fires."""
+"""The reorder pass: move work from edges to nodes, by applying rules until none fires.
+
+linear(cat([x[src], x[dst]]), W)
+-> linear(x[src], Wa) + linear(x[dst], Wb)      split_concatenation
+-> linear(x, Wa)[src] + linear(x, Wb)[dst]      hoist_rowwise, twice
+"""
 
 from collections.abc import Callable
 
 from gnnopt.ir.program import Node, Program, is_tensor
-from gnnopt.passes import aggregation, hoist, linear, terms
+from gnnopt.ir.worklist import Worklist
+from gnnopt.passes import aggregation, hoist, linear, sums
 
 Rule = Callable[[Program, Node], Node | None]
 
@@ -13,8 +19,8 @@ RULES: tuple[Rule, ...] = (
     linear.split_concatenation,
     linear.distribute_over_terms,
     linear.cross_scale,
-    terms.group_terms,
-    terms.extract_own_terms,
+    sums.group_terms,
+    sums.extract_own_terms,
     aggregation.project_first,
     aggregation.project_last,
     aggregation.scale_last,
@@ -24,20 +30,15 @@ RULES: tuple[Rule, ...] = (
 
 
 def reorder(program: Program) -> None:
-    while _rewrite_first(program):
-        program.prune()
+    # A rule may look further than a change's neighbours, so the work is done only when a whole round finds nothing.
+    while Worklist(program).rewrite(_first_that_fires):
+        pass
+    program.list_graphs()
 
 
-def _rewrite_first(program: Program) -> bool:
-    """Rules count a value's users, so dead nodes are pruned after each rewrite."""
-    for node in program.graph.nodes:
-        if node.op != "call_function" or not is_tensor(node) or program.rows(node) is None:
-            continue
-        for rule in RULES:
-            with program.replacing(node):
-                replacement = rule(program, node)
-            if replacement is not None:
-                node.replace_all_uses_with(replacement)
-                program.rewrites.append(("reorder", rule.__name__, node.meta.get("where", "")))
-                return True
-    return False
+def _first_that_fires(program: Program, node: Node) -> Node | None:
+    for rule in RULES if is_tensor(node) and program.rows(node) else ():
+        if (replacement := rule(program, node)) is not None:
+            program.rewrites.append(("reorder", rule.__name__, node.meta.get("where", "")))
+            return replacement
+    return None

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gnnopt.capture.location import user_line
-from gnnopt.capture.snapshot import is_graph, is_ids
+from gnnopt.capture.snapshot import is_ids
+from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.tensors import pytree, storage_of
+from gnnopt.graph.kinds import is_graph
+from gnnopt.ir.registry import Role, entry_of
 from gnnopt.profiling.memory import is_out_of_memory
 from gnnopt.profiling.results import EdgeTensor, Layer
 from gnnopt.profiling.steps import clock
 
-_GATHERS = ("index_select", "index", "gather")
-_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_reduce")
 _REPEATS = 3
 
 
@@ -48,10 +48,6 @@ def survey(model: nn.Module, args: Any, kwargs: Any, device: torch.device) -> li
     for layer in watcher.layers.values():
         layer.edge_tensors.sort(key=lambda tensor: -tensor.bytes)
     return [layer for module, layer in watcher.layers.items() if layer.edge_tensors or module not in watcher.parents]
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _dense(items: Any) -> list[Tensor]:
@@ -109,7 +105,7 @@ class _Watcher(TorchDispatchMode):
             self.seconds[module] += clock(self._device) - self._running.pop()[1]
 
     def note_saved(self, tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and (made := self._by_memory.get(_memory(tensor))):
+        if tensor.layout == torch.strided and (made := self._by_memory.get(storage_of(tensor))):
             made.saved = True
         return tensor.detach()
 
@@ -131,19 +127,19 @@ class _Watcher(TorchDispatchMode):
             self._note(func, args, func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs)))
 
     def _note(self, func: Any, args: Any, result: Any) -> None:
-        operands, name = _dense(args), func.overloadpacket.__name__.rstrip("_")
+        operands, role = _dense(args), entry_of(func).role
         floats = [x for x in operands if x.is_floating_point() and x.dim()]
         # Plain torch has no graph, and PyG adds loops: rows that are gathered and then scattered are edges.
-        if floats and name in _GATHERS and result.dim():
+        if floats and role is Role.GATHER and result.dim():
             self._gathered.add(len(result))
             if result.is_meta and len(result) > len(floats[0]):
                 self.edge_counts.add(len(result))
-        if floats and name in _SCATTERS and len(floats[-1]) in self._gathered:
+        if floats and role is Role.SCATTER and len(floats[-1]) in self._gathered:
             self.edge_counts.add(len(floats[-1]))
         for x in _dense(result):
-            if _memory(x) not in map(_memory, operands):
-                self._by_memory.pop(_memory(x), None)
+            if storage_of(x) not in map(storage_of, operands):
+                self._by_memory.pop(storage_of(x), None)
                 if x.dim() and x.is_floating_point() and self._running:
                     made = EdgeTensor(_operator_name(func), tuple(x.shape), x.nbytes, user_line())
-                    self._by_memory[_memory(x)] = made
+                    self._by_memory[storage_of(x)] = made
                     self.made.append((self.layers[self._running[-1][0]], made))

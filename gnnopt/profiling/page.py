@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jinja2
 
 from gnnopt.profiling import tables
-from gnnopt.profiling.results import Profile, Run
-from gnnopt.profiling.stages import Stage
-from gnnopt.runtime.report import Report
+from gnnopt.profiling.drawings import PassDrawing
+from gnnopt.profiling.report import Report
+from gnnopt.profiling.results import Figures, Run
 
 _STAGES = {
     "reorder": "moves work from edges to nodes",
     "fold": "turns what depends on the graph alone into cached inputs",
-    "chunk": "runs matrix products that stay on edges over pieces of the graph",
+    "pieces": "runs matrix products that stay on edges over pieces of the graph",
     "fuse": "joins the work between dense products into regions",
     "isolate": "gives each operator a region of its own",
     "recompute": "chooses what backward keeps",
@@ -28,7 +28,7 @@ class _Bar(NamedTuple):
 
 
 def render(
-    title: str, about: list[str], report: Report, parts: list[list[Stage]], profile: Profile | None = None
+    title: str, about: list[str], report: Report, parts: list[list[PassDrawing]], profile: Figures | None = None
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gnnopt.profiling", "."),
@@ -49,7 +49,7 @@ def render(
     )
 
 
-def _charts(profile: Profile) -> dict[str, list[_Bar]]:
+def _charts(profile: Figures) -> dict[str, list[_Bar]]:
     runs = {"eager": profile.eager}
     runs |= {f"+ {x.passes[-1]}" if x.passes else "no passes": x.run for x in profile.ablations[:-1]}
     runs["compiled"] = profile.compiled

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from gnnopt.runtime.report import Report
+from gnnopt.profiling.report import Report
 
 FORMAT = 1
 """Of `to_dict` and the command's JSON. It rises when a key changes its meaning or goes."""
@@ -80,8 +80,8 @@ class Ablation:
 
 
 @dataclass(repr=False)
-class Profile:
-    """A step of a model, eager beside compiled. `str` gives the command's tables."""
+class Figures:
+    """A step of a model, eager beside compiled."""
 
     device: str
     threads: int
@@ -103,8 +103,3 @@ class Profile:
 
         data = dataclasses.asdict(self, dict_factory=plain)
         return {"format": FORMAT, **data, "report": self.report.to_dict()}
-
-    def __repr__(self) -> str:
-        from gnnopt.profiling.tables import as_text
-
-        return as_text(self)

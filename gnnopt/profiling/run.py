@@ -8,23 +8,31 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from gnnopt.compat.tensors import pytree
 from gnnopt.errors import FallbackWarning
 from gnnopt.passes import PASSES
 from gnnopt.profiling import memory
+from gnnopt.profiling.explain import explain, spare_copy
 from gnnopt.profiling.layers import survey
-from gnnopt.profiling.results import Ablation, Difference, Profile, Run
-from gnnopt.profiling.steps import Outcome, Step, compare, timing
+from gnnopt.profiling.report import Report
+from gnnopt.profiling.results import Ablation, Difference, Figures, Run
+from gnnopt.profiling.steps import Outcome, TrainingStep, compare, timing
+from gnnopt.profiling.tables import as_text
 from gnnopt.runtime.backends import common_device
-from gnnopt.runtime.explain import explain, spare_copy
 from gnnopt.runtime.module import compile, options_of
-from gnnopt.runtime.report import Report
 
 ROUNDS = 5
 BURST_SECONDS = 0.15
 
 T = TypeVar("T")
+
+
+class Profile(Figures):
+    """`str` gives the command's tables."""
+
+    def __repr__(self) -> str:
+        return as_text(self)
 
 
 def profile(
@@ -45,7 +53,7 @@ def profile(
 @dataclass
 class _Variant:
     name: str
-    step: Step
+    step: TrainingStep
     run: Run = field(default_factory=Run)
 
 
@@ -115,7 +123,7 @@ class Profiler:
         )
 
     def _variant(self, name: str, model: nn.Module) -> _Variant:
-        return _Variant(name, Step(model, self._args, self._kwargs, self._device, self._seeds))
+        return _Variant(name, TrainingStep(model, self._args, self._kwargs, self._device, self._seeds))
 
     def _compiled(self, model: nn.Module, passes: tuple[str, ...]) -> _Variant:
         name = ", ".join(passes) or "no passes"
@@ -158,7 +166,7 @@ class Profiler:
                 variant.run.forward, variant.run.backward = timing(variant.step.forward), timing(variant.step.backward)
 
     def _difference(self, model: nn.Module, eager: _Variant, compiled: _Variant) -> Difference | None:
-        def from_seed(step: Step) -> tuple[Outcome, bool]:
+        def from_seed(step: TrainingStep) -> tuple[Outcome, bool]:
             """The results, and whether the step drew random numbers."""
             torch.manual_seed(0)
             state = torch.get_rng_state if self._device.type == "cpu" else torch.cuda.get_rng_state

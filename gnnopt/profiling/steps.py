@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from gnnopt.compat.tensors import pytree
 from gnnopt.profiling.results import Difference, Timing
 
 
@@ -18,17 +18,22 @@ class Outcome(NamedTuple):
     gradients: list[Tensor | None]
 
 
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
+def clock(device: torch.device | None) -> float:
+    if device and device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
-class Step:
+class TrainingStep:
     """Gradients go to each parameter and argument that asks, from a fixed random gradient of the outputs."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any, device: torch.device, seeds: list[Tensor]) -> None:
+    def __init__(
+        self, model: nn.Module, args: Any, kwargs: Any, device: torch.device | None, seeds: list[Tensor]
+    ) -> None:
+        """Each half is timed to its end on `device`; with None nothing waits. Steps may share their `seeds`."""
         self._model, self._args, self._kwargs, self._device, self._seeds = model, args, kwargs, device, seeds
+        given = (*pytree.tree_leaves((args, kwargs)), *model.parameters())
+        self._given = [x for x in given if isinstance(x, Tensor)]
         self.forward: list[float] = []
         self.backward: list[float] = []
 
@@ -36,13 +41,14 @@ class Step:
         start = clock(self._device)
         result = self._model(*self._args, **self._kwargs)
         self.forward.append(clock(self._device) - start)
-        outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        outputs = [
+            x for x in ([result] if isinstance(result, Tensor) else pytree.tree_leaves(result)) if isinstance(x, Tensor)
+        ]
         if not outputs:
             raise TypeError(f"the model must return tensors, not {type(result).__name__}")
         live = [x for x in outputs if x.requires_grad]
         gradients: list[Tensor | None] = []
-        given = (*pytree.tree_leaves((self._args, self._kwargs)), *self._model.parameters())
-        if live and (leaves := [x for x in given if isinstance(x, Tensor) and x.requires_grad]):
+        if live and (leaves := [x for x in self._given if x.requires_grad]):
             if [x.shape for x in self._seeds] != [x.shape for x in live]:
                 generator = torch.Generator().manual_seed(0)
                 self._seeds[:] = [torch.randn(x.shape, generator=generator).to(x) for x in live]
@@ -54,6 +60,12 @@ class Step:
     def forget(self) -> None:
         self.forward.clear()
         self.backward.clear()
+
+
+def training_step(model: Any, args: Sequence[Any]) -> Callable[[], list[Tensor]]:
+    """One that returns the outputs and then the gradients, for a caller that does its own timing."""
+    step = TrainingStep(model, args, {}, None, [])
+    return lambda: [x for part in step() for x in part if x is not None]
 
 
 def timing(seconds: Sequence[float]) -> Timing | None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gnnopt.profiling.results import EdgeTensor, Layer, Profile, Run, Timing
+from gnnopt.profiling.results import EdgeTensor, Figures, Layer, Run, Timing
 
 _SHOWN_TENSORS = 5
 _NO_MEMORY = "out of memory"
@@ -39,7 +39,7 @@ def short(where: str) -> str:
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else where
 
 
-def sections(profile: Profile) -> Iterator[Section]:
+def sections(profile: Figures) -> Iterator[Section]:
     yield _comparison(profile)
     yield from map(_layer, profile.layers)
     if not profile.compiled.out_of_memory:
@@ -56,7 +56,7 @@ def _spread(timing: Timing | None) -> str:
     return f"{duration(timing.median)} ± {(timing.high - timing.low) / 2 / timing.median:.0%}" if timing else "-"
 
 
-def _comparison(profile: Profile) -> Section:
+def _comparison(profile: Figures) -> Section:
     runs = profile.eager, profile.compiled
 
     def row(name: str, figure: Callable[[Run], float | None], show: Callable[[Run], str]) -> list[str]:
@@ -101,7 +101,7 @@ def _layer(layer: Layer) -> Section:
     return Section(f"Eager layer {layer.name} ({layer.kind}): {time}{made}", "llrll", headings, rows, notes)
 
 
-def _ablations(profile: Profile) -> Section:
+def _ablations(profile: Figures) -> Section:
     rows = []
     for step in profile.ablations:
         run = step.run
@@ -112,7 +112,7 @@ def _ablations(profile: Profile) -> Section:
     return Section("Passes", "lrrrr", ["", "time", "share", "peak memory", "share"], rows, [note])
 
 
-def show(profile: Profile, console: Console) -> None:
+def show(profile: Figures, console: Console) -> None:
     for number, section in enumerate(sections(profile)):
         console.print(Text("\n" * bool(number) + section.title, "bold"), soft_wrap=True)
         if section.rows:
@@ -135,7 +135,7 @@ def show(profile: Profile, console: Console) -> None:
             console.print(Text(note), soft_wrap=True)
 
 
-def as_text(profile: Profile) -> str:
+def as_text(profile: Figures) -> str:
     text = io.StringIO()
     show(profile, Console(file=text, force_terminal=False, force_jupyter=False))
     return text.getvalue().rstrip()

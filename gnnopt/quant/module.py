@@ -11,18 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot, is_graph
+from gnnopt.capture.snapshot import Snapshot
 from gnnopt.errors import CaptureError
+from gnnopt.graph.kinds import is_graph
+from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.program import Node, Program, calls
-from gnnopt.kernels.codes import MAX_SUM, Codes, check_bits, pack
-from gnnopt.kernels.integer import column_codes
+from gnnopt.partition.batches import Batches, Encoding
 from gnnopt.quant import rewrite
-from gnnopt.quant.batches import Batches
+from gnnopt.quant.backends import integers_for
+from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, pack
+from gnnopt.quant.integer_op import IntegerOp, inverse, run_integers
+from gnnopt.quant.reference import Integers, column_codes
 from gnnopt.quant.simulation import Simulation, column_ranges
-from gnnopt.quant.stage import Stage, inverse, run_integers
 from gnnopt.runtime import backends
 from gnnopt.runtime.compiler import Compiler, Options
-from gnnopt.runtime.twins import Twin, make_twin, original
+from gnnopt.runtime.faces import Face, make_face, original
+from gnnopt.runtime.rewritten import Rewritten
 
 FORMAT = 1
 aten = torch.ops.aten
@@ -56,7 +60,7 @@ def quantize(
     model = copy.deepcopy(model, {id(graph): graph for graph in Snapshot(model).graphs})
     simulation = Simulation(bits, [])
     options = Options(strict=True, rewrite=_Rewrite(simulation, simulation.matrices, may_add=True), never_eager=True)
-    simulated = make_twin(Twin, model, Compiler(options).run_model)
+    simulated = make_face(Face, model, Compiler(options).run_model)
 
     def calibrate() -> None:
         simulated.eval()
@@ -111,6 +115,22 @@ class _Rewrite:
                 raise CaptureError("this call uses a quantised weight in a way that the example did not")
 
 
+class _Codes(Encoding):
+    """An input is quantised when the batches are made, and its bit planes travel in its place."""
+
+    def __init__(self, integers: Integers) -> None:
+        self._integers = integers
+
+    def encodes(self, target: Any) -> bool:
+        return isinstance(target, IntegerOp) and target.kind == "quantise"
+
+    def packed(self, target: IntegerOp, encoded: Codes) -> Codes:
+        return encoded.laid_out("rows" if target.output == "rows" else "columns")
+
+    def tables(self, graph: Structure, side: Side, device: torch.device) -> tuple[Any, list[Tensor]] | None:
+        return self._integers.tables(graph, side, device)
+
+
 class _Matrix(nn.Module):
     planes: Tensor
     ranges: Tensor
@@ -131,7 +151,7 @@ class _Ranges(nn.Module):
         self.register_buffer("ranges", ranges)
 
 
-class Quantised(nn.Module):
+class Quantised(Rewritten):
     """Its `state_dict` holds the packed weights, the calibrated ranges, what stays in floating point, and `format`."""
 
     format: Tensor
@@ -182,7 +202,7 @@ class Quantised(nn.Module):
 
     @cached_property
     def _integers(self) -> Any:
-        return backends.integers(self._backend, [*self.matrices, *self.features][0].ranges.device)
+        return integers_for(self._backend, [*self.matrices, *self.features][0].ranges.device)
 
     @cached_property
     def _prepared(self) -> list[tuple[Tensor, Any]]:
@@ -193,12 +213,12 @@ class Quantised(nn.Module):
             prepared.append((statistics, self._integers.prepare(codes)))
         return prepared
 
-    def run(self, stage: Stage, source: Any, **operands: Any) -> Any:
-        ranges = next((x.ranges for i, x in enumerate(self.features) if i == stage.ranges), None)
-        if stage.ranges is not None and (ranges is None or ranges.shape[1] != stage.width):
+    def run(self, op: IntegerOp, source: Any, **operands: Any) -> Any:
+        ranges = next((x.ranges for i, x in enumerate(self.features) if i == op.ranges), None)
+        if op.ranges is not None and (ranges is None or ranges.shape[1] != op.width):
             raise CaptureError("this call takes a path through the model that the example did not calibrate")
-        weights = None if stage.weight is None else self._prepared[stage.weight]
-        return run_integers(stage, self._integers, weights, ranges, self.bits, source, **operands)
+        weights = None if op.weight is None else self._prepared[op.weight]
+        return run_integers(op, self._integers, weights, ranges, self.bits, source, **operands)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -210,7 +230,7 @@ class Quantised(nn.Module):
         A batch takes with it all that its nodes depend on. With `drop_edges` it leaves out the edges to other batches
         instead, which is smaller but changes the results.
         """
-        return Batches(self._compiler, self.model, args, self._integers, parts, per_batch, drop_edges)
+        return Batches(self._compiler, self.model, args, _Codes(self._integers), parts, per_batch, drop_edges)
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         state = super().state_dict(*args, prefix=prefix, **kwargs)

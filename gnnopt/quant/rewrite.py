@@ -1,4 +1,4 @@
-"""The quantise pass: products by a weight, and plain sums over edges, become stages that exchange codes."""
+"""The quantise pass: products by a weight, and plain sums over edges, become integer operators that exchange codes."""
 
 import functools
 import itertools
@@ -11,8 +11,10 @@ import torch
 from gnnopt.graph.structure import opposite
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, op_name, shape, sort_nodes, value
-from gnnopt.passes.terms import is_plain_sum
-from gnnopt.quant.stage import Stage
+from gnnopt.ir.recursion import shallow
+from gnnopt.ir.registry import Role, has_role
+from gnnopt.passes.sums import is_plain_sum
+from gnnopt.quant.integer_op import IntegerOp
 
 aten = torch.ops.aten
 
@@ -20,7 +22,6 @@ Weights = Callable[[Node, bool], int | None]
 """The number of the quantised matrix that a placeholder holds, given whether it is [width out, width in]."""
 
 _PRODUCTS = (aten.linear.default, aten.matmul.default)
-_UNQUANTISED = (*_PRODUCTS, aten.addmm.default, aten.bmm.default, ops.typed_linear)
 
 
 def quantise(program: Program, runner: Any, weights: Weights) -> list[tuple[str, str, str]]:
@@ -34,17 +35,17 @@ def quantise(program: Program, runner: Any, weights: Weights) -> list[tuple[str,
                 node.replace_all_uses_with(made)
                 program.rewrites.append(("quantise", f"{made.target.kind} in integers", node.meta["where"]))
     program.prune()
-    while any(rewriter.absorb(node) for node in list(program.graph.nodes) if isinstance(node.target, Stage)):
+    while any(rewriter.absorb(node) for node in list(program.graph.nodes) if isinstance(node.target, IntegerOp)):
         program.prune()
     sort_nodes(program.graph)
     for node in program.graph.nodes:
-        # Weights can be loaded afresh, so no stage's result may be cached with a graph.
-        node.meta["effect"] = node.meta.get("effect") or isinstance(node.target, Stage)
+        # Weights can be loaded afresh, so no such operator's result may be cached with a graph.
+        node.meta["effect"] = node.meta.get("effect") or isinstance(node.target, IntegerOp)
     return [(op_name(x), reason, x.meta["where"]) for x in program.graph.nodes if (reason := _why_floating(program, x))]
 
 
 def _why_floating(program: Program, node: Node) -> str | None:
-    if calls(node, *_UNQUANTISED):
+    if has_role(node, Role.PRODUCT):
         return "it is not a float32 matrix of rows times a weight that serves nothing else"
     if calls(node, ops.edge_softmax) or (calls(node, ops.to_nodes) and node.args[3] not in ("sum", "mean")):
         return "only sums and means over edges are quantised"
@@ -65,6 +66,7 @@ def _is_column(x: Any, rows: Node) -> bool:
     return is_tensor(x) and shape(x) == (shape(rows)[0], 1) and value(x).dtype == torch.float32
 
 
+@shallow
 def _factors(node: Node) -> list[Any]:
     if calls(node, aten.mul.Tensor):
         return [factor for x in node.args for factor in _factors(x)]
@@ -78,10 +80,10 @@ class _Rewriter:
         self._quantised: dict[tuple[Any, ...], Node] = {}
         self._ranges = itertools.count()
 
-    def _stage(self, stage: Stage, like: Node, source: Node, **operands: Any) -> Node:
-        node = self.program.graph.call_function(stage, (source,), {k: x for k, x in operands.items() if x is not None})
+    def _op(self, op: IntegerOp, like: Node, source: Node, **operands: Any) -> Node:
+        node = self.program.graph.call_function(op, (source,), {k: x for k, x in operands.items() if x is not None})
         node.meta.update(
-            val=value(like) if stage.output == "float" else None, where=like.meta.get("where", self.program._where)
+            val=value(like) if op.output == "float" else None, where=like.meta.get("where", self.program._where)
         )
         return node
 
@@ -98,8 +100,8 @@ class _Rewriter:
                     break
                 x, scales = other, [*scales, scale]
             ranges = next(self._ranges) if output == "columns" else None
-            stage = Stage(self.runner, "quantise", shape(x)[1], output=output, ranges=ranges)
-            self._quantised[key] = self._stage(stage, x, x, after=self._vector(*scales))
+            op = IntegerOp(self.runner, "quantise", shape(x)[1], output=output, ranges=ranges)
+            self._quantised[key] = self._op(op, x, x, after=self._vector(*scales))
         return self._quantised[key]
 
     def linear(self, node: Node) -> Node | None:
@@ -108,8 +110,8 @@ class _Rewriter:
             return None
         if (number := self.weights(weight, calls(node, aten.linear.default))) is None:
             return None
-        return self._stage(
-            Stage(self.runner, "linear", shape(node)[1], number), node, self._codes(x, "rows", []), bias=bias
+        return self._op(
+            IntegerOp(self.runner, "linear", shape(node)[1], number), node, self._codes(x, "rows", []), bias=bias
         )
 
     def aggregate(self, node: Node) -> Node | None:
@@ -137,27 +139,27 @@ class _Rewriter:
         if scale := self._vector(*theirs):
             degree = emit(ops.degree, graph, opposite(side), torch.float32, value(node).device)
             theirs = [emit(aten.masked_fill.Scalar, scale, emit(aten.eq.Scalar, degree, 0), 0)]
-        stage = Stage(self.runner, "aggregate", shape(node)[1], side=side)
-        return self._stage(stage, node, self._codes(rows, "columns", theirs), graph=graph, before=before)
+        op = IntegerOp(self.runner, "aggregate", shape(node)[1], side=side)
+        return self._op(op, node, self._codes(rows, "columns", theirs), graph=graph, before=before)
 
     def absorb(self, node: Node) -> bool:
-        """Take a stage's only user into its epilogue, if it comes next in the epilogue's order."""
-        stage, operands = node.target, dict(node.kwargs)
-        if stage.output != "float" or len(node.users) != 1:
+        """Take an operator's only user into its epilogue, if it comes next in the epilogue's order."""
+        op, operands = node.target, dict(node.kwargs)
+        if op.output != "float" or len(node.users) != 1:
             return False
         (user,) = node.users
         other = next((x for x in user.args[:2] if x is not node), None)
-        is_open = not stage.relu and "after" not in operands
+        is_open = not op.relu and "after" not in operands
         with self.program.replacing(user):
-            if isinstance(user.target, Stage):
+            if isinstance(user.target, IntegerOp):
                 if user.target.kind != "quantise" or user.args[0] is not node:
                     return False
                 operands["after"] = self._vector(operands.get("after"), user.kwargs.get("after"))
-                stage = replace(stage, output=user.target.output, ranges=user.target.ranges)
+                op = replace(op, output=user.target.output, ranges=user.target.ranges)
             elif not _is_matrix(user) or shape(user) != shape(node):
                 return False
             elif calls(user, aten.relu.default) and is_open:
-                stage = replace(stage, relu=True)
+                op = replace(op, relu=True)
             elif _is_column(other, node) and (
                 calls(user, aten.mul.Tensor) or (calls(user, aten.div.Tensor) and user.args[1] is other)
             ):
@@ -165,11 +167,11 @@ class _Rewriter:
                 other = self.program.emit(aten.reciprocal.default, other) if calls(user, aten.div.Tensor) else other
                 operands[name] = self._vector(operands.get(name), other)
             elif calls(user, aten.add.Tensor) and is_plain_sum(user) and is_open and other is not None:
-                name = {shape(node): "addend", shape(node)[1:]: "bias", (1, stage.width): "bias"}.get(shape(other), "")
+                name = {shape(node): "addend", shape(node)[1:]: "bias", (1, op.width): "bias"}.get(shape(other), "")
                 if not name or name in operands:
                     return False
                 operands[name] = other
             else:
                 return False
-            user.replace_all_uses_with(self._stage(stage, node, node.args[0], **operands))
+            user.replace_all_uses_with(self._op(op, node, node.args[0], **operands))
         return True

@@ -1,12 +1,12 @@
-"""Stages in floating point, with rounding that gradients pass through: for calibration and fine-tuning."""
+"""Integer operators in floating point, with rounding that gradients pass through: for calibration and fine-tuning."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnopt.kernels.integer import column_codes, row_codes
-from gnnopt.quant.stage import Stage, inverse
+from gnnopt.quant.integer_op import IntegerOp, inverse
+from gnnopt.quant.reference import column_codes, row_codes
 from gnnopt.runtime.spmm import spmm_on
 
 _SAMPLED_ROWS = 4096
@@ -41,7 +41,7 @@ def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
 
 
 class Simulation:
-    """A stage's codes travel as the numbers that they stand for. Each run calibrates afresh."""
+    """An operator's codes travel as the numbers that they stand for. Each run calibrates afresh."""
 
     def __init__(self, bits: int, matrices: list[tuple[Tensor, bool]]) -> None:
         self.bits, self.matrices = bits, matrices
@@ -52,25 +52,25 @@ class Simulation:
         weight, is_transposed = self.matrices[number]
         return weight.T if is_transposed else weight
 
-    def run(self, stage: Stage, source: Tensor, **operands: Any) -> Tensor:
+    def run(self, op: IntegerOp, source: Tensor, **operands: Any) -> Tensor:
         y = source
-        if stage.weight is not None:
-            matrix = self.matrix(stage.weight)
+        if op.weight is not None:
+            matrix = self.matrix(op.weight)
             y = y @ _straight_through(matrix, _rounded(matrix, column_ranges(matrix, self.bits), self.bits))
-        elif stage.side:
-            y = spmm_on(operands["graph"], y, side=stage.side)
+        elif op.side:
+            y = spmm_on(operands["graph"], y, side=op.side)
         y = y * operands["before"][:, None] if "before" in operands else y
         y = sum((operands[name] for name in ("bias", "addend") if name in operands), y)
-        y = y.relu() if stage.relu else y
+        y = y.relu() if op.relu else y
         y = y * operands["after"][:, None] if "after" in operands else y
         if not y.detach().sum().isfinite():
             raise ValueError("the calibration data holds NaN or infinity, or leads to it")
-        if stage.ranges is not None:
+        if op.ranges is not None:
             if not len(y):
                 raise ValueError("the calibration data has no nodes")
-            self.ranges[stage.ranges] = column_ranges(y, self.bits)
-            return _straight_through(y, _rounded(y, self.ranges[stage.ranges], self.bits))
-        if stage.output == "rows":
+            self.ranges[op.ranges] = column_ranges(y, self.bits)
+            return _straight_through(y, _rounded(y, self.ranges[op.ranges], self.bits))
+        if op.output == "rows":
             codes, scale, low = row_codes(y.detach(), self.bits)
             return _straight_through(y, codes * scale + low)
         return y

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gnnopt.graph.sources import check_size
+from gnnopt.io.npz import check_size
+from gnnopt.profiling.measure import median_seconds
 from gnnopt.quant.module import quantize
-from gnnopt.runtime.measure import median_seconds
 from gnnopt.runtime.module import compile
 
 _ARRAYS = ("feat", "label", "train_mask", "test_mask")

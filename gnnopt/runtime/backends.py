@@ -14,14 +14,10 @@ from torch import Tensor
 from gnnopt.errors import FallbackWarning
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
-from gnnopt.kernels.cpu.integer import CpuIntegers
 from gnnopt.kernels.cpu.launch import CpuCode
-from gnnopt.kernels.cpu.search import CpuSearch
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
-from gnnopt.kernels.integer import Integers
-from gnnopt.kernels.launch import Backend
-from gnnopt.kernels.products import Chooser, TileKernel
-from gnnopt.kernels.search import Search
+from gnnopt.kernels.launch import MakeCode
+from gnnopt.kernels.products import TileKernel, TilesOrCsr
 from gnnopt.runtime import dense, dropout
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
@@ -34,18 +30,18 @@ _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Builder:
-    code: Backend
+class Backend:
+    code: MakeCode
     tiles: TileKernel | None
     method: str
-    integers: Callable[[], Integers]
-    search: Callable[[], Search]
+    toolchain: Toolchain | None
+    """None for Triton."""
     operators: dict[Any, Callable[..., Tensor]] = field(default_factory=dict)
     """What runs in place of some of ATen's."""
     refusal: Callable[[Region], str | None] = lambda region: None
 
-    def __call__(self, region: Region) -> Chooser:
-        return Chooser(region, self.code, self.tiles, self.method)
+    def __call__(self, region: Region) -> TilesOrCsr:
+        return TilesOrCsr(region, self.code, self.tiles, self.method)
 
 
 class NoKernels(Exception):
@@ -70,7 +66,7 @@ def common_device(tensors: Iterable[Tensor]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def select(backend: str, device: torch.device, method: str = "auto") -> Builder | None:
+def select(backend: str, device: torch.device, method: str = "auto") -> Backend | None:
     """None for the reference path. Raises `NoKernels` where that is all that works, but was not asked for."""
     if backend == "reference":
         return None
@@ -83,14 +79,13 @@ def select(backend: str, device: torch.device, method: str = "auto") -> Builder 
     raise NoKernels(f"there are no kernels for {device.type}", "")
 
 
-def integers(backend: str, device: torch.device) -> Integers:
-    """The kernels for quantised work."""
+def select_or_warn(backend: str, device: torch.device, consequence: str) -> Backend | None:
     try:
-        builder = select(backend, device)
+        return select(backend, device)
     except NoKernels as error:
-        warnings.warn("{}. Integer products run in plain torch, slowly.{}".format(*error.args), FallbackWarning, 3)
-        builder = None
-    return builder.integers() if builder else Integers()
+        reason, cure = error.args
+        warnings.warn(f"{reason}. {consequence}{cure}", FallbackWarning, stacklevel=5)
+        return None
 
 
 def cpu_toolchain() -> Toolchain:
@@ -102,19 +97,18 @@ def cpu_toolchain() -> Toolchain:
     return toolchain
 
 
-def _cpu(method: str) -> Builder:
+def _cpu(method: str) -> Backend:
     toolchain = cpu_toolchain()
     operators: dict[Any, Any] = {
         operator: partial(function, toolchain) for operator, function in _CPU_OPERATORS.items()
     }
-    integers, search = partial(CpuIntegers, toolchain), partial(CpuSearch, toolchain)
-    return Builder(partial(CpuCode, toolchain=toolchain), None, method, integers, search, operators)
+    return Backend(partial(CpuCode, toolchain=toolchain), None, method, toolchain, operators)
 
 
-def _triton(device: torch.device, method: str) -> Builder:
+def _triton(device: torch.device, method: str) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("Triton is not installed. Run `pip install triton` (Linux only), or use backend='reference'")
-    from gnnopt.kernels.triton import blocks, integer, launch, modules, search, tile_kernels
+    from gnnopt.kernels.triton import blocks, launch, modules, tile_kernels
 
     if device.type != "cuda" and not modules.INTERPRETED:
         raise RuntimeError(
@@ -122,5 +116,4 @@ def _triton(device: torch.device, method: str) -> Builder:
             "GPU, use backend='auto', or set TRITON_INTERPRET=1 before starting Python to run Triton's slow interpreter"
         )
     tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
-    code, searcher = partial(launch.TritonCode, device=device), partial(search.TritonSearch, device)
-    return Builder(code, tiles, method, integer.TritonIntegers, searcher, refusal=blocks.refusal)
+    return Backend(partial(launch.TritonCode, device=device), tiles, method, None, refusal=blocks.refusal)

@@ -9,20 +9,22 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from gnnopt.capture.guards import Call, Guards
 from gnnopt.capture.location import forward_line, user_line
 from gnnopt.capture.modes import unsupported_mode
 from gnnopt.capture.snapshot import Snapshot
 from gnnopt.capture.trace import Failure, capture
+from gnnopt.compat.state import is_autocast_on, without_dispatch_modes
 from gnnopt.errors import CaptureError, FallbackWarning
+from gnnopt.frontends import FRONT_ENDS
 from gnnopt.ir.ops import CheckFailed
 from gnnopt.ir.program import Program
+from gnnopt.log import logger, timed
 from gnnopt.passes import PASSES
 from gnnopt.runtime import backends
 from gnnopt.runtime.executable import Executable
-from gnnopt.runtime.twins import eager_twin
+from gnnopt.runtime.faces import eager_face
 from gnnopt.runtime.watch import Watch
 
 MAX_CAPTURES = 16
@@ -71,6 +73,11 @@ class _Captures:
     def find(self, key: Any, call: Call) -> Outcome | None:
         return next((outcome for outcome in self._by_key.get(key, ()) if outcome.guards.hold(call)), None)
 
+    def why_new(self, key: Any) -> str:
+        if key in self._by_key:
+            return "a size or a fact about the graph has changed"
+        return "a setting, type or width has changed" if self.history else "this is its first call"
+
     def note_integers(self, integers: list[int]) -> None:
         self.varying.update(i for i, (a, b) in enumerate(zip(self._integers or (), integers, strict=False)) if a != b)
         self._integers = integers
@@ -83,7 +90,7 @@ class _Captures:
 
 
 def _key(snapshot: Snapshot) -> tuple[Any, ...]:
-    devices = ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ()
+    devices = ("cpu", "cuda") if is_autocast_on() else ()
     autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
     return snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
 
@@ -137,6 +144,7 @@ class Compiler:
         key = _key(call.snapshot)
         captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
         if (outcome := captures.find(key, call)) is None:
+            logger.info("capturing %s: %s", type(module).__name__, captures.why_new(key))
             outcome = self._capture(module, args, kwargs, call, captures)
             if isinstance(outcome, Executable) or outcome.error is None:
                 captures.add(key, outcome, call.snapshot)
@@ -161,13 +169,14 @@ class Compiler:
             if isinstance(last := captures.history[-1], Failure):
                 return last
             reason = f"it was captured {MAX_CAPTURES} times: an attribute, argument or fixed size keeps changing"
-            return Failure(forward_line(module), reason, Guards(), may_be_idle=True)
+            return Failure(forward_line(module), reason, Guards(), may_pass_no_message=True)
         device = backends.common_device(x for x in call.snapshot.leaves if isinstance(x, Tensor))
         backend = self._backend(device)
         captures.note_integers(call.snapshot.integers)
         # The caller's dispatch modes, such as a FLOP counter, are for real operators only.
-        with _capture_lock, _disable_current_modes():
-            trace = capture(module, args, kwargs, call, device, captures.varying)
+        with _capture_lock, without_dispatch_modes():
+            with timed("capture"):
+                trace = capture(FRONT_ENDS, module, args, kwargs, call, device, captures.varying)
             if isinstance(trace, Failure):
                 return trace
             if self.options.rewrite:
@@ -175,13 +184,13 @@ class Compiler:
             return Executable(trace, self.options.passes, backend)
 
     def _run_after_failure(self, module: nn.Module, args: Any, kwargs: Any, failure: Failure) -> Any:
-        if not failure.may_be_idle:
-            if not failure.is_idle:
+        if not failure.may_pass_no_message:
+            if not failure.passes_no_message:
                 self.fall_back(failure.where, failure.reason)
             return self._run_eagerly(module, args, kwargs)
         with Watch(Compiler._run_compiled.__code__) as watch:
             result = self._run_eagerly(module, args, kwargs)
-        failure.may_be_idle, failure.is_idle = False, not watch.saw_messages
+        failure.may_pass_no_message, failure.passes_no_message = False, not watch.saw_messages
         if watch.saw_messages:
             self.fall_back(failure.where, failure.reason)
         return result
@@ -206,10 +215,10 @@ class Compiler:
             return module(*args, **kwargs)  # Only to raise the model's own error.
         forward = vars(module).get("forward")
         return (
-            forward(*args, **kwargs) if forward else type(module).forward(eager_twin(module, self.run), *args, **kwargs)
+            forward(*args, **kwargs) if forward else type(module).forward(eager_face(module, self.run), *args, **kwargs)
         )
 
-    def _backend(self, device: torch.device) -> backends.Builder | None:
+    def _backend(self, device: torch.device) -> backends.Backend | None:
         try:
             return backends.select(self.options.backend, device)
         except backends.NoKernels as error:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.state import without_autocast
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
 
@@ -38,7 +39,7 @@ class _Product(torch.autograd.Function):
         (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
         gradient = gradient.contiguous()
         of_x = of_weight = of_bias = None
-        with torch._C._DisableAutocast():
+        with without_autocast():
             if x is not None and (torch.is_grad_enabled() or x.shape[-1] * gradient.shape[-1] > dense.MAX_TRANSPOSED):
                 of_weight = x.flatten(0, -2).T @ gradient.flatten(0, -2)
             elif x is not None:

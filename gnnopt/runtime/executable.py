@@ -4,27 +4,25 @@ from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes
-
 from gnnopt.capture.guards import Call
 from gnnopt.capture.trace import Trace
-from gnnopt.ir.chunked import Chunked
-from gnnopt.ir.interpreter import Interpreter
+from gnnopt.compat.state import without_autocast, without_dispatch_modes
+from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Program
 from gnnopt.ir.region import Region
+from gnnopt.ir.runner import Runner
 from gnnopt.passes import optimise
-from gnnopt.runtime.backends import Builder
+from gnnopt.runtime.backends import Backend
 from gnnopt.runtime.fused import Fused
 
 
-class Bound:
+class Runnable:
     """A program whose regions run generated kernels. With no back end they run through the reference interpreter."""
 
-    def __init__(self, program: Program, backend: Builder | None) -> None:
+    def __init__(self, program: Program, backend: Backend | None) -> None:
         self.program = program
         targets = [node.target for node in program.graph.nodes]
-        self.bodies = {x: Bound(x.program, backend) for x in targets if isinstance(x, Chunked)}
+        self.bodies = {x: Runnable(x.program, backend) for x in targets if isinstance(x, Piecewise)}
         self.refusals: list[tuple[str, str]] = [refusal for body in self.bodies.values() for refusal in body.refusals]
         """The line and reason of each region that the back end cannot take."""
         self.fused: dict[Region, Fused] = {}
@@ -36,7 +34,7 @@ class Bound:
                     self.fused[node.target] = Fused(node.target, backend)
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
         self.replacements.update(self.fused | backend.operators if backend else {})
-        self.run: Interpreter = Interpreter(program.graph, self.replacements)
+        self.run: Runner = Runner(program.graph, self.replacements)
         self._sources = [
             node.meta.get("source") if node.users else None for node in program.graph.find_nodes(op="placeholder")
         ]
@@ -48,21 +46,21 @@ class Bound:
 
 
 class Executable:
-    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Builder | None) -> None:
+    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None) -> None:
         self.trace, self.guards, self.passes, self.backend = trace, trace.guards, passes, backend
-        self._captured = Bound(trace.program, None)
+        self._captured = Runnable(trace.program, None)
         self.optimised = self._captured if trace.exact else self._bind(passes)
         self.uncompiled = trace.uncompiled + self.optimised.refusals
 
-    def _bind(self, passes: Collection[str]) -> Bound:
-        with torch._C._DisableAutocast(), _disable_current_modes():
-            return Bound(optimise(self.trace.program, passes), self.backend)
+    def _bind(self, passes: Collection[str]) -> Runnable:
+        with without_autocast(), without_dispatch_modes():
+            return Runnable(optimise(self.trace.program, passes), self.backend)
 
     @cached_property
-    def _in_order(self) -> Bound:
+    def _in_order(self) -> Runnable:
         return self._bind(set(self.passes) - {"reorder"})
 
-    def bound_for(self, call: Call) -> Bound:
+    def runnable_for(self, call: Call) -> Runnable:
         """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
         counts = [count(call) for count in self.trace.edge_counts]
         if all(counts) or self.trace.exact:
@@ -70,7 +68,7 @@ class Executable:
         return self._in_order if any(counts) else self._captured
 
     def __call__(self, call: Call) -> Any:
-        bound = self.bound_for(call)
+        runnable = self.runnable_for(call)
         # The program holds the casts that autocast made during the trace.
-        with torch._C._DisableAutocast():
-            return self.trace.deliver(call, bound.run(bound.inputs(call)))
+        with without_autocast():
+            return self.trace.deliver(call, runnable.run(runnable.inputs(call)))

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from gnnopt.graph.structure import Structure
 from gnnopt.ir.region import Region, Training
-from gnnopt.kernels.products import Chooser
-from gnnopt.runtime.backends import Builder
+from gnnopt.kernels.products import TilesOrCsr
+from gnnopt.runtime.backends import Backend
 
 
 class Fused:
     """Kernels are built on first use, for the inputs that need gradients and the gradients that arrive."""
 
-    def __init__(self, region: Region, backend: Builder) -> None:
+    def __init__(self, region: Region, backend: Backend) -> None:
         self.region, self._backend = region, backend
         self._plans: dict[tuple[bool, ...], Plan] = {}
 
     @cached_property
-    def code(self) -> Chooser:
+    def code(self) -> TilesOrCsr:
         return self._backend(self.region)
 
     def plan(self, wanted: tuple[bool, ...]) -> "Plan":
@@ -43,7 +43,7 @@ class Fused:
 
 
 class Plan:
-    def __init__(self, training: Training, num_outputs: int, backend: Builder) -> None:
+    def __init__(self, training: Training, num_outputs: int, backend: Backend) -> None:
         self.training, self.num_outputs, self._backend = training, num_outputs, backend
         self.forward = Fused(training.forward, backend)
         self._backwards: dict[tuple[bool, ...], tuple[Fused, list[int]]] = {}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from gnnopt.runtime.compiler import Compiler, Options
-from gnnopt.runtime.twins import Twin, make_twin, original
+from gnnopt.runtime.faces import Face, make_face, original
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def compile(model: M, *, backend: str = "auto", strict: bool = False, passes: It
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return make_twin(Compiled, original(model), Compiler(Options.checked(backend, strict, passes)).run_model)
+    return make_face(Compiled, original(model), Compiler(Options.checked(backend, strict, passes)).run_model)
 
 
 def compiler_of(model: Any) -> Any:
@@ -36,7 +36,7 @@ def options_of(model: nn.Module) -> Options:
     return compiler.options if (compiler := compiler_of(model)) else Options()
 
 
-class Compiled(Twin):
+class Compiled(Face):
     """A copy or a pickle holds the model and the options, and compiles afresh."""
 
     __slots__ = ()

@@ -1,39 +1,21 @@
-"""`ops.spmm`: a region of one sum, written by hand rather than captured."""
+"""A weighted sum over edges: a region of one sum, written by hand rather than captured."""
 
 import functools
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnopt.capture.guards import structure_of
 from gnnopt.errors import FallbackWarning
+from gnnopt.graph.operators import FLOATS, accumulation_type
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.graph.tiles import decode
 from gnnopt.ir import movement as M
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.ops import FLOATS, accumulation_type
 from gnnopt.ir.region import Region
-from gnnopt.kernels.products import METHODS
 from gnnopt.runtime import backends
 from gnnopt.runtime.fused import Fused
-
-
-def spmm(graph: Any, x: Tensor, weight: Tensor | None = None, *, method: str = "auto", backend: str = "auto") -> Tensor:
-    """For each node, the sum over its in-edges of the source's row of `x` times the edge's weight. Differentiable.
-
-    Args:
-        graph: a `gnnopt.Graph`, or a `DGLGraph` with one edge type.
-        weight: a number for each edge, in the graph's edge order.
-        method: "csr", "tiles" (tensor cores), or "auto" to choose from the graph's tile density.
-        backend: as for `gnnopt.compile`. Except in Triton, "tiles" runs in plain torch.
-    """
-    backends.check_name(backend)
-    if method not in METHODS:
-        raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
-    return spmm_on(structure_of(graph), x, weight, method, backend)
 
 
 def spmm_on(
@@ -81,15 +63,15 @@ def _checked(graph: Structure, x: Tensor, weight: Tensor | None) -> list[Tensor]
 def _fused(
     backend: str, device: torch.device, method: str, dtype: torch.dtype, width: int, weighted: bool
 ) -> Fused | None:
-    builder = backends.select(backend, device, method)
-    if builder is None or (method == "tiles" and backend != "triton" and device.type == "cpu"):
+    chosen = backends.select(backend, device, method)
+    if chosen is None or (method == "tiles" and backend != "triton" and device.type == "cpu"):
         return None
     x, weight = V.argument(0, Domain.SRC, (width,)), V.argument(1, Domain.EDGE, ())
     message = M.gather(x, "src") * weight if weighted else M.gather(x, "src")
     region = Region([x, weight][: 1 + weighted], [M.edge_sum(message, "dst", Domain.DST)], dtype, bipartite=True)
-    if reason := builder.refusal(region):
+    if reason := chosen.refusal(region):
         raise backends.NoKernels(reason, "")
-    return Fused(region, builder)
+    return Fused(region, chosen)
 
 
 def _plain(graph: Structure, method: str, x: Tensor, weight: Tensor | None = None) -> Tensor:

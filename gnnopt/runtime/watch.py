@@ -5,10 +5,9 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_GATHERS = ("index_select", "index", "gather")
-_SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "segment_reduce", "_sparse_addmm")
+from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.ir.registry import Role, entry_of
 
 
 class Watch(TorchDispatchMode):
@@ -29,12 +28,12 @@ class Watch(TorchDispatchMode):
                 return result
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
             in_kernel |= module == "dgl._sparse_ops" and "segment" not in name
-            in_kernel |= module in ("dgl.core", "gnnopt.ir.ops")
+            in_kernel |= module in ("dgl.core", "gnnopt.graph.operators")
             frame = frame.f_back
-        name = func.overloadpacket.__name__
+        role = entry_of(func).role
         floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim()]
-        if floats and name in _GATHERS and result.dim():
+        if floats and role is Role.GATHER and result.dim():
             self._gathered.add(len(result))
-        reduces = name.rstrip("_") in _SCATTERS and floats and len(floats[-1]) in self._gathered
+        reduces = role is Role.SCATTER and floats and len(floats[-1]) in self._gathered
         self.saw_messages |= bool(in_kernel or reduces or any(x.layout != torch.strided for x in floats))
         return result

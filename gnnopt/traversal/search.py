@@ -3,22 +3,20 @@
 import functools
 import math
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gnnopt.capture.guards import structure_of
-from gnnopt.errors import FallbackWarning
 from gnnopt.graph.formats import cut
+from gnnopt.graph.kinds import structure_of
 from gnnopt.graph.structure import Structure, checked_ids
-from gnnopt.kernels.cpu.search import CpuSearch
-from gnnopt.kernels.mailbox import Level, Policy
 from gnnopt.kernels.memory import empty
-from gnnopt.kernels.search import Search
 from gnnopt.runtime import backends
+from gnnopt.traversal.cpu.search import CpuSearch
+from gnnopt.traversal.reference import Search
+from gnnopt.traversal.workers import Level, Policy
 
 _WORD = 64
 _FEWEST_TO_SHARE = 8
@@ -85,12 +83,13 @@ def prepare(graph: Any, max_hops: int | None, backend: str) -> tuple[Structure, 
 
 @functools.cache
 def _engine(backend: str, device: torch.device, compiler: str | None) -> Search:
-    try:
-        builder = backends.select(backend, device)
-    except backends.NoKernels as error:
-        warnings.warn("{}. Searches run in NumPy, slowly.{}".format(*error.args), FallbackWarning, 4)
-        builder = None
-    return builder.search() if builder else Search(device)
+    if (chosen := backends.select_or_warn(backend, device, "Searches run in NumPy, slowly.")) is None:
+        return Search(device)
+    if chosen.toolchain:
+        return CpuSearch(chosen.toolchain)
+    from gnnopt.traversal.triton.search import TritonSearch
+
+    return TritonSearch(device)
 
 
 def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:

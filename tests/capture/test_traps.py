@@ -30,6 +30,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gnnopt
+from gnnopt.graph.kinds import structure_of
 
 
 @pytest.fixture
@@ -339,7 +340,7 @@ def test_a_compiled_model_keeps_no_graph_or_input_alive():
     graph, x = random_graph(), randn(30, 4)
     graph.ndata["f"] = feature = randn(30, 4)
     compiled(graph, x).sum().backward()
-    references = [weakref.ref(item) for item in (graph, x, feature, graph._graph._gnnopt[2].structures[0])]
+    references = [weakref.ref(item) for item in (graph, x, feature, structure_of(graph))]
     del graph, x, feature
     gc.collect()
     assert [reference() for reference in references] == [None] * 4

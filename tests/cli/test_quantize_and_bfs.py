@@ -16,7 +16,11 @@ def test_quantize_trains_and_tabulates(cli):
 
 
 def test_quantize_without_labels_compares_with_fp32(cli):
-    assert "Same class as fp32" in cli("quantize", "sage", "--graph", "g.npz", "--bits", 8).stdout
+    arguments = "quantize", "sage", "--graph", "g.npz", "--bits", 8, "--bits", 1
+    assert "Same class as fp32" in cli(*arguments).stdout
+    rows = json.loads(cli(*arguments, "--json").stdout)["rows"]
+    assert [row["bits"] for row in rows] == [32, 8, 1]
+    assert 1 == rows[0]["score"] >= rows[1]["score"] > 0.9 > rows[2]["score"]
 
 
 def test_bfs_takes_the_files_own_ids(cli, write):
@@ -36,5 +40,5 @@ def test_bfs_takes_the_files_own_ids(cli, write):
 )
 def test_mistakes_get_one_line(cli, arguments, message):
     result = cli(*arguments)
-    assert result.exit_code
+    assert result.exit_code and not result.stdout
     assert [message in line for line in result.stderr.splitlines()] == [True]

@@ -8,7 +8,8 @@ import torch
 from helpers import dgl
 
 from gnnopt import Graph
-from gnnopt.graph.sources import power_law, read_npz
+from gnnopt.graph.generate import power_law
+from gnnopt.io.npz import read_npz
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES, adjacency, divide
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 

@@ -7,6 +7,7 @@ from gnnopt import passes
 from gnnopt.capture.guards import Call
 from gnnopt.capture.snapshot import Snapshot
 from gnnopt.capture.trace import capture
+from gnnopt.frontends import FRONT_ENDS
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import calls
@@ -17,7 +18,7 @@ from gnnopt.ir.verify import InvalidProgram, verify
 @pytest.fixture
 def program():
     model, args = build("gat"), inputs("gat", random_graph())
-    return capture(model, args, {}, Call(Snapshot(model, args, {})), torch.device("cpu"), ()).program
+    return capture(FRONT_ENDS, model, args, {}, Call(Snapshot(model, args, {})), torch.device("cpu"), ()).program
 
 
 def first(program, target):

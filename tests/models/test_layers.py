@@ -18,6 +18,13 @@ def test_own_layers_equal_dgls_eagerly_and_compiled(name, monkeypatch):
     for parameter in theirs.parameters():
         parameter.data.normal_(std=0.3)
     ours.load_state_dict(theirs.state_dict())
-    expected = results(theirs, (graph, x))[:2]
-    for model in (ours, gnnopt.compile(ours, backend="reference", strict=True)):
-        assert_close(results(model, (gnnopt.Graph.from_dgl(graph), x))[:2], expected)
+
+    def by_name(model, graph):
+        names = ["output", "x", *dict(model.named_parameters())]
+        return dict(zip(names, results(model, (graph, x)), strict=True))
+
+    expected = by_name(theirs, graph)
+    for model in (ours, gnnopt.compile(ours, strict=True)):
+        found = by_name(model, gnnopt.Graph.from_dgl(graph))
+        assert found.keys() == expected.keys()
+        assert_close([found[key] for key in expected], expected.values())

@@ -10,8 +10,8 @@ from helpers import DEVICE, Plain, dgl, dglnn, output_of, random_graph, start_py
 from torch import nn
 
 import gnnopt
-from gnnopt.kernels.codes import pack, unpack
 from gnnopt.ops import bitmm
+from gnnopt.quant.codes import pack, unpack
 
 
 def two(first, second):
@@ -169,7 +169,7 @@ def test_sums_that_could_overflow(monkeypatch):
     graph = random_graph(4, 300)
     with pytest.raises(OverflowError, match="34,000"):
         gnnopt.quantize(dglnn.GraphConv(34_000, 2), (graph, torch.randn(4, 34_000)))
-    monkeypatch.setattr("gnnopt.quant.stage.MAX_SUM", 255 * 20)
+    monkeypatch.setattr("gnnopt.quant.integer_op.MAX_SUM", 255 * 20)
     with pytest.raises(OverflowError, match="edges"):
         gnnopt.quantize(dglnn.GraphConv(3, 2), (graph, torch.randn(4, 3)))(graph, torch.randn(4, 3))
 

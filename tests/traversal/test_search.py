@@ -13,11 +13,11 @@ from helpers import DATA, DEVICE, dataset, dgl, output_of, random_graph, start_p
 from torch_geometric.utils import k_hop_subgraph
 
 import gnnopt
-from gnnopt.graph.sources import power_law
-from gnnopt.kernels.cpu import search as cpu
-from gnnopt.kernels.mailbox import PATIENCE, Policy
+from gnnopt.graph.generate import power_law
 from gnnopt.ops import bfs, k_hop, shortest_paths
+from gnnopt.traversal.cpu import search as cpu
 from gnnopt.traversal.search import traced
+from gnnopt.traversal.workers import PATIENCE, Policy
 
 
 def scipy_hops(graph, sources):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gnnopt.ir.values import AMAXIMA, Value
+from gnnopt.ir.values import AMAXIMA, Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
 
@@ -58,9 +58,9 @@ class Accumulator:
     def __init__(self, code: Expressions, results: list[Value], scope: Scope) -> None:
         self._code, self._results = code, results
         self.term = results[0].args[0]
-        self._is_sum = results[0].op in ("edge_sum", "total")
+        self._is_sum = results[0].op in (Op.EDGE_SUM, Op.TOTAL)
         self.cells = [Cells(code, self.term, *(("sum", "splat(0)") if self._is_sum else ("max", "splat(-INF)")), scope)]
-        if any(x.op == "edge_argmax" for x in results):
+        if any(x.op is Op.EDGE_ARGMAX for x in results):
             self.cells.append(Cells(code, self.term, "winner", "splat_id(-1)", scope))
         self.size = len(self.cells) * self.term.size
 
@@ -95,4 +95,4 @@ class Accumulator:
 
     def publish(self) -> None:
         for x in self._results:
-            self.cells[x.op == "edge_argmax"].publish(x)
+            self.cells[x.op is Op.EDGE_ARGMAX].publish(x)

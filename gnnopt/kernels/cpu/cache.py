@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
+from gnnopt.log import logger, timed
 
 MAX_BYTES = 128 * 2**20
 """Beyond this, the entries that have gone unused longest are deleted."""
@@ -51,10 +52,10 @@ def shrink(limit: int) -> list[int]:
 
 
 @functools.cache
-def shipped(toolchain: Toolchain, name: str, **macros: float) -> ctypes.CDLL:
-    """One of the C files in this folder."""
+def shipped(toolchain: Toolchain, file: str | Path, **macros: float) -> ctypes.CDLL:
+    """A C file of the package; by its name alone, one in this folder."""
     defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
-    return load_libraries(toolchain, [defines + (Path(__file__).parent / name).read_text()])[0]
+    return load_libraries(toolchain, [defines + (Path(__file__).parent / file).read_text()])[0]
 
 
 def shipped_for(toolchain: Toolchain, name: str, dtype: torch.dtype, **macros: int) -> ctypes.CDLL:
@@ -87,10 +88,12 @@ def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
         if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
             with contextlib.suppress(OSError):
                 os.utime(path)
+            logger.debug("kernel cache hit: %s", key)
             return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
         built = Path(folder) / path.name
-        toolchain.build(source, built)
+        with timed(f"kernel cache miss: building {key}"):
+            toolchain.build(source, built)
         try:
             return ctypes.CDLL(str(path if _publish(built.read_bytes(), path) else built))
         except OSError as error:

@@ -37,7 +37,7 @@ def adjacency(toolchain: Toolchain, graph: Structure, side: Side) -> Adjacency:
         call(library(toolchain).group, count, rows, graph.ends[side], graph.ends[opposite(side)], offsets, *lists)
         return Adjacency(offsets[:-1], *lists)
 
-    return graph.cached(("adjacency", side), build)
+    return graph.cache.get(("adjacency", side), build)
 
 
 def divide(toolchain: Toolchain, offsets: Ids) -> Work:

@@ -12,16 +12,17 @@ from typing import Any
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Value
+from gnnopt.ir.recursion import shallow
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes, nests
 from gnnopt.kernels.schedule import Kernel, stored_as
 
 _MAX_VECTORS = 128
 """In a narrow value. Written-out vectors run up to twice as fast as loops, but take the C compiler longer."""
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Scope:
     lines: list[str] = field(default_factory=list)
     known: dict[Any, Any] = field(default_factory=dict)
@@ -35,9 +36,9 @@ def _literal(number: float) -> str:
 def _spell(x: Value, operands: list[str]) -> str:
     if x.op in _INFIX:
         return f" {_INFIX[x.op]} ".join(operands)
-    if x.op == "where" and V.is_const(x.args[2], 0):
+    if x.op is Op.WHERE and V.is_const(x.args[2], 0):
         return f"v_and({operands[0]}, {operands[1]})"
-    return f"-{operands[0]}" if x.op == "neg" else f"v_{x.op}({', '.join(operands)})"
+    return f"-{operands[0]}" if x.op is Op.NEG else f"v_{x.op}({', '.join(operands)})"
 
 
 class Expressions:
@@ -92,14 +93,14 @@ class Expressions:
             return self.located[x]
         if x in self._reads:
             return self.row_of(x)
-        if x.op == "gather" and x.attr != self.kernel.side:
+        if x.op is Op.GATHER and x.attr != self.kernel.side:
             return self.row_of(stored_as(x.args[0]), "neighbour")
         return self._address(x.args[0]) if self._is_alias(x) else None
 
     def _is_alias(self, x: Value) -> bool:
         if x in self.located or x in self._reads:
             return False
-        return x.op in V.IDENTITIES or (x.op == "gather" and x.attr == self.kernel.side)
+        return x.op in V.IDENTITIES or (x.op is Op.GATHER and x.attr == self.kernel.side)
 
     def resolve(self, x: Value) -> Value:
         while self._is_alias(x):
@@ -118,22 +119,23 @@ class Expressions:
             scope.known[x, k] = self.let(scope, self._vector(x, k, scope))
         return scope.known[x, k]
 
+    @shallow
     def _vector(self, x: Value, k: int, scope: Scope) -> str:
         elements = lanes.layout(x.size, self.width)[k]
         if pointer := self._address(x):
             return lanes.load(pointer, x.size, self.width, k)
-        if x.op == "const":
+        if x.op is Op.CONST:
             return _literal(x.attr)
-        if x.op == "edge_id":
+        if x.op is Op.EDGE_ID:
             return f"splat_id({'edge' if self.kernel.sweeps else 'row'})"
-        if x.op == "survives":
+        if x.op is Op.SURVIVES:
             return self._survives(x, f"(uvec){{{', '.join(map(str, elements))}}}")
         if x.op in V.POINTWISE:
             return _spell(x, [self.vector(arg, k) for arg in x.args])
         if self.is_wide(x.args[0]):
             return lanes.load(self.array(x), x.size, self.width, k)
         # A sum starts from zero, so it is never -0, which atan2 and division would tell apart.
-        return f"{self._sum(x, scope)[k]} + {lanes.ZERO}" if x.op == "sum" else self._rearranged(x, elements, scope)
+        return f"{self._sum(x, scope)[k]} + {lanes.ZERO}" if x.op is Op.SUM else self._rearranged(x, elements, scope)
 
     def _rearranged(self, x: Value, elements: tuple[int, ...], scope: Scope) -> str:
         operand = x.args[0]
@@ -171,17 +173,18 @@ class Expressions:
     def added(self, total: str, x: Value, read: Callable[[Value], str]) -> str:
         """`total + x`, with a product fused into the sum."""
         product = stored_as(x)
-        if product.op == "mul" and product not in self.located and product not in self._reads:
+        if product.op is Op.MUL and product not in self.located and product not in self._reads:
             return f"v_fma({read(product.args[0])}, {read(product.args[1])}, {total})"
         return f"{total} + {read(x)}"
 
     def summands(self, x: Value) -> list[Value]:
         """Two products that are added can each be fused into a running sum."""
         whole = self.resolve(x)
-        if whole.op == "add" and self._address(whole) is None and all(stored_as(y).op == "mul" for y in whole.args):
+        if whole.op is Op.ADD and self._address(whole) is None and all(stored_as(y).op is Op.MUL for y in whole.args):
             return list(whole.args)
         return [x]
 
+    @shallow
     def array(self, x: Value) -> str:
         """The address of a value, which is put in scratch memory if need be."""
         x = self.resolve(x)
@@ -222,15 +225,16 @@ class Expressions:
         scope.lines.append(f"const int column = {f'step < {last} ? step : {last}' if x.size % self.width else 'step'};")
         scope.lines.extend([*loop.lines, *statements, "}"])
 
+    @shallow
     def _in_loop(self, x: Value, loop: Scope, scope: Scope) -> str:
         x = self.resolve(x)
         if x not in loop.known:
             computed_here = self._address(x) is None and self.scope(x) is scope
-            if x.op == "const":
+            if x.op is Op.CONST:
                 expression = _literal(x.attr)
-            elif x.op == "expand" and x.args[0].size == 1 and self._address(x) is None:
+            elif x.op is Op.EXPAND and x.args[0].size == 1 and self._address(x) is None:
                 expression = self.vector(x.args[0], 0)
-            elif x.op == "survives" and computed_here:
+            elif x.op is Op.SURVIVES and computed_here:
                 expression = self._survives(x, f"(uvec){{{', '.join(map(str, range(self.width)))}}} + (word)column")
             elif x.op in V.POINTWISE and computed_here:
                 expression = _spell(x, [self._in_loop(arg, loop, scope) for arg in x.args])

@@ -35,7 +35,7 @@ class CpuCode(Code):
         return _BITS[self.region.dtype]
 
     def prepare(self, graph: Structure, side: Side) -> tuple[int, ...]:
-        return graph.cached(("c", side), lambda: self._describe(graph, side))[0]
+        return graph.cache.get(("c", side), lambda: self._describe(graph, side))[0]
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         """Fill a `call_t` of driver.h."""

@@ -7,8 +7,8 @@ from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.ir.values import Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
+from gnnopt.kernels.cpu.block_loops import BlockLoop, block_loops
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
-from gnnopt.kernels.cpu.stages import Stage, stages
 from gnnopt.kernels.schedule import Sweep
 
 _BLOCK = LOOKAHEAD
@@ -28,7 +28,7 @@ def edge_loops(
 ) -> list[str]:
     """C for the edges from `first` to `end`. `stash` has the address of each value that later sweeps will load."""
     code.streams, lasting = {}, dict(code.located)
-    loops = [_stage(code, stage) for stage in stages(sweep.roots(), lasting, code.width)]
+    loops = [_printed(code, loop) for loop in block_loops(sweep.roots(), lasting, code.width)]
     code.edge = Scope()
     for accumulator in accumulators:
         accumulator.update(code.edge)
@@ -62,13 +62,13 @@ def _each_edge(bounds: str, body: list[str]) -> list[str]:
     ]
 
 
-def _stage(code: Expressions, stage: Stage) -> _Loop:
+def _printed(code: Expressions, loop: BlockLoop) -> _Loop:
     code.edge, after = Scope(), []
-    arrays = {x: code.allocate(x, _BLOCK) for x in stage.held + stage.functions}
+    arrays = {x: code.allocate(x, _BLOCK) for x in loop.held + loop.functions}
     rows = {x: f"{array} + (j - block) * {x.size}" for x, array in arrays.items()}
-    for x in stage.held:
+    for x in loop.held:
         code.store(x, rows[x], code.edge)
-    for x in stage.functions:
+    for x in loop.functions:
         operand = arrays[x.args[0]]
         # The last vector reaches past the block's edges, where a stray denormal would be slow.
         code.task.lines.append(f"memset({operand}, 0, {_BLOCK * x.size} * sizeof(real));")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnnopt.ir.values import Shape, Value
+from gnnopt.ir.values import Op, Shape, Value
 
 
 class Nest(NamedTuple):
@@ -30,13 +30,13 @@ def _strides(shape: Shape) -> Shape:
 def nest(x: Value) -> Nest:
     operand = x.args[0].shape
     ours, theirs = _strides(x.shape), _strides(operand)
-    if x.op == "permute":
+    if x.op is Op.PERMUTE:
         return Nest(x.shape, 0, ours, 0, tuple(theirs[axis] for axis in x.attr))
-    if x.op == "slice":
+    if x.op is Op.SLICE:
         return Nest(x.shape, 0, ours, x.attr[1] * theirs[x.attr[0]], theirs)
-    if x.op == "pad":
+    if x.op is Op.PAD:
         return Nest(operand, x.attr[1] * ours[x.attr[0]], ours, 0, theirs)
-    return Nest(operand if x.op == "sum" else x.shape, 0, ours, 0, theirs)
+    return Nest(operand if x.op is Op.SUM else x.shape, 0, ours, 0, theirs)
 
 
 def loops(x: Value, result: str, operand: str) -> list[str]:
@@ -51,11 +51,11 @@ def loops(x: Value, result: str, operand: str) -> list[str]:
     target = element(result, result_start, result_strides)
     source = element(operand, operand_start, operand_strides)
     heads = [f"for (int i{axis} = 0; i{axis} < {box[axis]}; i{axis}++)" for axis in axes]
-    lines = [f"memset({result}, 0, {x.size} * sizeof(real));"] if x.op in ("sum", "pad") else []
+    lines = [f"memset({result}, 0, {x.size} * sizeof(real));"] if x.op in (Op.SUM, Op.PAD) else []
     if not axes:
         return [*lines, f"{target} = {source};"]
     lines += [f"{head} {{" for head in heads[:-1]] or ["{"]
-    if x.op == "sum" and not result_strides[axes[-1]]:
+    if x.op is Op.SUM and not result_strides[axes[-1]]:
         lines += ["real sum = 0;", "#pragma omp simd reduction(+ : sum)", f"{heads[-1]} sum += {source};"]
         lines.append(f"{target} += sum;")
     else:

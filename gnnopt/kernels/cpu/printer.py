@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES
@@ -102,9 +102,9 @@ class _Printer:
     def _sweep(self, number: int, sweep: Sweep) -> None:
         code = self.code
         # A maximum and its winner are one accumulator.
-        grouped: dict[tuple[str, Value], list[Value]] = defaultdict(list)
+        grouped: dict[tuple[Op, Value], list[Value]] = defaultdict(list)
         for x in sweep.reductions:
-            grouped[x.op.replace("argmax", "max"), x.args[0]].append(x)
+            grouped[Op.EDGE_MAX if x.op is Op.EDGE_ARGMAX else x.op, x.args[0]].append(x)
         accumulators = [Accumulator(code, results, code.row) for results in grouped.values()]
         stashed = {}
         for x in sweep.stash:

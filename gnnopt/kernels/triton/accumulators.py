@@ -3,29 +3,29 @@
 import math
 
 from gnnopt.ir import values as V
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.online import OnlineSweep
 from gnnopt.kernels.schedule import stored_as
 from gnnopt.kernels.triton.blocks import padded, per_row, tuple_of
 from gnnopt.kernels.triton.expressions import Expressions, Scope, literal
 
 _LOWEST = literal(-math.inf)
-_MAXIMA = {"edge_max", *V.AMAXIMA}
+_MAXIMA = {Op.EDGE_MAX, *V.AMAXIMA}
 _INITIAL = {
-    "edge_sum": ("sum", "0"),
-    "total": ("total", "0"),
+    Op.EDGE_SUM: ("sum", "0"),
+    Op.TOTAL: ("total", "0"),
     **dict.fromkeys(_MAXIMA, ("max", _LOWEST)),
-    "edge_argmax": ("winner", "-1"),
+    Op.EDGE_ARGMAX: ("winner", "-1"),
 }
 
 
 def state_of(sweep: OnlineSweep) -> list[Value]:
     """What a sweep accumulates: its reductions, and the maximum that each winner needs."""
-    return list(dict.fromkeys([*sweep.terms, *(_maximum_of(x) for x in sweep.terms if x.op == "edge_argmax")]))
+    return list(dict.fromkeys([*sweep.terms, *(_maximum_of(x) for x in sweep.terms if x.op is Op.EDGE_ARGMAX)]))
 
 
 def _maximum_of(winner: Value) -> Value:
-    return V.make("edge_max", winner.args, winner.domain, winner.shape, attr=winner.attr)
+    return V.make(Op.EDGE_MAX, winner.args, winner.domain, winner.shape, attr=winner.attr)
 
 
 def declare(code: Expressions, x: Value, scope: Scope) -> str:
@@ -37,7 +37,7 @@ def declare(code: Expressions, x: Value, scope: Scope) -> str:
 
 def add(code: Expressions, name: str, term: Value, scope: Scope, factor: str | None = None) -> None:
     before, product = f"{name} * {factor}" if factor else name, stored_as(term)
-    if product.op == "mul" and product.shape == term.shape and product not in code.kernel.reads:
+    if product.op is Op.MUL and product.shape == term.shape and product not in code.kernel.reads:
         operands = (code.value(V.spread(x, term.domain)) for x in product.args)
         total = f"tl.fma({', '.join(operands)}, {before})"
     else:
@@ -51,8 +51,8 @@ class Accumulators:
         self._code, self._sweep = code, sweep
         self.names = {x: declare(code, x, code.row) for x in state_of(sweep)}
         self._maxima = [x for x in self.names if x.op in _MAXIMA]
-        self._sums = [x for x in self.names if x.op == "edge_sum"]
-        self._winners = {_maximum_of(x): x for x in self.names if x.op == "edge_argmax"}
+        self._sums = [x for x in self.names if x.op is Op.EDGE_SUM]
+        self._winners = {_maximum_of(x): x for x in self.names if x.op is Op.EDGE_ARGMAX}
 
     def take_edge(self) -> None:
         code, sweep = self._code, self._sweep
@@ -79,7 +79,7 @@ class Accumulators:
             self._raise(x, theirs[x], theirs[self._winners[x]] if x in self._winners else "")
             if x in sweep.running:
                 shift, decay = sweep.running[x]
-                decays[decay] = V.make("their_decay", (x,), decay.domain, decay.shape)
+                decays[decay] = V.make(Op.THEIR_DECAY, (x,), decay.domain, decay.shape)
                 scope.known[decays[decay]] = code.let(scope, f"tl.exp({theirs[x]} - {scope.known[shift]})")
         for x in self._sums:
             name, parts = self.names[x], [self.names[x], theirs[x]]

@@ -1,7 +1,7 @@
-"""The one-bit AND-popcount MMA, m8n8k128, and its portable twin.
+"""The one-bit AND-popcount MMA, m8n8k128, and its portable equal.
 
 Triton does not promise which lane holds which element, and its interpreter cannot run the instruction. So each kernel
-that uses it is checked against the twin, on the device, at its first launch.
+that uses it is checked against that equal, on the device, at its first launch.
 """
 
 import warnings
@@ -62,7 +62,7 @@ def run_checked(
         agree = all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(native, portable, strict=True))
         if not agree:
             warnings.warn(
-                "the one-bit MMA differs from its portable twin here, so the twin is used", FallbackWarning, 2
+                "the one-bit MMA differs from its portable equal here, so the twin is used", FallbackWarning, 2
             )
         # Outputs that are nearly all alike prove nothing, so the next launch is checked too.
         if not agree or len(portable[0].unique()) > 2:

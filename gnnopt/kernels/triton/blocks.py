@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Shape, Value
+from gnnopt.ir.values import Op, Shape, Value
 from gnnopt.kernels.schedule import Kernel
 
 MAX_ROW = 2**16
@@ -80,9 +80,9 @@ def settings(kernel: Kernel) -> Settings:
     A sweep takes one warp where it can: Triton then moves data between lanes by shuffles, and no barrier holds a short
     row back for a long one.
     """
-    values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op != "const"]
+    values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op is not Op.CONST]
     widest = max(map(padded_size, values), default=1)
-    held = [x for x in values if x in kernel.reads or x.op == "gather"] + kernel.reductions + kernel.all_totals
+    held = [x for x in values if x in kernel.reads or x.op is Op.GATHER] + kernel.reductions + kernel.all_totals
     per_thread = 8 if sum(map(padded_size, held)) <= 6 * widest else 4
     warps = min(max(widest // (_WARP * per_thread), 1 if kernel.sweeps else 4), 16)
     if kernel.domain is Domain.NONE:

@@ -7,16 +7,17 @@ from typing import Any
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Shape, Value
+from gnnopt.ir.recursion import shallow
+from gnnopt.ir.values import Op, Shape, Value
 from gnnopt.kernels.schedule import Kernel, stored_as
 from gnnopt.kernels.triton.blocks import block, padded, padded_size, per_row, same_padding, strides, tuple_of
 
 _INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"},
-    **{"gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "same_id": "=="},
+    **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|"},
+    **{Op.GT: ">", Op.GE: ">=", Op.EQ: "==", Op.NE: "!=", Op.SAME_ID: "=="},
 }
-_PREFIX = {"neg": "-", "not": "~"}
-_OURS = {"expm1": "expm1", "log1p": "log1p", "tanh": "tanh", "sigmoid": "sigmoid", "pow": "power"}
+_PREFIX = {Op.NEG: "-", Op.NOT: "~"}
+_OURS = {Op.EXPM1: "expm1", Op.LOG1P: "log1p", Op.TANH: "tanh", Op.SIGMOID: "sigmoid", Op.POW: "power"}
 
 
 @dataclass
@@ -103,15 +104,15 @@ class Expressions:
         """The buffer that holds the value's numbers in order, the index into it, and the scope that reads it."""
         if x in self._reads:
             return x, None, self.scope(x)
-        if x.op == "gather" and x.attr != self.kernel.side:
+        if x.op is Op.GATHER and x.attr != self.kernel.side:
             return stored_as(x.args[0]), "neighbour", self.edge
-        return self._in_memory(x.args[0]) if x.op in ("reshape", "detach", "gather") else None
+        return self._in_memory(x.args[0]) if x.op in (Op.RESHAPE, Op.DETACH, Op.GATHER) else None
 
     def _read(self, place: tuple[Value, str | None, Scope], whole: Value, shape: Shape, start: int = 0) -> str:
         """Load part of a value. An input may be stored in a narrower type."""
         stored, index, scope = place
         address = self.row_of(stored, whole, index) + (f" + {start}" if start else "")
-        widen = f".to({self.real})" if stored.op == "input" and stored.kind == "real" else ""
+        widen = f".to({self.real})" if stored.op is Op.INPUT and stored.kind == "real" else ""
         return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen)
 
     def value(self, x: Value) -> str:
@@ -124,29 +125,30 @@ class Expressions:
                 scope.known[x] = self.let(scope, self._computed(x))
         return scope.known[x]
 
+    @shallow
     def _computed(self, x: Value) -> str:
         edge = "edge" if self.kernel.sweeps else "row"
-        if x.op == "const":
+        if x.op is Op.CONST:
             return f"tl.full({block(x)}, {literal(x.attr)}, {self.real})"
-        if x.op == "edge_id":
+        if x.op is Op.EDGE_ID:
             self.indices.add(edge)
             return edge
-        if x.op == "survives":
+        if x.op is Op.SURVIVES:
             self.indices.add(edge)
             self.calls.add("survives")
             return f"survives({self.buffers[x.args[0]]}, {per_row(edge, x.shape)}, {self.columns(x.shape)}, {x.attr})"
         if x.op in V.POINTWISE:
             return self._pointwise(x)
-        if x.op in ("detach", "gather"):
+        if x.op in (Op.DETACH, Op.GATHER):
             return self.value(x.args[0])
-        if x.op in ("spread", "expand"):
+        if x.op in (Op.SPREAD, Op.EXPAND):
             return f"tl.broadcast_to({self.value(x.args[0])}, {block(x)})"
         return getattr(self, f"_{x.op}")(x, x.args[0])
 
     def _pointwise(self, x: Value) -> str:
         # Triton may round a literal to float32, and takes two of them for no block at all.
-        is_plain = self.real == "tl.float32" and x.op in _INFIX and any(arg.op != "const" for arg in x.args)
-        operands = [literal(arg.attr) if is_plain and arg.op == "const" else self.value(arg) for arg in x.args]
+        is_plain = self.real == "tl.float32" and x.op in _INFIX and any(arg.op is not Op.CONST for arg in x.args)
+        operands = [literal(arg.attr) if is_plain and arg.op is Op.CONST else self.value(arg) for arg in x.args]
         if x.op in _INFIX:
             return f" {_INFIX[x.op]} ".join(operands)
         if x.op in _PREFIX:

@@ -31,7 +31,7 @@ class TritonCode(Code):
         return torch.bool if x.kind == "mask" else torch.int32
 
     def prepare(self, graph: Structure, side: Side) -> list[Tensor]:
-        return graph.cached(("tasks", side, self.device), lambda: _upload(graph, side, self.device))
+        return graph.cache.get(("tasks", side, self.device), lambda: _upload(graph, side, self.device))
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         printed = self._printed[position]

@@ -11,7 +11,7 @@ from gnnopt.kernels.triton import modules
 
 _TILE = tl.constexpr(TILE)
 _INTERPRETED = tl.constexpr(modules.INTERPRETED)
-_STAGES = tl.constexpr(3)
+_PIPELINE_DEPTH = tl.constexpr(3)
 _MAX_BLOCK = 128
 
 
@@ -84,7 +84,7 @@ def multiply(
             total = _add_tile(total, slot, features, inside, weights, columns, masks, starts, WIDTH, PRECISION)
             tile += 1
     else:
-        for tile in tl.range(first, end, num_stages=_STAGES):
+        for tile in tl.range(first, end, num_stages=_PIPELINE_DEPTH):
             slot = tile * _TILE + lane
             total = _add_tile(total, slot, features, inside, weights, columns, masks, starts, WIDTH, PRECISION)
 
@@ -153,7 +153,7 @@ def _precision(dtype: torch.dtype, weighted: bool) -> str:
 def tile_product(graph: Structure, side: Side, x: Tensor, weight: Tensor | None) -> Tensor:
     """For each node on `side`, the weighted sum of its neighbours' rows of the checked matrix `x`, in at least fp32."""
     tiles, (rows, width) = graph.tiles(side), (graph.counts[side], x.shape[1])
-    order, columns, masks, starts, edge_ids, units, splits = graph.cached(
+    order, columns, masks, starts, edge_ids, units, splits = graph.cache.get(
         ("tiles", side, x.device), lambda: [torch.from_numpy(ids).to(x.device) for ids in tiles]
     )
     # Weights would lose digits in a half type, and Triton's interpreter has no bfloat16 arithmetic.

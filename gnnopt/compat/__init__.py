@@ -1,0 +1,1 @@
+"""Every private or experimental torch name that gnnopt uses. tests/compat fails if torch moves one."""

@@ -1,0 +1,26 @@
+"""Where a `torch.nn.Module` keeps its hooks, children and tensors, and how it is called."""
+
+import operator
+from typing import Any
+
+from torch import nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+CALL, CALL_OVERRIDE = "_call_impl", "_compiled_call_impl"
+"""The method that runs hooks round forward, and the attribute that takes its place if it is set."""
+
+_own_hooks = operator.attrgetter(*HOOK_TABLES)
+_global_hooks = operator.attrgetter(*(f"_global{table}" for table in HOOK_TABLES))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
+
+
+def call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def refresh_weights(rnn: nn.RNNBase) -> None:
+    rnn._init_flat_weights()

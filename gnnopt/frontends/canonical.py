@@ -1,0 +1,123 @@
+"""Gives a fresh trace one spelling for each thing that passes look for, once its domains are known."""
+
+import operator
+
+import sympy
+import torch
+
+from gnnopt.compat import operators as private
+from gnnopt.frontends.indexing.accesses import fill_of
+from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import (
+    Node,
+    Program,
+    arguments,
+    calls,
+    closure,
+    has_effect,
+    is_static,
+    is_tensor,
+    shape,
+    sort_nodes,
+    value,
+)
+from gnnopt.ir.registry import Role, has_role
+
+aten = torch.ops.aten
+
+_VIEWS = (aten.view.default, private.unsafe_view.default)
+
+
+def canonicalise(program: Program) -> None:
+    for node in list(program.graph.nodes):
+        if node.op == "call_function" and is_tensor(node):
+            with program.replacing(node):
+                replacement = _canonical(program, node)
+            if replacement is not None:
+                if replacement not in node.all_input_nodes and not calls(replacement, ops.filled):
+                    replacement.meta["mark"] = node.meta.get("mark")
+                node.replace_all_uses_with(replacement)
+                program.graph.erase_node(node)
+    sort_nodes(program.graph)
+
+
+def _canonical(program: Program, node: Node) -> Node | None:
+    emit, sizes, rows = program.emit, shape(node), program.rows(node)
+    result = value(node)
+    if (
+        rows
+        and result.is_floating_point()
+        and not has_effect(node)
+        and (number := fill_of(node)) is not None
+        and node not in closure([rows.graph], "all_input_nodes")
+    ):
+        side = {Domain.EDGE: None, Domain.SRC: "src"}.get(rows.domain, "dst")
+        return emit(ops.filled, rows.graph, side, sizes[1:], number, result.dtype, result.device)
+    if has_role(node, Role.RESHAPE) or calls(node, aten.expand.default, aten.repeat.default, aten.slice.Tensor):
+        x = node.args[0]
+        if calls(node, *_VIEWS) and calls(x, aten.reshape.default) and program.rows(x.args[0]):
+            x = x.args[0]
+        if shape(x) == sizes and not calls(node, aten.repeat.default):
+            return x
+        if program.rows(node) and program.rows(x) and shape(x)[0] == sizes[0]:
+            if has_role(node, Role.RESHAPE):
+                return emit(ops.reshape_rows, x, sizes[1:])
+            if calls(node, aten.expand.default) and len(shape(x)) == len(sizes):
+                return emit(ops.expand_rows, x, sizes[1:])
+            if calls(node, aten.repeat.default) and len(shape(x)) == len(sizes):
+                return _repeat(program, x, sizes[1:])
+    if calls(node, *_VIEWS):
+        # A kernel's output need not have the strides that made the view possible.
+        return emit(aten.reshape.default, *node.args)
+    if calls(node, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default):
+        # These read only their operand's type, which is no reason to keep the operand in memory.
+        fill = node.args[2] if calls(node, aten.new_full.default) else fill_of(node)
+        return emit(aten.full.default, node.args[1], fill, dtype=value(node).dtype, device=value(node).device)
+    if (
+        calls(node, aten.embedding.default)
+        and len(sizes) == 2
+        and list(arguments(node).values())[2:] == [-1, False, False]
+    ):
+        return emit(ops.lookup, node.args[1], node.args[0])
+    if calls(node, aten.bmm.default) and not rows and all(calls(x, aten.reshape.default) for x in node.args):
+        return _product_by_row(program, node)
+    if calls(node, aten.mm.default, aten.mv.default):
+        return emit(aten.matmul.default, *node.args)
+    if calls(node, aten.dropout.default) and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
+        seed = emit(ops.draw_seed, value(node).device)
+        seed.meta["effect"] = True
+        return emit(ops.edge_dropout, *node.args[:2], seed)
+    return _part(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _product_by_row(program: Program, node: Node) -> Node | None:
+    """A batch of several matrices for each row, as einsum makes, with the rows as an axis of their own."""
+    wholes = [x.args[0] for x in node.args]
+    if not all(map(program.rows, wholes)) or len({shape(x)[0] for x in wholes}) > 1:
+        return None
+    share = sympy.sympify(shape(node)[0]) / shape(wholes[0])[0]
+    if not share.is_Integer or not all(is_static(shape(x)[1:]) for x in node.args):
+        return None
+    parts = [program.emit(ops.reshape_rows, x.args[0], (int(share), *shape(x)[1:])) for x in node.args]
+    return program.emit(aten.reshape.default, program.emit(aten.matmul.default, *parts), [-1, *shape(node)[1:]])
+
+
+def _repeat(program: Program, x: Node, sizes: tuple[int, ...]) -> Node:
+    pairs = list(zip(sizes, shape(x)[1:], strict=True))
+    x = program.emit(ops.reshape_rows, x, tuple(n for _, size in pairs for n in (1, size)))
+    x = program.emit(ops.expand_rows, x, tuple(n for total, size in pairs for n in (total // max(size, 1), size)))
+    return program.emit(aten.clone.default, program.emit(ops.reshape_rows, x, sizes))
+
+
+def _part(program: Program, whole: Node, position: int) -> Node | None:
+    """One piece of a split as a slice."""
+    if not has_role(whole, Role.SPLIT):
+        return None
+    x, dim = whole.args[0], arguments(whole)["dim"]
+    if not is_static((shape(x)[dim],)):
+        return None
+    if calls(whole, aten.unbind.int):
+        return program.emit(aten.select.int, x, dim, position)
+    lengths = [int(part.shape[dim]) for part in value(whole)]
+    return program.emit(aten.slice.Tensor, x, dim, sum(lengths[:position]), sum(lengths[: position + 1]))

@@ -1,0 +1,1 @@
+"""DGL's graph methods, functions and reducers."""

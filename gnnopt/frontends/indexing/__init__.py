@@ -1,0 +1,1 @@
+"""The gathers and scatters of PyG and plain torch."""

@@ -1,0 +1,219 @@
+"""Turns PyG's and plain torch's indexing into graph operators.
+
+    x[index[0]]                                  ->  to_edges(graph, x, "src")
+    zeros(n, d).index_add(0, index[1], message)  ->  to_nodes(graph, message, "dst", "sum")
+
+Two vectors of ids whose gathers and scatters feed each other are the ends of one set of edges, and become a graph.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import networkx as nx
+import torch
+
+from gnnopt.capture.recorder import Recorder
+from gnnopt.frontends.indexing.accesses import (
+    Access,
+    excluded_start_ties,
+    fill_of,
+    gathers,
+    match,
+    may_count_from_the_end,
+    reduces,
+)
+from gnnopt.frontends.indexing.axes import keep_rows_first, rows_back, rows_first
+from gnnopt.graph.structure import SIDES, Side
+from gnnopt.ir import ops
+from gnnopt.ir.derived import recipe
+from gnnopt.ir.program import (
+    Node,
+    Program,
+    SymbolicEdges,
+    calls,
+    closure,
+    extent,
+    is_static,
+    is_tensor,
+    op_name,
+    shape,
+    sort_nodes,
+    value,
+)
+
+aten = torch.ops.aten
+
+
+class _End(NamedTuple):
+    ids: Node
+    count: Any
+
+
+def find_graphs(program: Program, recorder: Recorder) -> None:
+    recipes = program.recipes.of(list(program.graph.nodes), {})
+    # Ids that pick other ids are how a graph is derived, not work on it.
+    nodes = [x for x in program.graph.nodes if is_tensor(x) and (value(x).is_floating_point() or not recipes[x])]
+    accesses = {node: access for node in nodes if (access := match(node))}
+    groups: list[dict[_End, list[Access]]] = []
+    for members in _connected(nodes, accesses):
+        groups.append(defaultdict(list))
+        for access in members:
+            groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
+    node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends}
+    node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
+    rewriter = _Rewriter(program, recorder, recipes)
+    for ends in sorted(groups, key=lambda ends: len(ends) == 1):
+        rewriter.rewrite_group(ends, is_pooling=shape(next(iter(ends)).ids)[0] in node_counts)
+    for old, new in rewriter.replaced.items():
+        old.replace_all_uses_with(new)
+    sort_nodes(program.graph)
+    keep_rows_first(program)
+    program.prune()
+
+
+def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list[Access]]:
+    """The accesses in sets between which values flow without leaving the edges."""
+    for length in dict.fromkeys(shape(access.ids)[0] for access in accesses.values()):
+        own = {node: access for node, access in accesses.items() if shape(access.ids)[0] == length}
+        on_edges = {x for x in nodes if x.op == "call_function" and length in shape(x) and fill_of(x) is None}
+        flow = nx.Graph()
+        flow.add_nodes_from(own)
+        for node in nodes:
+            operands = [own[node].messages] if node in own else node.all_input_nodes * (node in on_edges)
+            flow.add_edges_from((x, node) for x in operands if x in on_edges and not (x in own and own[x].messages))
+        for component in nx.connected_components(flow):
+            if members := [own[node] for node in sorted(component) if node in own]:
+                yield members
+
+
+def uncompiled(program: Program) -> list[tuple[str, str]]:
+    """The line and reason of each reduction of gathered rows that is still plain indexing."""
+    recipes, found = program.recipes.of(list(program.graph.nodes), {}), []
+    gathered: set[Node | None] = set()
+    for node in program.graph.nodes:
+        if reduces(node) in gathered and value(node).is_floating_point() and not recipes[node]:
+            name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
+            found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows"))
+        elif gathers(node) or calls(node, ops.to_edges) or not gathered.isdisjoint(node.all_input_nodes):
+            gathered |= set() if calls(node, ops.to_nodes) else {node}
+    return found
+
+
+def _has_no_negative(ids: torch.Tensor) -> bool:
+    return bool((ids >= 0).all())
+
+
+def _wrapped(ids: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.where(ids < 0, ids + count, ids)
+
+
+class _Rewriter:
+    def __init__(self, program: Program, recorder: Recorder, recipes: dict[Node, Any]) -> None:
+        self.program, self.recorder, self.recipes = program, recorder, recipes
+        self.replaced: dict[Node, Node] = {}
+        self._graphs: dict[tuple[_End, _End], Node] = {}
+
+    def rewrite_group(self, uses: dict[_End, list[Access]], *, is_pooling: bool) -> None:
+        def scatters(end: _End) -> int:
+            return sum(access.messages is not None for access in uses[end])
+
+        for end in [end for end in uses if calls(end.ids, ops.ends)]:
+            graph, side = end.ids.args[:2]
+            if extent(value(graph).counts[side]) == end.count:
+                self._rewrite(uses.pop(end), graph, side)
+        if len(uses) == 1 and (found := self._graph_with(*next(iter(uses.items())))):
+            self._rewrite(uses.popitem()[1], *found)
+        if not uses:
+            return
+        dst = max(uses, key=lambda end: (scatters(end), not is_static((end.count,)), len(uses[end])))
+        others = [end for end in uses if end != dst]
+        others.sort(key=lambda end: (end.count != dst.count, is_static((end.count,)), -len(uses[end])))
+        # Rows of fixed number beside the graph's own two ends are a table, such as a weight for each edge type.
+        paired = [x for i, x in enumerate(others) if scatters(x) or not is_static((x.count,)) or not (i or is_pooling)]
+        if not paired and not scatters(dst):
+            others, paired = list(uses), []
+        else:
+            for i, src in enumerate(paired or [dst]):
+                ends = (dst, src) if (dst, src) in self._graphs else (src, dst)
+                if ends not in self._graphs:
+                    self._graphs[ends] = self._graph(src, dst, uses, is_pooling or not paired)
+                for end, side in dict(zip(ends, SIDES, strict=True)).items():
+                    if end != dst or i == 0:
+                        self._rewrite(uses[end], self._graphs[ends], side)
+        for end in others:
+            if end not in paired and is_static((end.count,)):
+                for access in (access for access in uses[end] if access.axis == 0):
+                    ids = self._ids(end, [access])
+                    with self.program.replacing(access.node):
+                        self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
+
+    def _graph_with(self, end: _End, accesses: list[Access]) -> tuple[Node, Side] | None:
+        """A graph that has this end, and that does not itself depend on these uses of it."""
+        for ends, graph in self._graphs.items():
+            if end in ends and closure([graph], "all_input_nodes").isdisjoint(access.node for access in accesses):
+                return graph, "dst" if end == ends[1] else "src"
+        return None
+
+    def _ids(self, end: _End, accesses: list[Access]) -> Node:
+        """The ids, counted from the start."""
+        if not all(may_count_from_the_end(access.node) for access in accesses):
+            return end.ids
+        if ids := self.recipes[end.ids]:
+            source, answer = self.recorder.evaluate(recipe(_has_no_negative, ids))
+            self.recorder.sizes.conditions.answers.append((source, answer))
+            if answer:
+                return end.ids
+        count = self.recorder.node(accesses[0].num_rows)
+        with self.program.replacing(self.program.graph.output_node()):
+            return self.program.emit(_wrapped, end.ids, count)
+
+    def _graph(self, src: _End, dst: _End, uses: dict[_End, list[Access]], is_pooling: bool) -> Node:
+        counts = {side: uses[end][0].num_rows for side, end in (("src", src), ("dst", dst))}
+        edges = SymbolicEdges(counts, value(dst.ids).shape[0], src.count != dst.count, is_pooling)
+        args = [self._ids(end, uses[end]) for end in (src, dst)] + [self.recorder.node(n) for n in counts.values()]
+        with self.program.replacing(self.program.graph.output_node()):
+            return self.program.emit_graph(edges, *args)
+
+    def _rewrite(self, accesses: list[Access], graph: Node, side: Side) -> None:
+        for access in accesses:
+            for axis, size in enumerate(value(access.rows).shape):
+                if axis != access.axis:
+                    int(size)  # Kernels are specialised on widths.
+            with self.program.replacing(access.node):
+                rows = rows_first(self.program, access.rows, access.axis)
+                if access.messages is None:
+                    result = self.program.emit(ops.to_edges, graph, rows, side)
+                else:
+                    result = self._reduction(access, rows, graph, side)
+                self.replaced[access.node] = (
+                    self.program.emit(rows_back, result, access.axis) if access.axis else result
+                )
+
+    def _reduction(self, access: Access, rows: Node, graph: Node, side: Side) -> Node:
+        emit, start, reduce, result = self.program.emit, fill_of(access.rows), access.reduce, value(access.node)
+
+        def degree() -> Node:
+            counts = emit(ops.degree, graph, side, result.dtype, result.device)
+            return emit(ops.reshape_rows, counts, (1,) * (result.dim() - 1))
+
+        if reduce in ("amax", "amin") and start == 0:
+            with self.recorder.for_real():
+                reduce += "0" * (access.include_self or excluded_start_ties())
+        is_added = access.include_self and reduce in ("sum", "mean")
+        if reduce == "sum" and fill_of(access.messages) == 1:
+            reduced = emit(aten.clone.default, emit(ops.expand_rows, degree(), shape(rows)[1:]))
+        else:
+            messages = rows_first(self.program, access.messages, access.axis)
+            reduced = emit(ops.to_nodes, graph, messages, side, "sum" if is_added else reduce)
+        if is_added:
+            total = reduced if start == 0 else emit(aten.add.Tensor, rows, reduced)
+            return total if reduce == "sum" else emit(aten.div.Tensor, total, emit(aten.add.Tensor, degree(), 1))
+        if start is None:
+            return emit(aten.where.self, emit(aten.gt.Scalar, degree(), 0), reduced, rows)
+        if access.include_self:
+            beaten = emit(aten.lt.Scalar if "max" in reduce else aten.gt.Scalar, reduced, start)
+            reduced = emit(aten.masked_fill.Scalar, reduced, beaten, start)
+        return (
+            reduced if start == 0 else emit(aten.masked_fill.Scalar, reduced, emit(aten.eq.Scalar, degree(), 0), start)
+        )

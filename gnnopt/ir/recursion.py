@@ -1,0 +1,59 @@
+"""Recursion over a program or a region, which may be longer than Python's stack is deep."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_DEPTH = 24
+
+
+class _TooDeep(BaseException):
+    """Its arguments are the function and the call that must come first."""
+
+
+class _Descent(threading.local):
+    results: dict[Hashable, Any] | None = None
+    depth = 0
+
+
+def shallow(function: F) -> F:
+    """For a function of hashable arguments that is safe to interrupt and to call again.
+
+    A call that lies too deep is made from the top instead. The interrupted ones then start over, and find its result.
+    """
+    descent = _Descent()
+
+    def inner(results: dict[Hashable, Any], args: tuple[Any, ...]) -> Any:
+        if args not in results:
+            if descent.depth == _MAX_DEPTH:
+                raise _TooDeep(function, args)
+            descent.depth += 1
+            try:
+                results[args] = function(*args)
+            finally:
+                descent.depth -= 1
+        return results[args]
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if descent.results is not None:
+            return inner(descent.results, args)
+        results = descent.results = {}
+        pending = [args]
+        try:
+            while pending:
+                try:
+                    inner(results, pending[-1])
+                    pending.pop()
+                except _TooDeep as deep:
+                    if deep.args[0] is not function:
+                        raise
+                    pending.append(deep.args[1])
+        finally:
+            descent.results = None
+        return results[args]
+
+    return cast(F, call)

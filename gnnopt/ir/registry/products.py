@@ -1,0 +1,53 @@
+"""Products of matrices."""
+
+import torch
+
+from gnnopt.ir import ops
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.program import Node, shape
+from gnnopt.ir.registry.entry import NotFusable, Role, register
+from gnnopt.ir.registry.reductions import sum_over
+from gnnopt.ir.registry.shapes import transposed
+from gnnopt.ir.values import Value
+
+aten = torch.ops.aten
+
+
+MAX_FUSED_WEIGHT = 512
+"""The largest matrix, in elements, that is multiplied inside a kernel; the library GEMM is faster beyond it."""
+
+
+def _matmul(out: V.Shape, x: Value, w: Value) -> Value:
+    if x.domain is not Domain.EDGE or (w.domain is Domain.NONE and w.size > MAX_FUSED_WEIGHT):
+        raise NotFusable
+    if len(w.shape) == 1:
+        return sum_over(x * w, [-1])
+    if w.shape[-1] < w.shape[-2]:
+        # Keep the longer axis innermost, where the vector lanes are.
+        w = transposed(w.shape, w, -1, -2)
+        return sum_over(V.reshape(x, (*x.shape[:-1], 1, x.shape[-1])) * _per_matrix_row(w), [-1])
+    return sum_over(V.reshape(x, (*x.shape, 1)) * _per_matrix_row(w), [-2])
+
+
+def _per_matrix_row(w: Value) -> Value:
+    return w if len(w.shape) == 2 else V.reshape(w, (*w.shape[:-2], 1, *w.shape[-2:]))
+
+
+def _linear(out: V.Shape, x: Value, w: Value, bias: Value | None) -> Value:
+    product = V.reshape(_matmul(out, x, V.permute(w, range(len(w.shape))[::-1])), out)
+    return product if bias is None else product + bias
+
+
+def _rows(node: Node) -> list[Node]:
+    """Those of the left operand; of both, if each row has a matrix of its own."""
+    x, other = node.args[:2]
+    if len(shape(other)) == len(shape(x)) >= 3 and shape(other)[0] == shape(x)[0]:
+        return node.all_input_nodes
+    return [x] if other is not x and len(shape(x)) >= 2 and len(shape(other)) <= 2 else []
+
+
+register(aten.linear.default, role=Role.PRODUCT, rows=_rows, lower=_linear)
+register(aten.matmul.default, aten.bmm.default, role=Role.PRODUCT, rows=_rows, lower=_matmul)
+register(ops.typed_linear, role=Role.PRODUCT, rows=lambda node: list(node.args[:2]))
+register(aten.addmm.default, role=Role.PRODUCT)

@@ -1,0 +1,192 @@
+"""`gnnopt.explain`: runs a copy of the model once and reports what the compiler did."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gnnopt.capture.guards import Call
+from gnnopt.capture.snapshot import Snapshot
+from gnnopt.compat.state import without_autocast
+from gnnopt.compat.tensors import storage_of
+from gnnopt.ir import values as V
+from gnnopt.ir.domain import Domain
+from gnnopt.ir.piecewise import Piecewise
+from gnnopt.ir.program import Node, calls, op_name, shape, value
+from gnnopt.ir.region import FREE, Region
+from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.runner import Runner
+from gnnopt.ir.values import Op
+from gnnopt.profiling.report import Aggregation, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.executable import Executable, Runnable
+from gnnopt.runtime.faces import Face, make_face, original
+from gnnopt.runtime.fused import Fused
+from gnnopt.runtime.module import options_of
+from gnnopt.runtime.rewritten import Rewritten
+
+aten = torch.ops.aten
+
+
+def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+    """Report what compiling does to `model(*args, **kwargs)`, leaving the model, graphs and torch's generator alone.
+
+    A module from `gnnopt.compile` is explained with its own `backend` and `passes`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Rewritten):
+        reporter = _Reporter(model._compiler.options)
+        with torch.no_grad(), _graphs_restored(Snapshot(nn.Module(), args, kwargs)):
+            reporter.run_model(model.model, args, kwargs)
+        return reporter.report
+    return run_reporter(_Reporter(options_of(model)), model, args, kwargs)
+
+
+def run_reporter(reporter: "_Reporter", model: nn.Module, args: Any, kwargs: Any) -> Report:
+    with spare_copy(model, args, kwargs) as spare:
+        make_face(Face, spare, reporter.run_model)(*args, **kwargs)
+    return reporter.report
+
+
+@contextlib.contextmanager
+def spare_copy(model: nn.Module, args: Any, kwargs: Any) -> Iterator[nn.Module]:
+    """An uncompiled copy that shares only the parameters. Graphs and torch's generator are restored afterwards."""
+    model = original(model)
+    snapshot, buffers = Snapshot(model, args, kwargs), {id(buffer) for buffer in model.buffers()}
+    shared = [x for x in snapshot.leaves if not isinstance(x, nn.Module) and id(x) not in buffers] + snapshot.opaque
+    spare = copy.deepcopy(model, {id(x): x for x in shared})
+    with torch.random.fork_rng(), _graphs_restored(snapshot):
+        yield spare
+
+
+@contextlib.contextmanager
+def _graphs_restored(snapshot: Snapshot) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for graph in snapshot.graphs:
+            stack.enter_context(graph.local_scope())
+        yield
+
+
+class _Reporter(Compiler):
+    def __init__(self, options: Any) -> None:
+        super().__init__(dataclasses.replace(options, strict=False))
+        self.report = Report()
+
+    def warn(self, where: str, reason: str, consequence: str) -> None:
+        if Fallback(where, reason) not in self.report.fallbacks:
+            self.report.fallbacks.append(Fallback(where, reason))
+
+    def execute(self, executable: Executable, call: Call) -> Any:
+        runnable = executable.runnable_for(call)
+        self.report.rewrites += [Rewrite(*rewrite) for rewrite in runnable.program.rewrites]
+        self.report.floating += [Floating(*item) for item in runnable.program.floating]
+        with without_autocast():
+            inputs = runnable.inputs(call)
+            return executable.trace.deliver(call, _Observer(runnable, self.report, inputs).run(*inputs))
+
+
+class _Observer:
+    """Runs a program, and notes what autograd really saves."""
+
+    def __init__(self, runnable: Runnable, report: Report, inputs: list[Any], *, is_piece: bool = False) -> None:
+        self.env = dict(zip(runnable.program.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self._runnable, self._program, self._fused, self._report = runnable, runnable.program, runnable.fused, report
+        self._is_piece = is_piece
+        self._listed = {storage_of(x): x for x in inputs if isinstance(x, Tensor)}
+
+    def run(self, *inputs: Any) -> Any:
+        return Runner(self._program.graph, self._runnable.replacements, self._observe)(inputs)
+
+    def _observe(self, node: Node, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        saved: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> Tensor:
+            saved.append(tensor.detach())
+            return saved[-1]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            result = self.env[node] = function(*args, **kwargs)
+        where = node.meta.get(Op.WHERE, "")
+        if node.target in self._fused:
+            kept = self._note_kernels(self._fused[node.target], node, where)
+        else:
+            if isinstance(node.target, Piecewise):
+                self._note_pieces(node.target, *(self.env[x] for x in node.args))
+            kept = [self._describe(node, tensor, where) for tensor in saved]
+        for info, tensor in zip(kept, saved, strict=True):
+            if self._listed.setdefault(storage_of(tensor), tensor) is tensor:
+                (self._report.recomputed if self._is_piece else self._report.saved).append(info)
+        self._note_edge_work(node, where)
+        return result
+
+    def _domain(self, node: Node) -> Domain:
+        rows = self._program.rows(node)
+        return Domain.NONE if rows is None else Domain.NODE if value(rows.graph).is_pooling else rows.domain
+
+    def _note_pieces(self, work: Piecewise, graph: Any, *tensors: Tensor) -> None:
+        """Every piece runs the same kernels, and what the first would save is what backward computes again."""
+        piece = work.pieces(graph, tensors[0].device)[0]
+        inputs, report = [piece.graph, *work.parts(0, piece, tensors)], self._report
+        materialised = len(report.materialised)
+        _Observer(self._runnable.bodies[work], report, inputs, is_piece=True).run(*inputs)
+        del report.materialised[materialised:]
+
+    def _describe(self, node: Node, tensor: Tensor, where: str) -> ValueInfo:
+        """A tensor that an ordinary operator saved has the rows of one of its operands, or none."""
+        for x in node.all_input_nodes:
+            if self._program.rows(x) and tensor.dim() and tensor.shape[0] == self.env[x].shape[0]:
+                return ValueInfo(f"for {op_name(node)}", self._domain(x), tuple(tensor.shape[1:]), where)
+        if isinstance(node.target, Region) and tensor.dim() and len(tensor) == self.env[node.args[0]].num_edges:
+            return ValueInfo("for the reference path", Domain.EDGE, tuple(tensor.shape[1:]), where)
+        return ValueInfo(f"for {op_name(node)}", Domain.NONE, tuple(tensor.shape), where)
+
+    def _note_kernels(self, fused: Fused, node: Node, where: str) -> list[ValueInfo]:
+        wanted = tuple(self.env[x].requires_grad for x in node.args[1:])
+        directions, kept = {"forward": fused}, []
+        # A pooling's edges are the user's nodes, and its nodes the user's graphs.
+        renamed = {Domain.EDGE: Domain.NODE} if value(node.args[0]).is_pooling else {}
+
+        def describe(x: V.Value) -> ValueInfo:
+            return ValueInfo(x.op.value, renamed.get(x.domain, x.domain), x.shape, where)
+
+        if torch.is_grad_enabled() and any(wanted):
+            plan = fused.plan(wanted)
+            training, directions["forward"] = plan.training, plan.forward
+            present = tuple(flag and i < plan.num_outputs for i, flag in enumerate(training.differentiable))
+            if any(present):
+                directions["backward"] = plan.backward(present)[0]
+                kept = [describe(x) for x in training.kept_inputs + training.checkpoints]
+            rebuilt = [x for x in training.recomputed if x.domain is not Domain.NONE]
+            self._report.recomputed += map(describe, rebuilt)
+        for direction, function in directions.items():
+            graph, code = self.env[node.args[0]], function.code
+            self._report.kernels += [
+                KernelInfo(direction, x.walks, x.sweeps, where, x.source) for x in code.summaries(graph)
+            ]
+            self._report.aggregations += [Aggregation(direction, *choice, where) for choice in code.choices(graph)]
+        return kept
+
+    def _note_edge_work(self, node: Node, where: str) -> None:
+        report = self._report
+        if isinstance(region := node.target, Region):
+            if value(node.args[0]).is_pooling:
+                return
+            for x in V.walk(region.outputs):
+                if x.op in V.REDUCTIONS or (x.domain is Domain.EDGE and x.op not in FREE | {Op.INPUT}):
+                    report.edge_work += x.args[0].size if x.op is Op.SUM else x.size
+            edges = [x for x in region.outputs if x.domain is Domain.EDGE]
+            report.materialised += [ValueInfo(x.op.value, x.domain, x.shape, where) for x in edges]
+        elif isinstance(node.target, Piecewise):
+            edges = [x for x, side in zip(value(node), node.target.results, strict=True) if side is None]
+            report.materialised += [ValueInfo("piecewise", Domain.EDGE, tuple(x.shape[1:]), where) for x in edges]
+        elif self._domain(node) is Domain.EDGE and not has_role(node, Role.ROW_VIEW) and op_name(node) != "getitem":
+            row = shape(node)[1:]
+            is_product = calls(node, aten.linear.default, aten.matmul.default)
+            report.edge_work += math.prod(row) * (2 * self.env[node.args[0]].shape[-1] if is_product else 1)
+            report.materialised.append(ValueInfo(op_name(node), Domain.EDGE, row, where))

@@ -1,0 +1,65 @@
+"""What a back end provides for quantised work, with the plain-torch version that the others must equal to the bit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnopt.graph.structure import Side, Structure, opposite
+from gnnopt.quant.codes import SMALLEST_RANGE, Codes, Epilogue, lay_out, unpack
+
+
+def row_codes(y: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scales and lows, with each row's least number at code 0 and its greatest at the top."""
+    low, high = y.aminmax(dim=1, keepdim=True)
+    span, top = high - low, torch.full_like(low, 2**bits - 1)
+    codes = ((y - low) * torch.where(span > SMALLEST_RANGE, top / span, 0) + 0.5).floor().nan_to_num(0, 0, 0)
+    return codes.minimum(top), torch.where(span.isfinite(), span / top, torch.nan), low
+
+
+def column_codes(y: Tensor, low: Tensor, inverse: Tensor, bits: int) -> Tensor:
+    return ((y - low) * inverse + 0.5).floor().nan_to_num(0).clamp(0, 2**bits - 1)
+
+
+class Integers:
+    def prepare(self, weights: Codes) -> Any:
+        """A [width out, width in] matrix in the form that `linear` takes."""
+        return weights.unsigned().double().T
+
+    def quantise(self, x: Tensor, epilogue: Epilogue) -> Tensor | Codes:
+        y = (x.relu() if epilogue.relu else x) * epilogue.by_row[3, :, None]
+        if epilogue.output == "float":
+            return y
+        if epilogue.ranges is None:
+            codes, scale, low = row_codes(y, epilogue.bits)
+            statistics = torch.stack([scale[:, 0], low[:, 0], codes.sum(1)])
+        else:
+            codes, statistics = column_codes(y, *epilogue.by_column[4:6], epilogue.bits), epilogue.ranges.clone()  # type: ignore[call-arg]
+            statistics[0].masked_fill_(~y.isfinite().all(0), torch.nan)
+        return epilogue.result(lay_out(codes, "bytes", epilogue.bits), "bytes", statistics)
+
+    def _finish(self, sums: Tensor, epilogue: Epilogue) -> Tensor | Codes:
+        r, c = epilogue.by_row[:, :, None], epilogue.by_column
+        y = r[0] * (c[0] * sums.float() + r[2] * c[1]) + r[1] * c[2] + c[3]
+        return Integers.quantise(self, y if epilogue.addend is None else y + epilogue.addend, epilogue)
+
+    # float64 holds these sums exactly.
+
+    def linear(self, x: Codes, weights: Any, epilogue: Epilogue) -> Tensor | Codes:
+        return self._finish(x.unsigned().double() @ weights, epilogue)
+
+    def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
+        codes, device = x.unsigned().double(), x.data.device
+        messages = codes[graph.index(opposite(side), device)]
+        return self._finish(
+            codes.new_zeros(epilogue.shape).index_add_(0, graph.index(side, device), messages), epilogue
+        )
+
+    def bit_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """The int64 product of two matrices' planes, both packed along the axis that is summed."""
+        left, right = (unpack(x, 32 * x.shape[2]).double() for x in (a, b))
+        return (left @ right.T).long()
+
+    def tables(self, graph: Structure, side: Side, device: torch.device) -> tuple[Any, list[Tensor]] | None:
+        """The key in the graph's cache, and the tensors, of what `aggregate` needs on a device other than the host."""
+        return None

@@ -1,0 +1,1 @@
+"""Integer and one-bit kernels in Triton."""

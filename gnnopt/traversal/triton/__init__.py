@@ -1,0 +1,1 @@
+"""The persistent search kernel in Triton."""
