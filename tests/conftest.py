@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
+from gnnopt.capture.session import Session
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.runtime import compiler
 
 if not torch.cuda.is_available():
     # Triton reads this when it is first imported.
@@ -30,9 +30,9 @@ def work(monkeypatch):
     """Grows by one entry for each capture and each run of the C compiler."""
     done = []
 
-    def counted(function):
-        return lambda *args: (done.append(function.__name__), function(*args))[1]
+    def counted(name, function):
+        return lambda *args: (done.append(name), function(*args))[1]
 
-    monkeypatch.setattr(compiler, "capture", counted(compiler.capture))
-    monkeypatch.setattr(Toolchain, "build", counted(Toolchain.build))
+    monkeypatch.setattr(Session, "trace", counted("capture", Session.trace))
+    monkeypatch.setattr(Toolchain, "build", counted("build", Toolchain.build))
     return done

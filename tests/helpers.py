@@ -89,6 +89,10 @@ def propagate(graph, x, message=None, reduce=fn.sum):
     return graph.dstdata["y"]
 
 
+def gather_and_sum(x, index):
+    return torch.zeros_like(x).index_add(0, index[1], x[index[0]])
+
+
 def results(model, args, function=None):
     """The outputs, and the gradient of a fixed random projection of them to every argument and parameter."""
     outputs = pytree.tree_leaves((model if function is None else function)(*args))

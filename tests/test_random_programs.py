@@ -17,7 +17,6 @@ from torch_geometric.utils import scatter, softmax
 
 import gnnopt
 from gnnopt.passes import PASSES
-from gnnopt.runtime import compiler
 
 SEEDS = range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:16").split(":")))
 UNARY = [
@@ -140,18 +139,12 @@ def test_random_program(seed, monkeypatch):
     args = graph, torch.stack(graph.edges()), randn(nodes, heads, width), e
     passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
     expected = seeded(results, model, args)
-    # One capture serves every back end.
-    traces, capture = [], compiler.capture
-    monkeypatch.setattr(
-        compiler, "capture", lambda *a: traces[0] if traces else traces.append(capture(*a)) or traces[0]
-    )
     for backend in ("reference", "cpu"):
         compiled = gnnopt.compile(model, strict=True, backend=backend, passes=passes)
         assert_close(seeded(results, compiled, args), expected, 1e-7)
     if seed % 4 == 1:
         # By indexing only, since DGL's own second derivative through a softmax is wrong.
         assert_close(seeded(second_derivatives, compiled, args), seeded(second_derivatives, model, args), 1e-6)
-    monkeypatch.setattr(compiler, "capture", capture)
     if seed % 8 in (2, 7):
         assert_as_accurate_in_float32(model, args, passes, expected)
     if graph.num_edges() <= 60 and nodes <= 20 and (seed < 16 or seed % 20 < 2):

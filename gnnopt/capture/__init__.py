@@ -1,1 +1,9 @@
-"""From a model to a program, with the guards under which it holds. Only this package knows DGL."""
+"""Turns one call of a model into stretches: each is guards, a program, and what then happens outside.
+
+    def forward(self, x, index):
+        h = self.first(x, index)          stretch 1: its program gives h and h.sum()
+        print(h.sum())                               and it ends with this call, made for real
+        return self.second(h, index)      stretch 2: its program gives the result
+
+Python is interpreted (`interpreter`), and the tensor operators that it calls run on fake tensors (`recorder`).
+"""

@@ -1,6 +1,5 @@
 """The two torch modes that feed a recorder: one sees the model's calls, the other the ATen operators beneath."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,62 +8,42 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gnnopt.capture.location import Unsupported, check_stack
+from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.snapshot import is_ids
-from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, without_masks
+from gnnopt.capture.value_reads import READS_VALUE, ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.writes import call_in_place
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException
 from gnnopt.compat.operators import schema_of
-from gnnopt.compat.state import TorchDispatchMode, is_transforming, set_grad_enabled
+from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.tensors import storage_of
 
 aten = torch.ops.aten
 
-_UNTRACEABLE = {
-    name: reason
-    for reason, names in {
-        "a hook on a tensor needs the real tensor": (
-            "register_hook",
-            "retain_grad",
-            "register_post_accumulate_grad_hook",
-        ),
-        "the model drives autograd itself": ("backward", "grad", "requires_grad_", "detach_"),
-        "a tensor's contents leave torch": (
-            "numpy",
-            "__array__",
-            "__dlpack__",
-            "data_ptr",
-            "untyped_storage",
-        ),
-        "a tensor is printed": ("__repr__", "__format__"),
-        "a tensor's attribute is assigned": ("__set__",),
-        "the result depends on a tensor's memory layout": ("as_strided", "as_strided_", "set_", "resize_"),
-    }.items()
-    for name in names
-}
+_MAX_LISTED = 256
 
 
-def unsupported_mode() -> str | None:
-    """A state of torch in which recorded operators would not mean what they meant."""
-    if is_transforming():
-        return "a torch.func transform or forward-mode differentiation is active"
-    return "torch.jit.trace is active" if torch.jit.is_tracing() else None
+class Probability(float):
+    """A rate of dropout that is an input of the program."""
+
+
+def modes(recorder: Recorder) -> tuple[Any, ...]:
+    return Operators(recorder), Calls(recorder)
 
 
 class Calls(TorchFunctionMode):
-    """Keeps whole the functions that passes match, and refuses those that a trace would silently drop."""
+    """Keeps whole the functions that passes match."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._entry = sys._getframe(1)
         self._whole: dict[Any, Callable[..., Any]] = {
             F.linear: lambda input, weight, bias=None: recorder.call_product(aten.linear.default, input, weight, bias),
             F.layer_norm: self._layer_norm,
             F.batch_norm: _batch_norm,
             F.dropout: self._dropout,
             Tensor.tolist: _to_list,
+            Tensor.contiguous: self._contiguous,
             torch.tensor: _tensor,
             torch.gru_cell: self._gru_cell,
             torch.lstm_cell: self._lstm_cell,
@@ -76,17 +55,7 @@ class Calls(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if not recorder.recording:
             return func(*args, **kwargs)
-        if recorder.refusal:
-            raise recorder.refusal
-        check_stack(self._entry)
         name = getattr(func, "__name__", "")
-        if reason := _UNTRACEABLE.get(func.__self__.__name__ if name == "__get__" else name) or unsupported_mode():
-            raise Unsupported(reason, may_pass_no_message=name == "numpy" and is_ids(args[0]))
-        switches_mode = func is set_grad_enabled
-        if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() > recorder.training and not switches_mode):
-            raise Unsupported("the model switches gradients on, or enters inference mode")
-        if kwargs.get("requires_grad"):
-            raise Unsupported(_UNTRACEABLE["backward"])
         before, recorder.sizes.in_model = recorder.sizes.in_model, False
         try:
             if name in ("squeeze", "squeeze_", "batch_norm", "__iter__", "unbind") and args[0].dim():
@@ -111,6 +80,17 @@ class Calls(TorchFunctionMode):
     ) -> Any:
         return self._recorder.call_product(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
 
+    def _contiguous(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Stand-ins are contiguous, and the inputs that they stand for need not be."""
+        recorder, x = self._recorder, self._recorder.fake(x)
+        with recorder.for_real():
+            _, ref = recorder.inputs.get(storage_of(x), (None, None))
+            is_true = ref is None or recorder.vm.reader.expect("{0}.is_contiguous()", ref)
+        if not is_true:
+            return x.clone(memory_format=(*args, *kwargs.values(), torch.contiguous_format)[0])
+        # Always a new object, so that which tensors are one never depends on their sizes.
+        return aten.alias.default(y) if (y := x.contiguous(*args, **kwargs)) is x else y
+
     # torch's own cells fix the number of rows, and write through views.
 
     def _gru_cell(self, x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
@@ -126,6 +106,9 @@ class Calls(TorchFunctionMode):
         return emit.sigmoid() * cell.tanh(), cell
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        if isinstance(p, Probability):
+            result = self._recorder.call(aten.dropout.default, input, p, True) if training else input
+            return input.copy_(result) if inplace else result
         if not 0 <= p <= 1:
             raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
         if not training or p == 0:
@@ -163,6 +146,8 @@ def _tensor(data: Any, **options: Any) -> Tensor:
 
 
 def _to_list(x: Tensor) -> Any:
+    if x.is_floating_point() or x.numel() > _MAX_LISTED:
+        raise Unsupported(READS_VALUE)
     return [_to_list(x[i]) for i in range(x.shape[0])] if x.dim() else x.item()
 
 
@@ -170,19 +155,15 @@ class Operators(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._entry = sys._getframe(1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         if not recorder.recording:
             return func(*args, **kwargs)
-        try:
-            check_stack(self._entry)
-        except Unsupported as refusal:
-            # Inside an autograd.Function, torch runs operators from C++ code that an exception would abort.
-            recorder.refusal = recorder.refusal or refusal
+        if func.namespace not in ("aten", "prim"):
+            raise Unsupported(f"{func} is an extension's operator")
         with recorder.paused():
-            if recorder.refusal or func.namespace == "prim":
+            if func.namespace == "prim":
                 return func(*args, **kwargs)
             self._note_few_rows(func, args)
         if func in (private.item.default, aten.is_nonzero.default, aten.equal.default):

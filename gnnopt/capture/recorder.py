@@ -2,22 +2,25 @@
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
 
-from gnnopt.capture.location import Unsupported, user_line
-from gnnopt.capture.patches import tracing
+from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.script import CALL, Ref, source_of
+from gnnopt.capture.interpreter.signals import Site, Unsupported
+from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
-from gnnopt.capture.snapshot import is_ids
-from gnnopt.compat.fakes import FakeTensor, FakeTensorMode
+from gnnopt.compat.fakes import FakeTensorMode
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree, storage_of
+from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
 from gnnopt.ir.program import Node, SymbolicEdges, value
@@ -26,34 +29,85 @@ aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCATTERED = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_DERIVED = "something that the graph decides"
 _RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.alias.default)
 
 
+LOCK = threading.RLock()
+"""torch's modes keep some state for the whole process, so threads take turns at fake tensors."""
+
+
+def is_ids(tensor: Tensor) -> bool:
+    return not tensor.dtype.is_floating_point and not tensor.dtype.is_complex and tensor.dim() > 0
+
+
 class Recorder:
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
+    """Records one stretch after another. `current` gives the stand-in for a fake tensor of an earlier one."""
+
+    def __init__(
+        self, vm: Machine, sizes: Sizes, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
+    ) -> None:
+        self.vm, self.sizes, self._current, self._modes = vm, sizes, current, modes
         self.fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
         self.fake_mode.cache_enabled = False  # With symbolic sizes, an entry costs more to make than it saves.
-        self.graph = fx.Graph()
-        self.recipes = Recipes()
-        self.on_message: Callable[[], None] = lambda: None
-        self.training = torch.is_grad_enabled()
         self.recording = True
-        self.refusal: Unsupported | None = None
-        """A reason to end the trace that arose where it could not be raised."""
-        self.nodes: dict[int, tuple[Any, Node | None]] = {}
-        """Each object seen, kept alive so that its id stays its own. No node means that its memory was overwritten."""
-        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
-        self._size_nodes: dict[Any, Node] = {}
-        self.inputs: dict[int, tuple[Tensor, Node, bool]] = {}
-        """By storage: an input, its placeholder, and whether the model may write to it."""
-        self._volatile: set[Node] = set()
+        self.mark: Any = None
+        self._active: ExitStack | None = None
+        self._lasting: dict[int, tuple[Any, Source]] = {}
+        self._numbers = itertools.count()
+
+    def begin(self, settings: Settings) -> None:
+        self.settings, self.training = settings, settings.start.grad
+        self.graph, self.recipes = fx.Graph(), Recipes()
+        self.nodes: dict[int, tuple[Any, Node | Site | None]] = {}
+        """Each object seen, kept alive so that its id stays its own. A site is the call that overwrote its memory."""
+        self.inputs: dict[int, tuple[Tensor, Ref]] = {}
+        """By storage."""
+        self.written: dict[int, Site | None] = {}
+        """The storage of each input that is changed, and the first call that does so."""
+        self.volatile: set[Node] = set()
+        self.saved: set[int] = set()
+        """The storages that eager's autograd keeps for backward."""
         self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
+        self._size_nodes: dict[Any, Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
-        self._integers: dict[Recipe, Any] = {}
-        self._mark: Any = None
-        self._numbers = itertools.count()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, operators are recorded. Fake tensors stay out of the caller's modes and saved-tensor hooks."""
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a return to the interpreter from code that runs while it is active."""
+        self._leave()
+        try:
+            yield
+        finally:
+            self._enter()
+
+    def _enter(self) -> None:
+        assert self._active is None
+        self._active = stack = ExitStack()
+        saved = self.saved
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_of(x)), lambda x: x)
+        context: Any
+        for context in (LOCK, without_dispatch_modes(), torch.inference_mode(False), hooks):
+            stack.enter_context(context)
+        self.settings.apply(stack)
+        for context in (self.fake_mode, *self._modes(self)):
+            stack.enter_context(context)
+        self.sizes.in_model = True
+
+    def _leave(self) -> None:
+        assert self._active is not None
+        self.sizes.in_model, stack, self._active = False, self._active, None
+        stack.close()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -67,11 +121,11 @@ class Recorder:
 
     @contextmanager
     def marking(self, mark: Any) -> Iterator[None]:
-        before, self._mark = self._mark, mark
+        before, self.mark = self.mark, mark
         try:
             yield
         finally:
-            self._mark = before
+            self.mark = before
 
     def add_input(self, source: Source, stand_in: Any) -> Node:
         with self.graph.inserting_before():
@@ -81,28 +135,21 @@ class Recorder:
         self._bind(stand_in, node)
         return node
 
-    def add_tensor(self, source: Source, real: Tensor, sizes: dict[int, Any], *, writable: bool = False) -> Tensor:
-        """A fake stand-in of an input, with `sizes` by axis in place of its own."""
-        with self.paused(), self.fake_mode:
-            if type(real) not in (Tensor, torch.nn.Parameter) or real.layout != torch.strided or real.is_nested:
-                raise Unsupported(
-                    f"only plain dense tensors can be compiled, not a {real.layout} {type(real).__name__}"
-                )
-            shape = [sizes.get(axis, size) for axis, size in enumerate(real.shape)]
-            fake = torch.empty(shape, dtype=real.dtype, device=real.device, requires_grad=real.requires_grad)
-            if isinstance(real, torch.nn.Parameter):
-                fake = torch.nn.Parameter(fake, real.requires_grad)
-            self.inputs[storage_of(fake)] = fake, self.add_input(source, fake), writable and not real.requires_grad
-        self._fakes.setdefault(id(real), (real, fake))
-        return fake
+    def add_graph(self, edges: SymbolicEdges, source: Source) -> None:
+        """It becomes an input of each stretch that uses it."""
+        self._lasting[id(edges)] = edges, source
 
-    def add_ids(self, source: Source) -> Tensor:
-        """A vector of ids that a graph holds."""
-        with self.for_real():
-            real = source(self.sizes.call)
-        with self.paused():
-            length = self.new_integer(lambda call: len(source(call)), len(real), is_length=False)
-        return self.add_tensor(source, real, {0: length})
+    def add_tensor(self, ref: Ref, shape: list[Any], *, is_parameter: bool, **options: Any) -> Tensor:
+        """A stand-in for an input."""
+        with self.for_real(), torch.inference_mode(False), self.fake_mode:
+            fake = torch.empty(shape, **options)
+            if is_parameter:
+                fake = torch.nn.Parameter(fake, fake.requires_grad)
+            elif fake.requires_grad:
+                fake = fake.clone()  # No leaf, which could not be written in place.
+            self.add_input(source_of(ref), fake)
+            self.inputs[storage_of(fake)] = fake, ref
+        return fake
 
     def add_pooling(self, members: Tensor, groups: Any) -> SymbolicEdges:
         """The graph with an edge for each of `members`, to the group that it names."""
@@ -116,62 +163,45 @@ class Recorder:
             self.recipes.of([x for x in self.graph.nodes if x not in self._recipes], self._recipes)
         return self._recipes[node]
 
-    def evaluate(self, wanted: Recipe) -> tuple[Source, Any]:
-        """The source of a derived value, and the value in this call."""
-        source = self.recipes.source(wanted)
+    def evaluate(self, wanted: Recipe) -> Any:
         with self.for_real():
-            return source, source(self.sizes.call)
+            return self.recipes.source(wanted)(self.vm.reader.call)
 
-    def integer(self, wanted: Recipe, *, is_length: bool) -> Any:
-        if wanted not in self._integers:
-            self._integers[wanted] = self.new_integer(*self.evaluate(wanted), is_length=is_length)
-        return self._integers[wanted]
+    def read(self, wanted: Recipe) -> Ref:
+        """A derived value that may differ from call to call."""
+        with self.for_real():
+            ref = self.vm.reader.read("{0}({1})", self.recipes.source(wanted), CALL, path=_DERIVED, key=wanted)
+        ref.varies = True
+        return ref
 
-    def new_integer(self, source: Source, answer: int, *, is_length: bool) -> Any:
-        """A symbol for a derived integer. Like a graph's count, a tensor's length may turn out to be 0 or 1."""
-        sizes = self.sizes
-        sizes.conditions.integers.append(source)
-        sizes.call.derived += (answer,)
-        integer = sizes.new(answer, answer + (sizes.shift or 2 * (answer < 2)), fixed=answer < 2 and not is_length)
-        if not is_length:
-            sizes.require_several(integer)
-        return integer
+    def expect(self, wanted: Recipe) -> Any:
+        """A derived value that must be the same on later calls."""
+        with self.for_real():
+            return self.vm.reader.expect("{0}({1})", self.recipes.source(wanted), CALL, about=_DERIVED, key=wanted)
 
     def fake(self, x: Any) -> Any:
-        """A real tensor that the model reaches through a global or a closure is an input, by reference."""
-        if not isinstance(x, Tensor) or isinstance(x, FakeTensor):
-            return x
-        if id(x) not in self._fakes:
-            self.add_tensor(lambda call: x, x, {})
-            self.sizes.conditions.answers.append(
-                (lambda call: (x.shape, x.dtype, x.requires_grad), (x.shape, x.dtype, x.requires_grad))
-            )
-        return self._fakes[id(x)][1]
+        return self._current(x) if isinstance(x, Tensor) and id(x) not in self.nodes else x
 
     def node(self, x: Any) -> Any:
         """An argument as the graph holds it."""
         if isinstance(x, _SYMBOLIC):
             return self._size_node(x)
-        if self.refusal:
-            raise self.refusal
         x = self.fake(x)
         if id(x) not in self.nodes:
-            if isinstance(x, Tensor):
-                raise Unsupported("a tensor was made outside torch's operators")
-            return x
-        if (node := self.nodes[id(x)][1]) is None:
+            return self.add_input(self._lasting[id(x)][1], x) if id(x) in self._lasting else x
+        if not isinstance(node := self.nodes[id(x)][1], fx.Node):
             if id(x) in self.views:
                 op, base, rest = self.views[id(x)]
                 return self.record(op, ((self.node(base), *rest), {}), x)
-            raise Unsupported("a tensor is used after an in-place write through another view of it")
+            raise Unsupported("a tensor is written in place, and then read through another view", site=node)
         return node
 
     def _size_node(self, size: Any) -> Any:
         expr = expr_of(size)
         if expr.is_number or isinstance(expr, BooleanAtom):
-            return self.sizes.conditions.source(expr)(self.sizes.call)
+            return self.sizes.source(expr)(self.vm.reader.call)
         if expr not in self._size_nodes:
-            self._size_nodes[expr] = self.add_input(self.sizes.conditions.source(expr), size)
+            self._size_nodes[expr] = self.add_input(self.sizes.source(expr), size)
         return self._size_nodes[expr]
 
     def _bind(self, result: Any, node: Node) -> None:
@@ -186,7 +216,7 @@ class Recorder:
 
     def _add(self, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), kwargs, name=getattr(target, "__name__", "call"))
-        node.meta.update(where=user_line(), mark=self._mark)
+        node.meta.update(where=self.vm.where(), mark=self.mark)
         return node
 
     def operands(self, args: Any, kwargs: Any) -> Any:
@@ -222,7 +252,6 @@ class Recorder:
             with self.paused():
                 for size in x.shape[1:]:
                     int(size)  # Kernels are specialised on widths.
-            self.on_message()
             if x.is_cuda and x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
                 args = (x.to(torch.get_autocast_dtype("cuda")), *args[1:])  # As DGL does, on a GPU only.
         with without_autocast():
@@ -230,6 +259,7 @@ class Recorder:
 
     def call_product(self, target: Callable[..., Tensor], *args: Any) -> Tensor:
         """Record an operator whole, after the casts that autocast would make inside it."""
+        common_device(x for x in args if isinstance(x, Tensor))
         if is_autocast_on():
             with self.paused():
                 dtype = target(*map(self.fake, args)).dtype
@@ -244,43 +274,46 @@ class Recorder:
         node = self._add(target, *operands)
         node.meta["effect"] = effect or draws(target)
         self._bind(result, node)
+        # If the call is refused after all, what it did cannot simply be left unused.
+        self.vm.tick += node.meta["effect"]
         return node
-
-    def call_with_effect(self, target: Any, stand_in: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        """Record a call to `target` that must run, in order. `stand_in` gives its fake result."""
-        with self.paused():
-            operands = self.operands(args, kwargs)
-            result = stand_in()
-            self.record(target, operands, result, effect=True)
-            return result
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""
         if (node := self.node(buffer)).op != "placeholder":
             raise Unsupported("running statistics are kept outside a buffer")
-        self._volatile.add(node)
+        self.volatile.add(node)
+        self.written.setdefault(storage_of(buffer), self.vm.site)
+        self.vm.tick += 1
 
     @contextmanager
     def for_real(self) -> Iterator[None]:
         """Run code on real tensors in the middle of a trace."""
-        with (
-            self.paused(),
-            tracing(None),
-            without_dispatch_modes(),
-            torch.set_grad_enabled(self.training),
-        ):
+        with self.paused(), without_dispatch_modes():
             yield
 
-    def finish(self, results: list[Any]) -> None:
-        outputs = [self.node(x) for x in results]
-        for fake, placeholder, _ in self.inputs.values():
-            if (latest := self.node(fake)) is not placeholder:
-                self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
-                self._volatile.add(placeholder)
-        for node in self._volatile:
+    def finish(self, results: list[Tensor]) -> None:
+        """Write back to the inputs that were changed, and close the graph."""
+        for storage in self.written:
+            fake, _ = self.inputs[storage]
+            placeholder = next(x for x in self.graph.find_nodes(op="placeholder") if value(x) is fake)
+            if (latest := self.node(fake)) is placeholder:
+                continue
+            if placeholder not in self.volatile:
+                # Backward may need what it held before.
+                with self.graph.inserting_before(next(x for x in self.graph.nodes if x.op != "placeholder")):
+                    before = self._add(aten.clone.default, (placeholder,), {})
+                before.meta.update(val=fake, effect=True)
+                placeholder.replace_all_uses_with(before, lambda user: user is not before)  # noqa: B023
+            self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
+            for key, (view, _) in list(self.nodes.items()):
+                if key in self.views and storage_of(view) == storage:
+                    self.nodes[key] = view, None
+        for node in self.volatile:
+            node.meta["is_volatile"] = True
             for user in node.users:
                 user.meta["effect"] = True
-        self.graph.output(outputs)
+        self.graph.output([self.node(x) for x in results])
         # Sizes that turned out equal are one input, so that what is computed from them can be merged.
         first: dict[Any, Node] = {}
         for node in self._size_nodes.values():

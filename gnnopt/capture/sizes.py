@@ -4,54 +4,120 @@ Operators see sizes of at least two, so that none takes a shortcut for an empty 
 branches on a size are answered from the real call and become guards, so `if g.num_edges() == 0` stays right.
 """
 
-from collections.abc import Container
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from sympy.logic.boolalg import BooleanAtom
 
-from gnnopt.capture.guards import Call, Guards, formula
-from gnnopt.capture.location import Unsupported
-from gnnopt.capture.patches import note_fixed_size
-from gnnopt.capture.snapshot import is_ids
-from gnnopt.compat.symbols import Symbols, ToFloat, expr_of
+from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import Restart, Unsupported
+from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
+from gnnopt.ir.derived import Source
 
 _UNLIKELY_SIZE = 1009
 
 
-class Sizes(Symbols):
-    def __init__(self, call: Call, conditions: Guards, varying: Container[int], *, exact: bool) -> None:
-        super().__init__()
-        self.call, self.conditions, self.exact = call, conditions, exact
-        self.in_model = False
-        """Whether the model's own Python is running, rather than an operator or the compiler."""
-        self.could_be_looser = False
-        """Whether a size was fixed that another trace might keep symbolic."""
-        self._degrees: set[Any] = set()
-        counts = call.counts + [x.shape[axis] for x, axis in call.snapshot.batched if is_ids(x)]
-        self.shift = 2 if min(counts, default=2) < 2 else 0
-        first_integer = len(call.sizes) - len(call.snapshot.integers)
-        self.of_call = []
-        for position, size in enumerate(call.sizes):
-            # A single row that is no graph's count is there to be broadcast. An integer is a setting until it varies.
-            fixed = size < 2 and size not in counts
-            if position >= first_integer:
-                fixed = size < 2 or position - first_integer not in varying
-            self.of_call.append(self.new(size, size + self.shift, fixed=fixed))
-            if position >= first_integer:
-                self.require_several(self.of_call[-1])
+@functools.lru_cache(4096)
+def _template(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> str:
+    expr = expr.to_nnf() if isinstance(expr, sympy.Not) else expr
+    return python_source(expr.xreplace({x: sympy.Symbol(f"{{{i}}}", integer=True) for i, x in enumerate(symbols)}))
 
-    def new(self, size: int, hint: int, *, fixed: bool) -> Any:
-        """The next symbol; or, if it is fixed, the size itself under a guard."""
-        name = f"size{len(self.conditions.symbols)}"
-        if fixed or self.exact:
-            self.conditions.symbols += (symbol := sympy.Symbol(name, integer=True),)
-            self.conditions.relations.append(sympy.Eq(symbol, size))
-            return size
-        made = self.at_least_two(name, hint)
-        self.conditions.symbols += (expr_of(made),)
-        return made
+
+@functools.lru_cache(4096)
+def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
+    """A symbolic size or condition as a function of the symbols' values."""
+    names = [f"x{i}" for i in range(len(symbols))]
+    body = _template(sympy.sympify(expr), symbols).format(*names)
+    return eval(f"lambda {', '.join(names)}: {body}", {"math": math, "torch": torch})
+
+
+@dataclass
+class FewRows:
+    """What one attempt at a trace learns for the next about counts under two."""
+
+    counts: set[int] = field(default_factory=set)
+    exact: bool = False
+    """Whether every size is fixed, because some are too small to stand for others."""
+
+
+class Sizes(Symbols):
+    def __init__(self, vm: Machine, few: FewRows) -> None:
+        super().__init__()
+        self._vm, self._few, self.exact = vm, few, few.exact
+        self.in_model = False
+        """Whether the model's own Python is asking, rather than an operator or the compiler."""
+        self.has_few = False
+        self._degrees: set[Any] = set()
+        self._refs: dict[sympy.Basic, Ref] = {}
+        self._symbols: dict[int | None, Any] = {}
+        self._relations: list[sympy.Basic] = []
+
+    def detach(self) -> None:
+        """Programs keep their symbols, which must not keep a call's tensors and graphs."""
+        self.in_model = False
+        del self._vm
+
+    def count(self, ref: Ref) -> Any:
+        """Of a graph's nodes or edges, or of ids. If one is under two, all sizes are traced as if two larger."""
+        if ref.value < 2 and ref.value not in self._few.counts and self._vm.reader.is_recording:
+            self._few.counts.add(ref.value)
+            raise Restart
+        return self.length(ref)
+
+    def rows(self, ref: Ref) -> Any:
+        """A single row that is no graph's count is there to be broadcast."""
+        return self._fixed(ref) if ref.value < 2 and ref.value not in self._few.counts else self.length(ref)
+
+    def integer(self, ref: Ref) -> Any:
+        if ref.value < 2:
+            return self._fixed(ref)
+        self.require_several(integer := self.length(ref))
+        return integer
+
+    def length(self, ref: Ref) -> Any:
+        if self.exact:
+            return self._fixed(ref)
+        if ref.slot not in self._symbols:
+            self.has_few |= ref.value < 2
+            made = self.at_least_two(f"size{len(self._refs)}", ref.value + 2 * bool(self._few.counts or ref.value < 2))
+            self._symbols[ref.slot], self._refs[expr_of(made)] = made, ref
+        return self._symbols[ref.slot]
+
+    def _fixed(self, ref: Ref) -> int:
+        self.has_few |= 0 <= ref.value < 2
+        return self._vm.pin(ref)
+
+    def _spelt(self, expr: Any) -> tuple[Any, ...]:
+        """A template and its arguments."""
+        self._refuse_degrees(expr := sympy.sympify(expr))
+        symbols = tuple(sorted(expr.free_symbols, key=str))
+        return _template(expr, symbols), *(self._refs[x] for x in symbols)
+
+    def source(self, expr: Any) -> Source:
+        symbols = tuple(sorted(sympy.sympify(expr).free_symbols, key=str))
+        if not self._degrees.isdisjoint(symbols):
+            return lambda call: None  # It is rewritten away with the mailbox.
+        function, slots = formula(expr, symbols), [self._refs[x].slot for x in symbols]
+        return lambda call: function(*[call.values[slot] for slot in slots])
+
+    def as_ref(self, size: Any) -> Ref:
+        """For arithmetic that symbols cannot do."""
+        ref = self._vm.reader.read(*self._spelt(expr_of(size)), path="a size")
+        ref.varies = True
+        return ref
+
+    def equals(self, size: Any, ref: Ref) -> bool:
+        template, *refs = self._spelt(expr_of(size))
+        return self._vm.reader.expect(f"({template}) == {{{len(refs)}}}", *refs, ref, about=ref.path)
+
+    def mentions_degree(self, size: Any) -> bool:
+        return not self._degrees.isdisjoint(expr_of(size).free_symbols)
 
     def new_degree(self) -> Any:
         """The length of a mailbox, which has no one value in a call."""
@@ -60,8 +126,8 @@ class Sizes(Symbols):
         return degree
 
     def _value(self, expr: Any) -> Any:
-        self._refuse_degrees(expr)
-        return formula(expr, self.conditions.symbols)(*self.call.sizes, *self.call.derived)
+        template, *refs = self._spelt(expr)
+        return self._vm.reader.evaluate(template, tuple(refs))
 
     def _refuse_degrees(self, expr: Any) -> None:
         if self._degrees & expr.free_symbols:
@@ -75,11 +141,9 @@ class Sizes(Symbols):
         """Record that an operator would act differently on fewer than two rows."""
         if isinstance(size, torch.SymInt):
             self._refuse_degrees(expr_of(size))
-            self.conditions.relations.append(expr_of(size) >= 2)
+            self._relations.append(expr_of(size) >= 2)
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-        if orig_expr.is_integer and orig_expr.free_symbols:
-            self.could_be_looser |= note_fixed_size()
         if self._degrees & orig_expr.free_symbols:
             certain = orig_expr.xreplace({x: sympy.Dummy(integer=True, positive=True) for x in self._degrees}).replace(
                 ToFloat, lambda x: x
@@ -92,18 +156,20 @@ class Sizes(Symbols):
                 self._refuse_degrees(guard.expr)
             return answer
         if isinstance(answer := self._value(orig_expr), bool):
-            self.conditions.relations.append(relation := orig_expr if answer else sympy.Not(orig_expr))
+            self._relations.append(relation := orig_expr if answer else sympy.Not(orig_expr))
             if isinstance(relation, sympy.Eq) and all(side.is_Symbol for side in relation.args):
                 # Two sizes that the model finds equal are one from here on, so that their rows can be fused.
                 self.identify(relation)
         else:
-            self.conditions.relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
+            self._relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)
 
-    def collect_relations(self) -> None:
-        """Add what the operators assumed."""
-        assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in self.conditions.symbols]
-        relations = dict.fromkeys(self.conditions.relations + assumed)
-        self.conditions.relations = [relation for relation in relations if relation is not sympy.true]
-        known = set(self.conditions.symbols)
-        self.conditions.relations = [x for x in self.conditions.relations if x.free_symbols <= known]
+    def guard(self) -> bool:
+        """Add all that was assumed to the guards. Returns whether it holds for the real call."""
+        assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in self._refs]
+        relations = [x for x in dict.fromkeys(self._relations + assumed) if x is not sympy.true]
+        spelt = [self._spelt(x) for x in relations if x.free_symbols <= self._refs.keys()]
+        try:
+            return all(self._vm.reader.expect(*x) for x in spelt)
+        except ArithmeticError:
+            return False

@@ -3,21 +3,24 @@
 Values that graphs and ids decide are computed for real: an integer becomes a symbol, and any other answer a guard.
 """
 
-import dis
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from gnnopt.capture.location import Unsupported
+from gnnopt.capture.interpreter.bytecode import truth_that_avoids_raising
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
+from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import assume_index
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, recipe
 
 aten = torch.ops.aten
+
+READS_VALUE = "the model reads a tensor's value in Python"
 
 
 def _recipe(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Recipe | None:
@@ -33,38 +36,22 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
     """The Python value that `op` reads from tensors."""
     with recorder.paused():
         if (question := _recipe(recorder, op, args, {})) is None:
-            if len(args) > 1 or args[0].dtype != torch.bool or (safe := _answer_that_avoids_raising()) is None:
-                raise Unsupported("the model reads a tensor's value in Python, to branch on it or as a number")
+            frame = recorder.vm.frames[-1]
+            safe = truth_that_avoids_raising(frame.code, frame.place)
+            if len(args) > 1 or args[0].dtype != torch.bool or safe is None:
+                raise Unsupported(READS_VALUE)
             recorder.record(ops.check, ((recorder.node(args[0]), safe), {}), object(), effect=True)
             return safe
-        source, answer = recorder.evaluate(question)
-        if type(answer) is not int:
-            recorder.sizes.conditions.answers.append((source, answer))
-            return answer
-        return recorder.integer(question, is_length=False)
+        if op is private.item.default and not args[0].is_floating_point() and args[0].dtype != torch.bool:
+            return recorder.sizes.integer(recorder.read(question))
+        return recorder.expect(question)
 
 
-def _answer_that_avoids_raising() -> bool | None:
-    """If the model is at a branch of which one side only raises, as in an assertion: the truth that takes the other."""
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("torch.", "gnnopt.capture.")):
-        frame = frame.f_back
-    code = [x for x in dis.get_instructions(frame.f_code) if x.opname not in ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")]
-    here = max(i for i, x in enumerate(code) if x.offset <= frame.f_lasti)
-    # A call such as `.item()` comes just before its jump.
-    jump = next((i for i in (here, here + 1, here + 2) if i < len(code) and "CALL" not in code[i].opname), None)
-    if jump is None or not code[jump].opname.startswith("POP_JUMP") or "NONE" in code[jump].opname:
-        return None
-
-    def raises(offset: int) -> bool:
-        ends = (
-            x for x in code if x.offset >= offset and any(y in x.opname for y in ("JUMP", "RETURN", "RAISE", "FOR_"))
-        )
-        return next(ends).opname == "RAISE_VARARGS"
-
-    jumps_on = code[jump].opname.endswith("TRUE")
-    falling, jumping = raises(code[jump + 1].offset), raises(code[jump].argval)
-    return None if falling == jumping else jumps_on == falling
+def real_number(recorder: Recorder, x: Tensor) -> Ref | None:
+    """The number in a floating-point tensor that graphs and ids decide."""
+    with recorder.paused():
+        question = _recipe(recorder, private.item.default, (x,), {})
+    return None if question is None else recorder.read(question)
 
 
 def _length(x: Any, position: int, axis: int) -> int:
@@ -75,12 +62,12 @@ def call_with_dynamic_shape(recorder: Recorder, op: Any, *args: Any, **kwargs: A
     """Record an operator, such as `nonzero`, whose result's shape depends on its operands' values."""
     with recorder.paused():
         if (whole := _recipe(recorder, op, args, kwargs)) is None:
-            raise Unsupported(f"the shape that {op} returns depends on a tensor's values", may_pass_no_message=True)
-        reals, tree = pytree.tree_flatten(recorder.evaluate(whole)[1])
+            raise Unsupported("the shape of a result depends on a tensor's values")
+        reals, tree = pytree.tree_flatten(recorder.evaluate(whole))
         fakes = []
         for position, real in enumerate(reals):
             axes = range(1 if op is aten.nonzero.default else real.dim())
-            lengths = [recorder.integer(recipe(_length, whole, position, axis), is_length=True) for axis in axes]
+            lengths = [recorder.sizes.length(recorder.read(recipe(_length, whole, position, axis))) for axis in axes]
             with recorder.fake_mode:
                 fakes.append(torch.empty((*lengths, *real.shape[len(lengths) :]), dtype=real.dtype, device=real.device))
         result = pytree.tree_unflatten(fakes, tree)

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.capture.location import Unsupported
-from gnnopt.capture.recorder import SCATTERED, Recorder, draws
-from gnnopt.compat.fakes import FakeTensor
+from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.recorder import SCATTERED, Recorder, draws, is_ids
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import ops
@@ -20,14 +19,17 @@ aten = torch.ops.aten
 def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Record `op` as making a new value of `x`, and of the tensors that it is a slice or a reshaping of."""
     with recorder.paused():
-        if not isinstance(x, FakeTensor):
-            raise Unsupported("a tensor that is neither an argument nor an attribute is written in place")
+        x = recorder.fake(x)
         root: Tensor = x
         while id(root) in recorder.views:
             root = recorder.views[id(root)][1]
-        owner, _, writable = recorder.inputs.get(storage_of(x), (root, None, True))
-        if owner is not root or not writable:
-            raise Unsupported("an argument or a parameter is written in place")
+        if storage_of(x) in recorder.inputs:
+            owner, ref = recorder.inputs[storage_of(x)]
+            with recorder.for_real():
+                is_ordinary = recorder.vm.reader.expect("{0}({1})", _is_ordinary, ref)
+            if owner is not root or not is_ordinary or is_ids(owner) or torch.Tag.inplace_view in op.tags:
+                raise Unsupported("a parameter, ids or the shape of an input is changed in place")
+            recorder.written.setdefault(storage_of(x), recorder.vm.site)
         if x.requires_grad and not torch.is_grad_enabled():
             raise Unsupported("a tensor that needs a gradient is written in place under no_grad")
         args, kwargs = pytree.tree_map(recorder.fake, (args, kwargs))
@@ -40,6 +42,7 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
             # Earlier nodes keep the shape that it had.
             for node in (node for node in recorder.graph.nodes if node.meta.get("val") is x):
                 node.meta["val"] = x.detach()
+        recorder.vm.tick += 1
         op(x, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             # Its shape is no longer the one that its views, or its own recipe, were made for.
@@ -48,12 +51,17 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
         else:
             for key, (other, _) in recorder.nodes.items():
                 if isinstance(other, Tensor) and storage_of(other) == storage_of(x):
-                    recorder.nodes[key] = other, None
+                    recorder.nodes[key] = other, recorder.vm.site
         written = recorder.record(pure, (operands, named), x, effect=draws(op))
         for view_op, base, before, rest in chain:
             operands = (before, written, *rest) if view_op in SCATTERED else (before, written)
             written = recorder.record(SCATTERED.get(view_op, _reshaped_like), (operands, {}), base)
         return x
+
+
+def _is_ordinary(real: Tensor) -> bool:
+    """Whether a copy back into it does what writing to it would."""
+    return real.is_contiguous() and not (real.is_leaf and real.requires_grad)
 
 
 def _bases(recorder: Recorder, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]:

@@ -20,7 +20,3 @@ def is_hooked(module: nn.Module) -> bool:
 
 def call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
-
-
-def refresh_weights(rnn: nn.RNNBase) -> None:
-    rnn._init_flat_weights()

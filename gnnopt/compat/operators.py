@@ -1,6 +1,7 @@
 """ATen's private operators, and what any operator says of itself."""
 
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -25,3 +26,26 @@ def overload_name(operator: Any) -> str:
 def unwrapped(target: Any) -> Callable[..., Any]:
     """An operator without its Python wrapper, which costs a frame at each call."""
     return getattr(target, "_op", target)
+
+
+TensorBase = torch._C.TensorBase
+PACKETS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+_WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
+
+
+def is_tensor_function(function: Any) -> bool:
+    """Whether it is one of torch's functions or methods of tensors, whose work a dispatch mode sees."""
+    kind = type(function)
+    if kind is FunctionType:
+        module = function.__globals__.get("__name__")
+        return module in _WRITTEN_IN_PYTHON and (
+            module != "torch._jit_internal" or hasattr(torch.nn.functional, function.__name__)
+        )
+    if kind is BuiltinFunctionType:
+        return function.__name__ != "__new__" and any(
+            getattr(space, function.__name__, None) is function for space in _NAMESPACES
+        )
+    if kind in PACKETS:
+        return str(function).startswith("aten.")
+    return kind in (MethodDescriptorType, WrapperDescriptorType) and function.__objclass__ in (TensorBase, torch.Size)

@@ -1,7 +1,12 @@
 """The state of torch in this thread: autocast, modes and transforms."""
 
+import re
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
-from torch.utils import _python_dispatch
+from torch.fx import _symbolic_trace
+from torch.utils import _device, _python_dispatch, checkpoint
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
@@ -10,8 +15,53 @@ without_autocast = torch._C._DisableAutocast
 is_autocast_on = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
 """What `no_grad` and `enable_grad` call."""
+log_usage = torch._C._log_api_usage_once
+RecomputationDone = checkpoint._StopRecomputationError
+"""Raised inside a checkpointed function, once backward has all that it needs."""
 
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def function_modes() -> tuple[Any, ...]:
+    """The default device of each mode that only sets one, and None for any other."""
+    count = torch._C._len_torch_function_stack()
+    modes = map(torch._C._get_function_stack_at, range(count))
+    return tuple(x.device if isinstance(x, _device.DeviceContext) else None for x in modes) if count else ()
+
+
+def is_traced() -> bool:
+    """Whether one of torch's own tracers is recording: jit.trace, fx, make_fx or export. Fake tensors count too."""
+    if torch._C._is_tracing() or _symbolic_trace._is_fx_tracing_flag:
+        return True
+    if torch._C._len_torch_function_stack() and None in function_modes():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def run_while_tracing(function: Any) -> None:
+    """`torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    function._dynamo_marked_constant = True
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_query(function: Any) -> bool:
+    """Whether it is one of torch's native functions that only report a setting."""
+    name = function.__name__
+    return getattr(torch._C, name, None) is function and bool(_QUERY.match(name))
+
+
+_KEYS = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_KEYS.PROXY, _KEYS.FAKE, _KEYS.FUNCTIONAL)
+_QUERY = re.compile(r"_?(is|get|are|has|cuda_get|mps_is|accelerator_get)_?(?!torch_function$|torch_function_[uv])")

@@ -1,5 +1,7 @@
 """What real tensors know and do beyond their public methods."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils import _pytree
@@ -19,3 +21,18 @@ def storage_of(tensor: Tensor) -> int:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has memory of its own, which a batched gradient or a tracer's tensor has not."""
+    functorch = torch._C._functorch
+    is_wrapped = functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) in _PLAIN and not is_wrapped
+
+
+def is_shared(tensor: Any) -> bool:
+    """Whether something else holds the tensor or its memory. The caller must have it in one variable."""
+    return tensor._use_count() > 1 or torch._C._storage_Use_Count(storage_of(tensor)) > 2
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)

@@ -31,7 +31,11 @@ _VIEWS = (aten.view.default, private.unsafe_view.default)
 
 def canonicalise(program: Program) -> None:
     for node in list(program.graph.nodes):
-        if node.op == "call_function" and is_tensor(node):
+        if (
+            node.op == "call_function"
+            and is_tensor(node)
+            and (not has_effect(node) or calls(node, aten.dropout.default))
+        ):
             with program.replacing(node):
                 replacement = _canonical(program, node)
             if replacement is not None:
@@ -82,13 +86,28 @@ def _canonical(program: Program, node: Node) -> Node | None:
         return emit(ops.lookup, node.args[1], node.args[0])
     if calls(node, aten.bmm.default) and not rows and all(calls(x, aten.reshape.default) for x in node.args):
         return _product_by_row(program, node)
+    if calls(node, aten.add.Tensor) and arguments(node)["alpha"] == 1:
+        # Passes take care of a difference, whose sides may cancel.
+        for x, other in (node.args[:2], node.args[1::-1]):
+            if is_tensor(x) and (negated := _negated(program, other)) is not None:
+                return emit(aten.sub.Tensor, x, negated)
     if calls(node, aten.mm.default, aten.mv.default):
         return emit(aten.matmul.default, *node.args)
-    if calls(node, aten.dropout.default) and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
+    is_dropout = calls(node, aten.dropout.default) and isinstance(node.args[1], float)
+    if is_dropout and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
         seed = emit(ops.draw_seed, value(node).device)
         seed.meta["effect"] = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return _part(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _negated(program: Program, node: Node) -> Node | None:
+    """x[ends], if the node is `-x[ends]` in either order."""
+    if calls(node, aten.neg.default) and calls(node.args[0], ops.to_edges):
+        return node.args[0]
+    if calls(node, ops.to_edges) and calls(node.args[1], aten.neg.default):
+        return program.emit(ops.to_edges, node.args[0], node.args[1].args[0], node.args[2])
+    return None
 
 
 def _product_by_row(program: Program, node: Node) -> Node | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import xxhash
@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _MAX_VIEWS = 64
 _by_storage: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_by_contents: WeakValueDictionary[Any, "Cache"] = WeakValueDictionary()
 
 
 class Cache:
@@ -56,6 +57,13 @@ def digest(ids: Tensor) -> int:
     return xxhash.xxh3_64_intdigest(in_memory_order.numpy().data)
 
 
+def _cache_for(ids: Tensor, signature: Any) -> Cache:
+    """On the CPU, a copy shares the cache of its original for as long as anything holds that."""
+    if not ids.is_cpu:
+        return Cache()
+    return _by_contents.setdefault((signature, ids.shape, ids.stride(), ids.dtype), Cache())
+
+
 def cache_of(ids: Tensor) -> Cache:
     views = _by_storage.setdefault(ids.untyped_storage(), {})
     view = ids.storage_offset(), ids.shape, ids.stride(), ids.dtype
@@ -64,7 +72,7 @@ def cache_of(ids: Tensor) -> Cache:
     if cache is None or known != signature or (signature is None and not torch.equal(ids, copy)):
         if len(views) >= _MAX_VIEWS:
             views.clear()
-        views[view] = signature, None if ids.is_cpu else ids.clone(), (cache := Cache())
+        views[view] = signature, None if ids.is_cpu else ids.clone(), (cache := _cache_for(ids, signature))
     elif copy is not None:
         # Reading the answer would make the host wait, so an edit that the counter missed stops the device instead.
         assert_on_device((ids == copy).all(), "ids on the GPU were edited through .data; pass a new tensor")

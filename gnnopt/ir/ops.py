@@ -1,5 +1,6 @@
 """The operators that programs hold beside ATen's. Each function is its reference implementation and shape rule."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.fakes import is_fake
+from gnnopt.compat.tensors import assert_on_device
 from gnnopt.graph.operators import Edges, result_like
 from gnnopt.graph.operators import degree as degree
 from gnnopt.graph.operators import edge_softmax as edge_softmax
@@ -15,7 +17,7 @@ from gnnopt.graph.operators import ends as ends
 from gnnopt.graph.operators import reshape_rows as reshape_rows
 from gnnopt.graph.operators import to_edges as to_edges
 from gnnopt.graph.operators import to_nodes as to_nodes
-from gnnopt.graph.structure import Side, Structure
+from gnnopt.graph.structure import IdOutOfRange, Side, Structure
 
 
 def make_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Structure:
@@ -56,7 +58,7 @@ def typed_linear(x: Tensor, types: Tensor, weights: Tensor) -> Tensor:
     ordered, order = types.sort(stable=True)
     present, counts = (ids.tolist() for ids in ordered.unique_consecutive(return_counts=True))
     if present[0] < 0 or present[-1] >= len(weights):
-        raise IndexError(f"types run from {present[0]} to {present[-1]}, but there are weights for {len(weights)}")
+        raise IdOutOfRange(f"types run from {present[0]} to {present[-1]}, but there are weights for {len(weights)}")
     matrices = weights.unbind()
     products = [
         part @ matrices[kind] for kind, part in zip(present, x.index_select(0, order).split(counts), strict=True)
@@ -82,10 +84,43 @@ def touched(graph: Edges, x: Tensor, sides: tuple[Side, ...]) -> Tensor:
     return x if rows is None else x.index_select(0, rows)
 
 
-def centre(x: Tensor) -> Tensor:
-    """A constant, finite row amid the rows of `x`: the median of a sample, which an outlier cannot drag away."""
-    sample = x.detach().index_select(0, torch.arange(15, device=x.device) * x.shape[0] // 15)
-    return sample.nanmedian(0, keepdim=True).values.nan_to_num(0, 0, 0)
+class WouldCancel(Exception):
+    """A difference of rows was rewritten as one of their products, which these rows are too far out for."""
+
+
+def centre(*terms: tuple[Edges, Tensor, Side]) -> Tensor:
+    """A constant, finite row amid the rows of a difference `a[src] - b[dst]`: the median of a sample.
+
+    About it, `W a - W b` has an error in proportion to the furthest row, where `W (a - b)` has one in proportion to the
+    difference. Raises `WouldCancel` if that costs more than eight bits of float32 on a typical edge.
+    """
+    tables = [x.detach() for _, x, _ in terms]
+    if is_fake(x := tables[0]) or x.is_meta:
+        return x.new_empty((1, *x.shape[1:]))
+    ends = [
+        x.index_select(0, _sampled_ends(graph, side, x.device))
+        for x, (graph, _, side) in zip(tables, terms, strict=True)
+    ]
+    middle = ends[0][:: _SAMPLED_EDGES // 8].nan_to_num(0, 0, 0).sort(0).values[4:5]
+    gaps = (ends[0] - ends[1]).abs().reshape(_SAMPLED_EDGES, -1).amax(1).nan_to_num(0, 0).sort().values
+    # The median of those that are not zero, as a self loop's is.
+    typical = gaps.gather(0, (_SAMPLED_EDGES - 1 - gaps.count_nonzero() // 2).view(1))
+    limits = [y for table in tables[: 1 if terms[0][1] is terms[1][1] else 2] for y in (table.amin(0), table.amax(0))]
+    reach = (torch.stack(limits) - middle).abs().amax()
+    is_safe = reach <= _MAX_REACH[x.element_size()] * typical
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        assert_on_device(is_safe, "these rows lie too far apart for the program in this CUDA graph")
+    elif not is_safe:
+        raise WouldCancel
+    return middle
+
+
+def _sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
+    def build() -> Tensor:
+        places = np.random.default_rng(0).integers(graph.num_edges, size=_SAMPLED_EDGES)
+        return torch.tensor(graph.ends[side][places], dtype=torch.int64, device=device)
+
+    return graph.cache.get(("sampled ends", side, device), build)
 
 
 def expand_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -100,10 +135,14 @@ def edge_dropout(e: Tensor, p: float, seed: Tensor) -> Tensor:
     """Dropout whose mask is a hash of the seed, the edge's id and the column, so that it need not be stored."""
     if is_fake(e):
         return result_like(e, e.shape[0])
-    edges = _mix(torch.arange(e.shape[0], device=e.device) ^ (seed & _WORD))
-    columns = torch.arange(e.shape[1:].numel(), device=e.device) * 0x9E3779B9
+    return e * survivors(e.shape, dropout_threshold(p), seed).to(e.dtype) * dropout_scale(p)
+
+
+def survivors(shape: Sequence[int], threshold: int, seed: Tensor) -> Tensor:
+    edges = _mix(torch.arange(shape[0], device=seed.device) ^ (seed & _WORD))
+    columns = torch.arange(math.prod(shape[1:]), device=seed.device) * 0x9E3779B9
     bits = _mix(((edges[:, None] + columns) & _WORD) ^ (seed >> 32))
-    return e * (bits >> 8 >= dropout_threshold(p)).view(e.shape).to(e.dtype) * dropout_scale(p)
+    return (bits >> 8 >= threshold).view(tuple(shape))
 
 
 def dropout_threshold(p: float) -> int:
@@ -114,6 +153,11 @@ def dropout_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
+def held(x: Tensor, contiguous: bool) -> Tensor:
+    """The very tensor that the caller will hold, laid out as eager's is."""
+    return x.contiguous() if contiguous else x
+
+
 def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """An in-place operator, applied to a copy."""
     return op(x.clone(), *args, **kwargs)
@@ -121,6 +165,9 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
+_SAMPLED_EDGES = 64
+_MAX_REACH = {2: 2**4, 4: 2**8, 8: 2**20}
+"""By the bytes in a number."""
 
 
 def _mix(x: Tensor) -> Tensor:

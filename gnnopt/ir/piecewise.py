@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gnnopt.compat.state import without_autocast
+from gnnopt.compat.state import without_autocast, without_transforms
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.graph.pieces import Piece, pieces
 from gnnopt.graph.structure import Side, Structure
@@ -90,10 +90,12 @@ class _Function(torch.autograd.Function):
         wanted = [i for i, flag in enumerate(ctx.needs_input_grad[3:]) if flag]
         totals: list[Tensor | None] = [None] * len(tensors)
         for number, piece in enumerate(ctx.pieces):
-            parts = work.parts(number, piece, tensors)
-            if not is_differentiated:
-                parts = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(parts)]
-            with torch.enable_grad(), without_autocast():
+            # Only the gradients can be a batch of `torch.vmap`'s.
+            with without_transforms():
+                parts = work.parts(number, piece, tensors)
+                if not is_differentiated:
+                    parts = [x.detach().requires_grad_(i in wanted) for i, x in enumerate(parts)]
+            with torch.enable_grad(), without_autocast(), without_transforms():
                 results = zip(ctx.body([piece.graph, *parts]), incoming, work.results, strict=True)
                 live = [
                     (y, gradient, side) for y, gradient, side in results if gradient is not None and y.requires_grad

@@ -119,7 +119,10 @@ class Program:
     """Pass, rule and source line of each change made."""
     floating: list[tuple[str, str, str]] = field(default_factory=list)
     """After quantising: the name, reason and source line of each product that stays in floating point."""
+    carried: list[int] = field(default_factory=list)
+    """The slots, in a call, of the tensors that earlier stretches made."""
     _where: str = ""
+    _branch: int | None = None
 
     def __post_init__(self) -> None:
         self.list_graphs()
@@ -131,7 +134,7 @@ class Program:
     def copy(self) -> "Program":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return Program(graph, self.fake_mode, self.recipes, copy.copy(self.rewrites), self.floating)
+        return Program(graph, self.fake_mode, self.recipes, copy.copy(self.rewrites), self.floating, self.carried)
 
     def rows(self, node: Node) -> Rows | None:
         """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""
@@ -152,13 +155,13 @@ class Program:
     @contextmanager
     def replacing(self, node: Node) -> Iterator[None]:
         """Emit before `node`, and credit its source line."""
-        self._where = node.meta.get("where", "")
+        self._where, self._branch = node.meta.get("where", ""), node.meta.get("branch")
         with self.graph.inserting_before(node):
             yield
 
     def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
-        node.meta.update(val=self.evaluate(node), where=self._where)
+        node.meta.update(val=self.evaluate(node), where=self._where, branch=self._branch)
         return node
 
     def emit_graph(self, edges: SymbolicEdges, *args: Any) -> Node:
@@ -191,7 +194,8 @@ def merge_key(node: Node) -> Hashable:
     if node.op != "call_function" or has_effect(node) or any(user.op == "output" for user in node.users):
         return None
     # repr tells 1 from 1.0 and True, and names each node uniquely.
-    return node.target, repr((node.args, node.kwargs))
+    branch = node.meta.get("branch") if is_tensor(node) and value(node).is_floating_point() else None
+    return node.target, repr((node.args, node.kwargs)), branch
 
 
 def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -208,7 +212,10 @@ def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]])
 
 def sort_nodes(graph: fx.Graph) -> None:
     """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
-    position = {node: i for i, node in enumerate(graph.nodes)}
+    # Inputs are written back last, so that a program which stops half-way has not changed them.
+    position = {
+        node: (calls(node, torch.ops.aten.copy_.default) and has_effect(node), i) for i, node in enumerate(graph.nodes)
+    }
     order = nx.DiGraph((x, node) for node in position for x in node.all_input_nodes)
     output = graph.output_node()
     fixed = [node for node in position if node.op == "placeholder" or has_effect(node)]

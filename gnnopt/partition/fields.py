@@ -18,7 +18,7 @@ from gnnopt.graph.neighbourhoods import edges_of, node_ids
 from gnnopt.graph.structure import Side, Structure, opposite
 from gnnopt.ir import ops
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, calls, closure, is_tensor, op_name, value
+from gnnopt.ir.program import Node, Program, calls, closure, op_name, value
 from gnnopt.passes import optimise
 from gnnopt.passes.fold import fold
 from gnnopt.runtime.compiler import Compiler
@@ -48,7 +48,7 @@ def infer_nodes(model: nn.Module, nodes: Any, /, *args: Any, **kwargs: Any) -> T
 
 
 def localise(compiler: Compiler, model: nn.Module, args: Any, kwargs: Any) -> tuple["LocalProgram", list[Any]]:
-    executable, call = compiler.executable_for(model, args, kwargs)
+    executable, call = compiler.whole(model.forward, tuple(args), kwargs)
     if executable not in _local_programs:
         _local_programs[executable] = LocalProgram(executable)
     local = _local_programs[executable]
@@ -83,9 +83,9 @@ class LocalProgram:
         self.roles: dict[Node, Any] = {}
         """Whose rows a value has: the nodes', a graph's edges', or None if it is whole."""
         output: Node = program.graph.output_node()
-        result, *others = output.args[0]
-        if any(is_tensor(x) for x in others) or not is_tensor(result):
+        if len(output.args[0]) != 1:
             raise CaptureError("the model must return one tensor with a row for each node, and store no other")
+        (result,) = output.args[0]
         closure([(result, 0, None)], lambda demand: self._demand(*demand))
         if not self.walks:
             raise CaptureError("the model's result does not depend on the graph's edges")
@@ -178,7 +178,13 @@ class LocalProgram:
 
     def run(self, parts: list[Any]) -> Tensor:
         has_edges = all(x.num_edges for x in parts if isinstance(x, Structure))
+        try:
+            return self._run(parts, has_edges)
+        except ops.WouldCancel:
+            return self._run(parts, False)
+
+    def _run(self, parts: list[Any], may_reorder: bool) -> Tensor:
         with without_autocast():
-            if has_edges not in self._runnable:
-                self._runnable[has_edges] = self.bind(self.program, has_edges=has_edges)
-            return self._runnable[has_edges].run(parts)[0]
+            if may_reorder not in self._runnable:
+                self._runnable[may_reorder] = self.bind(self.program, has_edges=may_reorder)
+            return self._runnable[may_reorder].run(parts)[0]

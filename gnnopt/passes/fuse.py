@@ -35,6 +35,7 @@ class _Home(NamedTuple):
 
     graph: Node
     dtype: torch.dtype
+    branch: int | None
 
 
 def isolate(program: Program) -> None:
@@ -42,31 +43,34 @@ def isolate(program: Program) -> None:
     rows = assign_rows(program)
     homes = _homes(program, rows)
     nodes = [node for node in homes if calls(node, *ops.GRAPH_OPS, ops.edge_dropout)]
-    outline(program, [Group(*homes[node], members=[node], results=[node]) for node in nodes], rows)
+    outline(program, [Group(*homes[node][:2], members=[node], results=[node]) for node in nodes], rows)
 
 
 def fuse(program: Program) -> None:
     rows = assign_rows(program)
     homes = _homes(program, rows)
-    links = {
-        node: [x for x in streamed(node) or () if homes.get(x) == home and rows[x] == operand_rows(node, rows[node])]
-        for node, home in homes.items()
-    }
+
+    def can_read(node: Node, x: Node) -> bool:
+        """What belongs to no branch may be computed in each."""
+        is_open = x in homes and homes[x] in (homes[node], homes[node]._replace(branch=None))
+        return is_open and rows[x] == operand_rows(node, rows[node])
+
+    links = {node: [x for x in streamed(node) or () if can_read(node, x)] for node in homes}
     levels = _levels(program, links)
     results = _results(program, links, rows)
 
     # A result is computed once, by one region. Any other operator is copied into each region that needs it.
     related = nx.Graph()
     for result in results:
-        pending = [result]
-        related.add_node((result, levels[result]))
+        pending, place = [result], (levels[result], homes[result].branch)
+        related.add_node((result, place))
         while pending:
             node = pending.pop()
             for x in links[node]:
-                if x not in results or levels[x] == levels[result]:
-                    if x not in results and (x, levels[result]) not in related:
+                if x not in results or (levels[x], homes[x].branch) == place:
+                    if x not in results and (x, place) not in related:
                         pending.append(x)
-                    related.add_edge((node, levels[result]), (x, levels[result]))
+                    related.add_edge((node, place), (x, place))
 
     groups = []
     for component in nx.connected_components(related):
@@ -75,8 +79,8 @@ def fuse(program: Program) -> None:
         if sum(not calls(node, ops.filled) for node in work) > 1 or any(
             calls(x, *ops.GRAPH_OPS, ops.edge_dropout) for x in work
         ):
-            groups.append(Group(*homes[members[0]], members, [node for node in members if node in results]))
-            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get(Op.WHERE, "")))
+            groups.append(Group(*homes[members[0]][:2], members, [node for node in members if node in results]))
+            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
     outline(program, groups, rows)
 
 
@@ -104,7 +108,11 @@ def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     moved = [accumulation_type(value(node).dtype) for node in rows if calls(node, *ops.GRAPH_OPS)]
     usual = next((dtype for dtype in moved if dtype in _DTYPES), torch.float32)
     types = {node: fusable_type(node, rows[node]) for node in program.graph.nodes if node in rows}
-    return {x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype) for x, dtype in types.items() if dtype}
+    return {
+        x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype, x.meta.get("branch"))
+        for x, dtype in types.items()
+        if dtype
+    }
 
 
 def _levels(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:

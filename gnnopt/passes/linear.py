@@ -128,14 +128,15 @@ def _centred(linear: LinearMap) -> list[Node]:
     program = linear.program
     (graph, first, _), (other, second, _) = (term.args for term in linear.x.args)
     once = first is second and graph is other and not value(graph).bipartite
-    centre = None
-    products = []
-    for term in linear.x.args:
-        graph, x, side = term.args
-        x = only_touched(program, graph, x, SIDES if once else (side,))
-        centre = centre or program.emit(ops.centre, x)
-        products.append(program.emit(ops.to_edges, graph, linear.of(program.emit(aten.sub.Tensor, x, centre)), side))
-    return products
+    terms = [
+        (graph, only_touched(program, graph, x, SIDES if once else (side,)), side)
+        for graph, x, side in (y.args for y in linear.x.args)
+    ]
+    centre = program.emit(ops.centre, *terms)
+    return [
+        program.emit(ops.to_edges, graph, linear.of(program.emit(aten.sub.Tensor, x, centre)), side)
+        for graph, x, side in terms
+    ]
 
 
 def accumulate_product(program: Program, node: Node) -> Node | None:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import lower
-from gnnopt.ir.program import Node, Program, Rows, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, Rows, calls, shape, sort_nodes, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rows import operand_rows
@@ -80,10 +81,10 @@ def _build(group: Group, rows: dict[Node, Rows]) -> tuple[Region, fx.Graph, list
 
 
 def is_resident(node: Node) -> bool:
-    """Whether the value is an input of the program, or a view of one."""
+    """Whether the value is an input or a result of the program, or a view of one."""
     while has_role(node, Role.ROW_VIEW):
         node = node.args[0]
-    return node.op == "placeholder"
+    return node.op == "placeholder" or calls(node, ops.held)
 
 
 def _keep_used_outputs(call: Node, body: fx.Graph) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from gnnopt.capture.guards import Call
+from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.piecewise import Piecewise
@@ -20,9 +20,9 @@ from gnnopt.ir.values import Op
 from gnnopt.passes import optimise
 from gnnopt.profiling.explain import _Reporter, run_reporter
 from gnnopt.profiling.report import Report
-from gnnopt.runtime.compiler import Options
 from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.module import options_of
+from gnnopt.runtime.options import Options
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _DrawingReporter(_Reporter):
     def execute(self, executable: Executable, call: Call) -> Any:
         if executable not in self._seen and executable.runnable_for(call) is executable.optimised:
             self._seen.add(executable)
-            if not executable.trace.exact:
+            if executable.trace.program.graphs and not executable.trace.exact:
                 self._parts.append(_pass_drawings(executable.trace.program, self.options.passes))
         return super().execute(executable, call)
 
@@ -108,7 +108,7 @@ class _Drawing:
     def _visit(self, program: Program, places: dict[Node, Any]) -> None:
         def add(node: Node, name: str, inputs: Iterable[int | None]) -> int:
             domain, sizes = program.domain(node), shape(node) if is_tensor(node) else ()
-            return self._add(name, domain, sizes[domain is not Domain.NONE :], node.meta.get(Op.WHERE, ""), inputs)
+            return self._add(name, domain, sizes[domain is not Domain.NONE :], node.meta.get("where", ""), inputs)
 
         for node in program.graph.nodes:
             if node.op != "call_function":
@@ -142,5 +142,5 @@ class _Drawing:
                 elif x not in places:
                     places[x] = self._add(x.op.value, x.domain, x.shape, "", [places[y] for y in x.args])
         inside = len(self.operators) - head - 1
-        self.operators[head] = DrawnOperator(title, "none", "", call.meta.get(Op.WHERE, ""), heads=inside)
+        self.operators[head] = DrawnOperator(title, "none", "", call.meta.get("where", ""), heads=inside)
         return [places.get(x) for x in results]

@@ -1,19 +1,15 @@
 """`gnnopt.explain`: runs a copy of the model once and reports what the compiler did."""
 
-import contextlib
-import copy
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot
-from gnnopt.compat.state import without_autocast
+from gnnopt.capture.interpreter.script import Call
 from gnnopt.compat.tensors import storage_of
+from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.piecewise import Piecewise
@@ -25,70 +21,63 @@ from gnnopt.ir.values import Op
 from gnnopt.profiling.report import Aggregation, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import Executable, Runnable
-from gnnopt.runtime.faces import Face, make_face, original
+from gnnopt.runtime.faces import Face, make_face
 from gnnopt.runtime.fused import Fused
-from gnnopt.runtime.module import options_of
+from gnnopt.runtime.module import check_callable, options_of, uncompiled
 from gnnopt.runtime.rewritten import Rewritten
+from gnnopt.runtime.spare import Copier, generators_restored
 
 aten = torch.ops.aten
 
 
-def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-    """Report what compiling does to `model(*args, **kwargs)`, leaving the model, graphs and torch's generator alone.
+def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Report what compiling does to `model(*args, **kwargs)`, leaving the model, graphs and generators alone.
 
-    A module from `gnnopt.compile` is explained with its own `backend` and `passes`.
+    What `gnnopt.compile` returned is explained with its own `backend` and `passes`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_callable(model)
     if isinstance(model, Rewritten):
         reporter = _Reporter(model._compiler.options)
-        with torch.no_grad(), _graphs_restored(Snapshot(nn.Module(), args, kwargs)):
-            reporter.run_model(model.model, args, kwargs)
+        with torch.no_grad():
+            reporter.call(model.model.forward, *Copier(tensors=False)((args, kwargs)))
         return reporter.report
     return run_reporter(_Reporter(options_of(model)), model, args, kwargs)
 
 
-def run_reporter(reporter: "_Reporter", model: nn.Module, args: Any, kwargs: Any) -> Report:
-    with spare_copy(model, args, kwargs) as spare:
-        make_face(Face, spare, reporter.run_model)(*args, **kwargs)
+def run_reporter(reporter: "_Reporter", model: Any, args: Any, kwargs: Any) -> Report:
+    spare, args, kwargs = Copier(tensors=False)((uncompiled(model), args, kwargs))
+    with generators_restored():
+        if isinstance(spare, nn.Module):
+            make_face(Face, spare, reporter.call)(*args, **kwargs)
+        else:
+            reporter.call(spare, args, kwargs)
     return reporter.report
-
-
-@contextlib.contextmanager
-def spare_copy(model: nn.Module, args: Any, kwargs: Any) -> Iterator[nn.Module]:
-    """An uncompiled copy that shares only the parameters. Graphs and torch's generator are restored afterwards."""
-    model = original(model)
-    snapshot, buffers = Snapshot(model, args, kwargs), {id(buffer) for buffer in model.buffers()}
-    shared = [x for x in snapshot.leaves if not isinstance(x, nn.Module) and id(x) not in buffers] + snapshot.opaque
-    spare = copy.deepcopy(model, {id(x): x for x in shared})
-    with torch.random.fork_rng(), _graphs_restored(snapshot):
-        yield spare
-
-
-@contextlib.contextmanager
-def _graphs_restored(snapshot: Snapshot) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for graph in snapshot.graphs:
-            stack.enter_context(graph.local_scope())
-        yield
 
 
 class _Reporter(Compiler):
     def __init__(self, options: Any) -> None:
-        super().__init__(dataclasses.replace(options, strict=False))
+        super().__init__(dataclasses.replace(options, strict=False, check_every=None))
         self.report = Report()
 
     def warn(self, where: str, reason: str, consequence: str) -> None:
+        self.report.passes_messages = True
         if Fallback(where, reason) not in self.report.fallbacks:
             self.report.fallbacks.append(Fallback(where, reason))
 
+    def note_break(self, where: str, reason: str) -> None:
+        if Fallback(where, reason) not in self.report.breaks:
+            self.report.breaks.append(Fallback(where, reason))
+
     def execute(self, executable: Executable, call: Call) -> Any:
-        runnable = executable.runnable_for(call)
-        self.report.rewrites += [Rewrite(*rewrite) for rewrite in runnable.program.rewrites]
-        self.report.floating += [Floating(*item) for item in runnable.program.floating]
-        with without_autocast():
-            inputs = runnable.inputs(call)
-            return executable.trace.deliver(call, _Observer(runnable, self.report, inputs).run(*inputs))
+        def observe(runnable: Runnable, inputs: list[Any]) -> Any:
+            part = Report(rewrites=[Rewrite(*rewrite) for rewrite in runnable.program.rewrites])
+            part.floating = [Floating(*item) for item in runnable.program.floating]
+            outputs = _Observer(runnable, part, inputs).run(*inputs)
+            self.report.extend(part)
+            return outputs
+
+        self.report.passes_messages |= bool(executable.trace.program.graphs)
+        return executable(call, observe)
 
 
 class _Observer:
@@ -112,7 +101,10 @@ class _Observer:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             result = self.env[node] = function(*args, **kwargs)
-        where = node.meta.get(Op.WHERE, "")
+        if calls(node, ops.held):
+            self._listed[storage_of(result)] = result.detach()
+            return result
+        where = node.meta.get("where", "")
         if node.target in self._fused:
             kept = self._note_kernels(self._fused[node.target], node, where)
         else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gnnopt.capture.location import user_line
-from gnnopt.capture.snapshot import is_ids
+from gnnopt.capture.recorder import is_ids
 from gnnopt.compat.state import TorchDispatchMode
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.kinds import is_graph

@@ -86,7 +86,7 @@ class Report:
     rewrites: list[Rewrite] = field(default_factory=list)
     kernels: list[KernelInfo] = field(default_factory=list)
     saved: list[ValueInfo] = field(default_factory=list)
-    """Intermediates kept for backward. Arguments and parameters are not listed."""
+    """Intermediates kept for backward. Arguments, parameters and results are not listed."""
     recomputed: list[ValueInfo] = field(default_factory=list)
     materialised: list[ValueInfo] = field(default_factory=list)
     """Edge values that forward writes to memory."""
@@ -95,6 +95,13 @@ class Report:
     """Arithmetic operations per edge in forward, counted from the program."""
     aggregations: list[Aggregation] = field(default_factory=list)
     floating: list[Floating] = field(default_factory=list)
+    breaks: list[Fallback] = field(default_factory=list)
+    """The calls that are made for real between compiled stretches."""
+    passes_messages: bool = False
+
+    def extend(self, part: "Report") -> None:
+        for name in (name for name in vars(self) if name != "passes_messages"):
+            setattr(self, name, getattr(self, name) + getattr(part, name))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
@@ -106,6 +113,8 @@ class Report:
 
     def summary(self) -> str:
         """The report without the generated source."""
+        if not self.passes_messages and not self.rewrites:
+            return "No message passing was found in this call, so it runs as it is."
         sections: dict[str, list[Any]] = {
             "Rewrites": self.rewrites,
             "Kernels": self.kernels,
@@ -115,6 +124,8 @@ class Report:
             "Edge values in memory": self.materialised,
             "Fallbacks": self.fallbacks,
         }
+        if self.breaks:
+            sections["Calls made between compiled stretches"] = self.breaks
         if self.floating:
             sections["Left in floating point"] = self.floating
         parts = ["\n  ".join([title, *map(str, items or ["none"])]) for title, items in sections.items()]

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from gnnopt.compat.tensors import pytree
 from gnnopt.errors import FallbackWarning
+from gnnopt.graph.devices import common_device
 from gnnopt.passes import PASSES
 from gnnopt.profiling import memory
-from gnnopt.profiling.explain import explain, spare_copy
+from gnnopt.profiling.explain import explain
 from gnnopt.profiling.layers import survey
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Ablation, Difference, Figures, Run
 from gnnopt.profiling.steps import Outcome, TrainingStep, compare, timing
 from gnnopt.profiling.tables import as_text
-from gnnopt.runtime.backends import common_device
 from gnnopt.runtime.module import compile, options_of
+from gnnopt.runtime.spare import Copier, generators_restored
 
 ROUNDS = 5
 BURST_SECONDS = 0.15
@@ -78,7 +79,8 @@ class Profiler:
         self._seeds: list[Tensor] = []
 
     def run(self, ablate: bool) -> Profile:
-        with spare_copy(self._model, self._args, self._kwargs) as spare, warnings.catch_warnings():
+        spare, self._args, self._kwargs = Copier(tensors=False)((self._model, self._args, self._kwargs))
+        with generators_restored(), warnings.catch_warnings():
             # The report lists them.
             warnings.simplefilter("ignore", FallbackWarning)
             return self._profile(spare, ablate)

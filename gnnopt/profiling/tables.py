@@ -48,7 +48,7 @@ def sections(profile: Figures) -> Iterator[Section]:
         yield Section(title if kept else f"{title}: none", "lll", ["made by", "for each edge", "line"], kept, [])
     if profile.ablations:
         yield _ablations(profile)
-    if fallbacks := profile.report.fallbacks:
+    if fallbacks := list(dict.fromkeys(profile.report.fallbacks + profile.report.breaks)):
         yield Section("Not compiled", "", [], [], [f"{short(x.where)}: {x.reason}" for x in fallbacks])
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot
+from gnnopt.capture.interpreter.script import Call
+from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.errors import CaptureError
 from gnnopt.graph.kinds import is_graph
 from gnnopt.graph.structure import Side, Structure
@@ -24,8 +24,9 @@ from gnnopt.quant.integer_op import IntegerOp, inverse, run_integers
 from gnnopt.quant.reference import Integers, column_codes
 from gnnopt.quant.simulation import Simulation, column_ranges
 from gnnopt.runtime import backends
-from gnnopt.runtime.compiler import Compiler, Options
+from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.faces import Face, make_face, original
+from gnnopt.runtime.options import Options
 from gnnopt.runtime.rewritten import Rewritten
 
 FORMAT = 1
@@ -57,10 +58,12 @@ def quantize(
     check_bits("bits", bits)
     backends.check_name(backend)
     model = original(model)
-    model = copy.deepcopy(model, {id(graph): graph for graph in Snapshot(model).graphs})
+    model = copy.deepcopy(
+        model, {id(x): x for child in model.modules() for x in pytree.tree_leaves(vars(child)) if is_graph(x)}
+    )
     simulation = Simulation(bits, [])
     options = Options(strict=True, rewrite=_Rewrite(simulation, simulation.matrices, may_add=True), never_eager=True)
-    simulated = make_face(Face, model, Compiler(options).run_model)
+    simulated = make_face(Face, model, Compiler(options).call)
 
     def calibrate() -> None:
         simulated.eval()
@@ -89,7 +92,7 @@ class _Rewrite:
     def __init__(self, runner: Any, matrices: list[tuple[Tensor, bool]], *, may_add: bool) -> None:
         self._runner, self._matrices, self._may_add = runner, matrices, may_add
 
-    def __call__(self, program: Program, call: Call) -> None:
+    def __call__(self, program: Program, call: Call, earlier: list[Program]) -> None:
         def number(node: Node, is_transposed: bool) -> int | None:
             if node.op != "placeholder":
                 return None
@@ -101,7 +104,7 @@ class _Rewrite:
             serves_only_this = all(
                 calls(x, kind) and x.args[0] is not node and x.meta["val"].dim() == 2 for x in node.users
             )
-            owned = any(tensor is x for x in call.snapshot.leaves[: call.snapshot.num_owned])
+            owned = any(tensor is x for x in call.values[0].__self__.parameters())
             if not (
                 self._may_add and serves_only_this and owned and isinstance(tensor, nn.Parameter) and tensor.dim() == 2
             ):
@@ -109,7 +112,7 @@ class _Rewrite:
             self._matrices.append((tensor, is_transposed))
             return len(self._matrices) - 1
 
-        program.floating = rewrite.quantise(program, self._runner, number)
+        program.floating = rewrite.quantise(program, self._runner, number, earlier)
         for node in program.graph.find_nodes(op="placeholder") if not self._may_add else ():
             if node.users and any(node.meta["source"](call) is x for x, _ in self._matrices):
                 raise CaptureError("this call uses a quantised weight in a way that the example did not")
@@ -197,8 +200,18 @@ class Quantised(Rewritten):
     @cached_property
     def _compiler(self) -> Compiler:
         return Compiler(
-            Options(self._backend, True, rewrite=_Rewrite(self, self._stand_ins, may_add=False), never_eager=True)
+            Options(
+                self._backend,
+                True,
+                rewrite=_Rewrite(self, self._stand_ins, may_add=False),
+                inspect=self._refuse_eager_use,
+                never_eager=True,
+            )
         )
+
+    def _refuse_eager_use(self, storages: set[int]) -> None:
+        if any(storage_of(stand_in) in storages for stand_in, _ in self._stand_ins):
+            raise CaptureError("a quantised weight is also used by code that cannot be captured")
 
     @cached_property
     def _integers(self) -> Any:
@@ -222,7 +235,7 @@ class Quantised(Rewritten):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
-            return self._compiler.run_model(self.model, args, kwargs)
+            return self._compiler.call(self.model.forward, args, kwargs)
 
     def partition(self, *args: Any, parts: int, per_batch: int = 1, drop_edges: bool = False) -> Batches:
         """Cut this call into batches of `per_batch` METIS parts, each packed for one transfer to the model's device.
@@ -248,9 +261,11 @@ class Quantised(Rewritten):
             raise ValueError(f"this quantised model was saved in format {version}; upgrade gnnopt to load it")
         if bits != self.bits:
             raise ValueError(f"this state has {bits} bits, and the module {self.bits}")
-        for name, own in self.state_dict(prefix=prefix).items():
+        for name, own in (own_state := self.state_dict(prefix=prefix)).items():
             if name not in state or (state[name].shape, state[name].dtype) != (own.shape, own.dtype):
                 raise ValueError(f"the state is incomplete, or another model's: {name} is missing or of another shape")
+        if extra := [name for name in state if name.startswith(prefix) and name not in own_state]:
+            raise ValueError(f"the state is another model's: this one has no {extra[0]}")
         vars(self).pop("_prepared", None)
         super()._load_from_state_dict(state, prefix, *args)
 

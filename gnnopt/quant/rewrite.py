@@ -24,9 +24,10 @@ Weights = Callable[[Node, bool], int | None]
 _PRODUCTS = (aten.linear.default, aten.matmul.default)
 
 
-def quantise(program: Program, runner: Any, weights: Weights) -> list[tuple[str, str, str]]:
+def quantise(program: Program, runner: Any, weights: Weights, earlier: list[Program]) -> list[tuple[str, str, str]]:
     """Returns the name, reason and line of each product and aggregation that stays in floating point."""
-    rewriter = _Rewriter(program, runner, weights)
+    taken = [x.target.ranges for other in earlier for x in other.graph.nodes if isinstance(x.target, IntegerOp)]
+    rewriter = _Rewriter(program, runner, weights, max((n + 1 for n in taken if n is not None), default=0))
     for node in list(program.graph.nodes):
         if _is_matrix(node) and node.op == "call_function":
             with program.replacing(node):
@@ -75,10 +76,10 @@ def _factors(node: Node) -> list[Any]:
 
 
 class _Rewriter:
-    def __init__(self, program: Program, runner: Any, weights: Weights) -> None:
+    def __init__(self, program: Program, runner: Any, weights: Weights, first_range: int) -> None:
         self.program, self.runner, self.weights = program, runner, weights
         self._quantised: dict[tuple[Any, ...], Node] = {}
-        self._ranges = itertools.count()
+        self._ranges = itertools.count(first_range)
 
     def _op(self, op: IntegerOp, like: Node, source: Node, **operands: Any) -> Node:
         node = self.program.graph.call_function(op, (source,), {k: x for k, x in operands.items() if x is not None})

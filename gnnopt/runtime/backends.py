@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.errors import FallbackWarning
+from gnnopt.graph.devices import common_device as common_device
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.launch import CpuCode
@@ -51,19 +52,6 @@ class NoKernels(Exception):
 def check_name(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
-
-
-def common_device(tensors: Iterable[Tensor]) -> torch.device:
-    """The device of all floating-point data. Ids and single numbers may stay on the CPU."""
-    tensors = list(tensors)
-    devices = {x.device for x in tensors if not x.is_cpu or (x.dim() and x.is_floating_point())}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(
-            f"tensors are on different devices, {names}. Move the model and its features to one device with .to(); "
-            "the graph may stay on the CPU"
-        )
-    return devices.pop() if devices else torch.device("cpu")
 
 
 def select(backend: str, device: torch.device, method: str = "auto") -> Backend | None:

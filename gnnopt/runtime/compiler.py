@@ -1,239 +1,327 @@
-"""Decides, for each call of each module, between a stored program, a new capture and eager execution."""
+"""Takes each call through the stretches that were recorded for it, and decides what happens when there is none."""
 
-import threading
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gnnopt.capture.guards import Call, Guards
-from gnnopt.capture.location import forward_line, user_line
-from gnnopt.capture.modes import unsupported_mode
-from gnnopt.capture.snapshot import Snapshot
-from gnnopt.capture.trace import Failure, capture
-from gnnopt.compat.state import is_autocast_on, without_dispatch_modes
+from gnnopt.capture.faults import fault, is_fault
+from gnnopt.capture.interpreter.script import Call
+from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.location import definition_line, user_line
+from gnnopt.capture.recorder import LOCK
+from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.stretch import Ending, Stretch
+from gnnopt.capture.tracer import FAILED, Uninitialised
+from gnnopt.capture.value_reads import READS_VALUE
+from gnnopt.compat.state import RecomputationDone, is_traced, is_transforming, without_dispatch_modes
 from gnnopt.errors import CaptureError, FallbackWarning
-from gnnopt.frontends import FRONT_ENDS
+from gnnopt.frontends import FrontEnds
+from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import CheckFailed
-from gnnopt.ir.program import Program
+from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger, timed
-from gnnopt.passes import PASSES
-from gnnopt.runtime import backends
+from gnnopt.runtime import backends, checking, messages
 from gnnopt.runtime.executable import Executable
-from gnnopt.runtime.faces import eager_face
+from gnnopt.runtime.faces import Face, eager_face, make_face, original
+from gnnopt.runtime.options import Options
+from gnnopt.runtime.recordings import Recordings
 from gnnopt.runtime.watch import Watch
 
-MAX_CAPTURES = 16
-
-_capture_lock = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Options:
-    backend: str = "auto"
-    strict: bool = False
-    passes: tuple[str, ...] = PASSES
-    rewrite: Callable[[Program, Call], None] | None = None
-    """Changes what a captured program computes."""
-    never_eager: bool = False
-    """Whether the module's own code would give the wrong answer."""
-
-    @classmethod
-    def checked(cls, backend: str, strict: bool, passes: Iterable[str] | None) -> "Options":
-        backends.check_name(backend)
-        if not isinstance(strict, bool):
-            raise TypeError(f"strict must be True or False, not {strict!r}")
-        if isinstance(passes, str) or not isinstance(passes, Iterable | None):
-            raise TypeError(f"passes must be a collection of names such as ('fuse',), not {passes!r}")
-        passes = PASSES if passes is None else tuple(passes)
-        if unknown := [name for name in passes if name not in PASSES]:
-            raise ValueError(f"unknown pass {unknown[0]!r} in passes; choose from {', '.join(PASSES)}")
-        return cls(backend, strict, passes)
+_EAGER = "It runs eagerly, and its children are compiled one by one."
+_NOT_THE_MODELS = (IdOutOfRange, RecomputationDone, MemoryError, torch.OutOfMemoryError, CaptureError, Warning)
+"""Errors that running the model's own code again would not explain any better."""
 
 
-Outcome = Executable | Failure
-
-
-class _Captures:
-    """One module's outcomes so far."""
-
-    def __init__(self) -> None:
-        self.history: list[Outcome] = []
-        self._by_key: dict[Any, list[Outcome]] = {}
-        self._named: list[Any] = []
-        """The objects whose ids are in the keys."""
-        self._integers: list[int] | None = None
-        self.varying: set[int] = set()
-        """The positions of the integer arguments that have changed from one capture to another."""
-
-    def find(self, key: Any, call: Call) -> Outcome | None:
-        return next((outcome for outcome in self._by_key.get(key, ()) if outcome.guards.hold(call)), None)
-
-    def why_new(self, key: Any) -> str:
-        if key in self._by_key:
-            return "a size or a fact about the graph has changed"
-        return "a setting, type or width has changed" if self.history else "this is its first call"
-
-    def note_integers(self, integers: list[int]) -> None:
-        self.varying.update(i for i, (a, b) in enumerate(zip(self._integers or (), integers, strict=False)) if a != b)
-        self._integers = integers
-
-    def add(self, key: Any, outcome: Outcome, snapshot: Snapshot) -> None:
-        if len(self.history) <= MAX_CAPTURES:
-            self.history.append(outcome)
-            self._by_key.setdefault(key, []).append(outcome)
-            self._named += snapshot.opaque
-
-
-def _key(snapshot: Snapshot) -> tuple[Any, ...]:
-    devices = ("cpu", "cuda") if is_autocast_on() else ()
-    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
-    return snapshot.key, torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
+class _ProgramFailed(GiveUp):
+    """Eager would most likely have raised, at some line of the model, whose handlers must then run."""
 
 
 class Compiler:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._captures: WeakKeyDictionary[nn.Module, _Captures] = WeakKeyDictionary()
+        self._of_modules: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._of_functions: dict[Any, Recordings] = {}
         self._reported: set[tuple[str, str]] = set()
+        self._checker = (
+            checking.Checker(options, lambda x: partial(Compiler(x).run, eager_masks=True))
+            if options.check_every
+            else None
+        )
+        self._checkpoint = self.checkpoint
 
-    def run_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not self.options.never_eager:
-            return self._run_compiled(model, args, kwargs, Snapshot(model, args, kwargs))
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_transforming():
+            reason = "a torch.func transform or forward-mode differentiation is active"
+            self.fall_back(user_line(), reason, "The model runs as torch has it.")
+            return self._run_plainly(function, args, kwargs)
+        if is_traced():
+            self.warn(user_line(), "one of torch's tracers is active", "It records the model's own code.")
+            return self._run_plainly(function, args, kwargs)
+        if self._checker and self._checker.is_due():
+            return self._checker.run(partial(self.run, eager_masks=True), function, args, kwargs)
+        return self.run(function, args, kwargs)
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, eager_masks: bool = False) -> Any:
+        recordings, request = self._recordings(function), Request(len(args), tuple(kwargs))
+        call, path = Call([function, *args, *kwargs.values()]), []
+        call.eager_masks = eager_masks
+        choices = recordings.roots.get(request, ())
+        again: GiveUp | None = None
         try:
-            return self.execute(*self.executable_for(model, args, kwargs))
-        except CheckFailed:
-            model(*args, **kwargs)  # Raises the model's own error.
+            while stretch := recordings.find(choices, call):
+                if stretch.executable is _PLAIN:
+                    return self._run_plainly(function, args, kwargs)
+                result = stretch.conclude(call, self._compute(stretch, call))
+                if stretch.ending is not Ending.CALLS:
+                    return result
+                path.append(stretch)
+                choices = stretch.following
+        except _ProgramFailed as failure:
+            del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
+            again = failure
+        return self._trace(recordings, request, call, path, again)
+
+    def _recordings(self, function: Any) -> Recordings:
+        """A closure's are its code's, since it may be made anew for each call."""
+        owner, table = getattr(function, "__self__", None), self._of_functions
+        if isinstance(owner, nn.Module):
+            table = self._of_modules.get(owner) or self._of_modules.setdefault(owner, {})
+        key = id(getattr(function, "__code__", type(function)))
+        return table.get(key) or table.setdefault(key, Recordings())
+
+    def _compute(self, stretch: Stretch, call: Call) -> Sequence[Any]:
+        if stretch.executable is None:
+            return ()
+        try:
+            return self.execute(stretch.executable, call)
+        except _NOT_THE_MODELS:
             raise
+        except Exception as error:
+            if self.options.never_eager and not isinstance(error, CheckFailed):
+                raise
+            failure = _ProgramFailed("" if isinstance(error, CheckFailed) else fault(error), user_line())
+            raise failure from error
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Call the forward of a child whose parent runs eagerly."""
-        snapshot = Snapshot(module, args, kwargs)
-        if not snapshot.has_structure:
-            return self._run_eagerly(module, args, kwargs)
-        return self._run_compiled(module, args, kwargs, snapshot)
-
-    def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any, snapshot: Snapshot) -> Any:
-        if reason := unsupported_mode():
-            self.fall_back(user_line(), reason)
-        # A lazy module takes its shapes from one eager call.
-        if reason or snapshot.is_lazy:
-            return self._run_eagerly(module, args, kwargs)
-        call = Call(snapshot)
-        outcome = self._outcome(module, args, kwargs, call)
-        if isinstance(outcome, Failure) and outcome.error is not None:
-            result = self._run_after_error(module, args, kwargs, call)
-            self._captures[module].add(_key(snapshot), replace(outcome, error=None), snapshot)
-            self.fall_back(outcome.where, outcome.reason)
-            return result
-        if isinstance(outcome, Failure):
-            return self._run_after_failure(module, args, kwargs, outcome)
-        for where, reason in outcome.uncompiled:
-            self.fall_back(where, reason, "That operator runs in plain torch.")
-        try:
-            return self.execute(outcome, call)
-        except CheckFailed:
-            pass
-        return self._run_eagerly(module, args, kwargs)
-
-    def _outcome(self, module: nn.Module, args: Any, kwargs: Any, call: Call) -> Outcome:
-        key = _key(call.snapshot)
-        captures = self._captures.get(module) or self._captures.setdefault(module, _Captures())
-        if (outcome := captures.find(key, call)) is None:
-            logger.info("capturing %s: %s", type(module).__name__, captures.why_new(key))
-            outcome = self._capture(module, args, kwargs, call, captures)
-            if isinstance(outcome, Executable) or outcome.error is None:
-                captures.add(key, outcome, call.snapshot)
-        return outcome
-
-    def executable_for(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Executable, Call]:
-        """For work that needs the whole model as one program."""
-        outcome = self._outcome(module, args, kwargs, call := Call(Snapshot(module, args, kwargs)))
-        if isinstance(outcome, Failure):
-            if outcome.error is not None:
-                self._run_after_error(module, args, kwargs, call)
-            raise CaptureError(f"{outcome.where}: {outcome.reason}. The whole model must be captured for this")
-        for where, reason in outcome.uncompiled:
-            self.warn(where, reason, "That operator runs in plain torch.")
-        return outcome, call
-
-    def execute(self, executable: Executable, call: Call) -> Any:
+    def execute(self, executable: Executable, call: Call) -> Sequence[Any]:
         return executable(call)
 
-    def _capture(self, module: nn.Module, args: Any, kwargs: Any, call: Call, captures: _Captures) -> Outcome:
-        if len(captures.history) >= MAX_CAPTURES:
-            if isinstance(last := captures.history[-1], Failure):
-                return last
-            reason = f"it was captured {MAX_CAPTURES} times: an attribute, argument or fixed size keeps changing"
-            return Failure(forward_line(module), reason, Guards(), may_pass_no_message=True)
-        device = backends.common_device(x for x in call.snapshot.leaves if isinstance(x, Tensor))
-        backend = self._backend(device)
-        captures.note_integers(call.snapshot.integers)
-        # The caller's dispatch modes, such as a FLOP counter, are for real operators only.
-        with _capture_lock, without_dispatch_modes():
-            with timed("capture"):
-                trace = capture(FRONT_ENDS, module, args, kwargs, call, device, captures.varying)
-            if isinstance(trace, Failure):
-                return trace
-            if self.options.rewrite:
-                self.options.rewrite(trace.program, call)
-            return Executable(trace, self.options.passes, backend)
+    # Capture
 
-    def _run_after_failure(self, module: nn.Module, args: Any, kwargs: Any, failure: Failure) -> Any:
-        if not failure.may_pass_no_message:
-            if not failure.passes_no_message:
-                self.fall_back(failure.where, failure.reason)
-            return self._run_eagerly(module, args, kwargs)
-        with Watch(Compiler._run_compiled.__code__) as watch:
-            result = self._run_eagerly(module, args, kwargs)
-        failure.may_pass_no_message, failure.passes_no_message = False, not watch.saw_messages
-        if watch.saw_messages:
-            self.fall_back(failure.where, failure.reason)
-        return result
-
-    def _run_after_error(self, module: nn.Module, args: Any, kwargs: Any, call: Call) -> Any:
-        """The trace raised. If eager execution raises too, the fault is in the call and its own error says so best."""
-        try:
-            return self._run_eagerly(module, args, kwargs)
-        except Exception as fault:
-            if not hasattr(fault, "__notes__"):
-                structures = [edges for topology in call.topologies for edges in topology.structures]
-                given = [f"a graph of {g.counts['src']} nodes and {g.num_edges} edges" for g in structures]
-                given += [
-                    f"a tensor of {x.shape[axis]} {'columns' if axis else 'rows'}" for x, axis in call.snapshot.batched
-                ]
-                fault.add_note(f"The module was given {', '.join(given)}.")
-            raise
-
-    def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run the module's own code as it is, and give each child its chance."""
-        if self.options.never_eager:
-            return module(*args, **kwargs)  # Only to raise the model's own error.
-        forward = vars(module).get("forward")
-        return (
-            forward(*args, **kwargs) if forward else type(module).forward(eager_face(module, self.run), *args, **kwargs)
+    def _trace(
+        self, recordings: Recordings, request: Request, call: Call, path: list[Stretch], cause: GiveUp | None
+    ) -> Any:
+        function, *given = call.values[: 1 + request.positional + len(request.keywords)]
+        args, kwargs = (
+            tuple(given[: request.positional]),
+            dict(zip(request.keywords, given[request.positional :], strict=True)),
         )
+        if not (cause := cause or recordings.gave_up) and (count := recordings.count(path)):
+            reason = f"it was captured {count} times, because {recordings.changed} keeps changing"
+            cause = GiveUp(
+                f"{reason}. Use it only in arithmetic with tensors, or outside the model", definition_line(function)
+            )
+        first_new = len(path)
+        while path or not cause:
+            why = f"{recordings.changed} has changed" if recordings.captures > 1 or path else "this is its first call"
+            logger.info("capturing %s: %s", messages.name_of(function), why if not cause else cause.reason)
+            step = partial(self._run_new, recordings, call, path)
+            session = Session(request, call, path, step, FrontEnds, self._checkpoint, recordings.numbers, not cause)
+            try:
+                with timed("capture"):
+                    last = session.trace()
+                cause = cause or session.gave_up
+                if not path and not self.options.never_eager and not _passes_messages(last):
+                    last.executable = _PLAIN
+                    recordings.add(request, [last], 0)
+                    return self._run_plainly(function, args, kwargs)
+                self._compile(recordings, last, call, path)
+                outputs = self._compute(last, call)
+            except Uninitialised:
+                recordings.captures -= 1
+                return self._run_eagerly(function, args, kwargs)
+            except ModelRaises as raised:
+                recordings.captures -= 1
+                if raised.args[0] is not None:
+                    raise raised.args[0] from None
+                cause = GiveUp(fault("it met an error that the model does not raise"), definition_line(function))
+                continue
+            except GiveUp as stop:
+                if path and cause:
+                    raise CaptureError(f"{stop.where}: {fault(stop.reason)}") from stop.__cause__
+                cause = stop
+                del call.values[session.settled :]
+                continue
+            if cause:
+                self._gave_up(recordings, cause, recordings.passes_messages and last.ending is Ending.RETURNS)
+            elif last.ending is Ending.RETURNS or not any(x.stop and x.stop.reason.startswith(FAILED) for x in path):
+                recordings.add(request, [*path, last], first_new)
+            else:
+                recordings.captures, recordings.branches = (
+                    max(n - 1, 0) for n in (recordings.captures, recordings.branches)
+                )
+            with messages.explained(args, kwargs):
+                return last.conclude(call, outputs)
+        return self._after_giving_up(recordings, cause, function, args, kwargs)
 
-    def _backend(self, device: torch.device) -> backends.Backend | None:
+    def _compile(self, recordings: Recordings, stretch: Stretch, call: Call, path: list[Stretch]) -> None:
+        if (trace := stretch.trace) is None:
+            return
+        recordings.passes_messages |= _passes_messages(stretch)
+        tensors = [value(node) for node in trace.program.graph.nodes if is_tensor(node) and trace.program.rows(node)]
+        with LOCK, without_dispatch_modes():
+            if self.options.rewrite:
+                self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
+            backend = self._backend(tensors) if trace.program.graphs else None
+            stretch.executable = Executable(trace, self.options.passes, backend)
+        for where, reason in stretch.executable.uncompiled:
+            self.fall_back(where, reason, "That part runs in plain torch.")
+
+    def _run_new(
+        self, recordings: Recordings, call: Call, path: list[Stretch], stretch: Stretch, is_kept: bool
+    ) -> None:
+        """A stretch that ends with an opaque call, which is watched in case it passes messages."""
+        assert stretch.stop is not None
+        if self.options.never_eager and READS_VALUE in stretch.stop.reason:
+            raise CaptureError("{1}: {2}. The whole model must be captured for this".format(*stretch.stop))
+        self._compile(recordings, stretch, call, path)
+        outputs, watch = self._compute(stretch, call), Watch(Compiler.run.__code__)
+
+        def watched(caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
+            if function is self._checkpoint:
+                return caller(function, args, kwargs)
+            return watch.run(caller, function if is_kept else self._delegated(function), args, kwargs)
+
+        stretch.conclude(call, outputs, watched)
+        recordings.passes_messages |= watch.saw_messages
+        if self.options.inspect:
+            self.options.inspect(watch.storages)
+        if is_kept:
+            logger.info("%s: a call is made outside the compiled code: %s", *stretch.stop[1:])
+            self.note_break(*stretch.stop[1:])
+            if watch.saw_messages and call.values[-1] is None:
+                self.fall_back(*stretch.stop[1:], "The message passing in that call runs eagerly.")
+
+    def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
+        """For work that needs the whole model as one program, which is not run."""
+        recordings, request = self._recordings(function), Request(len(args), tuple(kwargs))
+        call = Call([function, *args, *kwargs.values()])
+
+        def refuse(stretch: Stretch, is_kept: bool) -> None:
+            assert stretch.stop is not None
+            raise GiveUp(stretch.stop.reason, stretch.stop.where)
+
+        if not (last := recordings.find([x for x in recordings.roots.get(request, ()) if x.stop is None], call)):
+            try:
+                last = Session(request, call, [], refuse, FrontEnds, self._checkpoint, recordings.numbers).trace()
+            except (GiveUp, ModelRaises, Uninitialised) as stop:
+                if not isinstance(stop, GiveUp) or stop.reason.startswith(FAILED):
+                    with messages.explained(args, kwargs):
+                        function(*args, **kwargs)
+                cause = (
+                    stop
+                    if isinstance(stop, GiveUp)
+                    else GiveUp("it has not been initialised", definition_line(function))
+                )
+                raise CaptureError(
+                    f"{cause.where}: {cause.reason}. The whole model must be captured for this"
+                ) from None
+            if _passes_messages(last):
+                self._compile(recordings, last, call, [])
+                recordings.add(request, [last], 0)
+        if not _passes_messages(last):
+            raise CaptureError(f"{definition_line(function)}: it passes no message")
+        return last.executable, call
+
+    def _backend(self, tensors: list[Tensor]) -> backends.Backend | None:
         try:
+            device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
             return backends.select(self.options.backend, device)
         except backends.NoKernels as error:
             reason, cure = error.args
             self.warn("gnnopt", reason, f"The model runs in plain torch, slowly.{cure}")
             return None
 
-    def fall_back(self, where: str, reason: str, consequence: str = "This module runs eagerly.") -> None:
+    # Eager execution
+
+    def checkpoint(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Backward calls the function again, and it is compiled by itself."""
+        if isinstance(function, nn.Module):
+            return checkpoint(make_face(Face, original(function), self.run), *args, **kwargs)
+        return checkpoint(lambda *xs, **named: self.run(function, xs, named), *args, **kwargs)
+
+    def _delegated(self, function: Any) -> Any:
+        """The same function, calling compiled children."""
+        if isinstance(function, nn.Module):
+            return eager_face(function, self.run)
+        if isinstance(function, MethodType) and isinstance(function.__self__, nn.Module):
+            return MethodType(function.__func__, eager_face(function.__self__, self.run))
+        return function
+
+    def _run_plainly(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.options.never_eager:
+            raise CaptureError(f"{user_line()}: this module runs only as a compiled program")
+        return function(*args, **kwargs)
+
+    def _run_eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
+        with messages.explained(args, kwargs):
+            if self.options.never_eager:
+                function(*args, **kwargs)  # Only to raise the model's own error.
+            return self._run_plainly(self._delegated(function), args, kwargs)
+
+    def _after_giving_up(self, recordings: Recordings, cause: GiveUp, function: Any, args: Any, kwargs: Any) -> Any:
+        if cause is recordings.gave_up:
+            return self._run_eagerly(function, args, kwargs)
+        if self.options.never_eager:
+            with messages.explained(args, kwargs):
+                function(*args, **kwargs)
+            raise CaptureError(f"{cause.where}: {cause.reason}. The whole model must be captured for this")
+        # If this raises, the fault is in the call, and eager's own error says so best.
+        watch = Watch(Compiler.run.__code__)
+        result = watch.run(self._run_eagerly, function, args, kwargs)
+        self._gave_up(recordings, cause, recordings.passes_messages or watch.saw_messages or is_fault(cause.reason))
+        return result
+
+    def _gave_up(self, recordings: Recordings, cause: GiveUp, is_loss: bool) -> None:
+        # An operator that raises inside a `try` is no fault, and may not raise next time.
+        if isinstance(cause, _ProgramFailed) and (not cause.reason or messages.is_torchs(cause.__cause__)):
+            return
+        if is_loss:
+            self.fall_back(cause.where, cause.reason, _EAGER)
+        if is_loss or not isinstance(cause, _ProgramFailed):
+            recordings.give_up(cause)
+
+    # Messages
+
+    def note_break(self, where: str, reason: str) -> None:
+        """For a report."""
+
+    def fall_back(self, where: str, reason: str, consequence: str) -> None:
         if self.options.strict:
-            raise CaptureError(f"{where}: {reason}. Without strict=True: {consequence.lower()}")
+            raise CaptureError(f"{where}: {reason}. Without strict=True: {consequence[0].lower()}{consequence[1:]}")
         self.warn(where, reason, consequence)
 
     def warn(self, where: str, reason: str, consequence: str) -> None:
-        if (where, reason) not in self._reported:
-            self._reported.add((where, reason))
+        # A fault, or a tracer, is one cause at however many lines it is met.
+        cause = "" if is_fault(reason) or reason.endswith("is active") else where, reason
+        if cause not in self._reported:
+            self._reported.add(cause)
             file, _, line = where.rpartition(":")
             place = (file, int(line)) if line.isdigit() else (where, 0)
-            warnings.warn_explicit(f"{where}: {reason}. {consequence}", FallbackWarning, *place)
+            warnings.warn_explicit(
+                f"{where}: {reason}. {consequence}{messages.remedy(reason)}", FallbackWarning, *place
+            )
+
+
+_PLAIN = object()
+"""In place of an executable: the function passes no message, and is simply called."""
+
+
+def _passes_messages(stretch: Stretch) -> bool:
+    return stretch.trace is not None and bool(stretch.trace.program.graphs or stretch.trace.uncompiled)

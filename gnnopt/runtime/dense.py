@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.state import without_autocast
+from gnnopt.compat.tensors import is_plain
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
 
@@ -40,14 +41,17 @@ class _Product(torch.autograd.Function):
         gradient = gradient.contiguous()
         of_x = of_weight = of_bias = None
         with without_autocast():
-            if x is not None and (torch.is_grad_enabled() or x.shape[-1] * gradient.shape[-1] > dense.MAX_TRANSPOSED):
-                of_weight = x.flatten(0, -2).T @ gradient.flatten(0, -2)
+            is_torchs = torch.is_grad_enabled() or not is_plain(gradient)
+            if x is not None and (is_torchs or x.shape[-1] * gradient.shape[-1] > dense.MAX_TRANSPOSED):
+                of_weight = x.flatten(0, -2).T @ gradient.reshape(-1, gradient.shape[-1])
             elif x is not None:
                 of_weight, of_bias = dense.transposed(
                     ctx.toolchain, x, gradient, by_columns=ctx.is_linear, with_sum=needs_bias and ctx.shares_bias
                 )
             if needs_bias and of_bias is None:
-                of_bias = gradient.flatten(0, -2).sum(0) if ctx.shares_bias else gradient
-            if weight is not None:
+                of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.shares_bias else gradient
+            if weight is not None and not is_plain(gradient):
+                of_x = gradient @ (weight if ctx.is_linear else weight.T)
+            elif weight is not None:
                 of_x = (matmul if ctx.is_linear else linear)(ctx.toolchain, gradient, weight)
         return None, of_x, of_weight.T if ctx.is_linear and of_weight is not None else of_weight, of_bias, None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.tensors import is_plain
 from gnnopt.kernels.cpu.cache import call, shipped_for
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import checked
@@ -73,4 +74,6 @@ class _Scaled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not is_plain(gradient):
+            return None, gradient * (ctx.saved_tensors[0] * ctx.factor), None, None
         return None, _Scaled.apply(ctx.library, gradient, *ctx.saved_tensors, ctx.factor), None, None

@@ -3,20 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx, nn
+from torch import fx
 
 from gnnopt.runtime.module import compile
-
-
-class _Fragment(nn.Module):
-    """Holds a traced graph as a function, so that guards do not look inside it."""
-
-    def __init__(self, traced: fx.GraphModule) -> None:
-        super().__init__()
-        self._run = lambda *args: traced(*args)
-
-    def forward(self, *args: Any) -> Any:
-        return self._run(*args)
 
 
 def backend(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -29,5 +18,6 @@ def backend(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
                 user.replace_all_uses_with(node)
                 traced.graph.erase_node(user)
     traced.recompile()
-    compiled = compile(_Fragment(traced))
+    assert traced.code  # Until this is read, forward may be a stub that generates the real one.
+    compiled = compile(lambda *args: traced.forward(*args))
     return lambda *args: compiled(*(x.item() if position in wrapped else x for position, x in enumerate(args)))

@@ -1,14 +1,22 @@
 """A trace, optimised and bound to a back end."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from gnnopt.capture.guards import Call
-from gnnopt.capture.trace import Trace
-from gnnopt.compat.state import without_autocast, without_dispatch_modes
+import torch
+
+from gnnopt.capture.faults import fault
+from gnnopt.capture.interpreter.script import Call
+from gnnopt.capture.location import user_line
+from gnnopt.capture.recorder import LOCK, draws
+from gnnopt.capture.stretch import Trace
+from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast, without_dispatch_modes
+from gnnopt.compat.tensors import is_shared
+from gnnopt.ir import ops
 from gnnopt.ir.piecewise import Piecewise
-from gnnopt.ir.program import Program
+from gnnopt.ir.program import Program, calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.passes import optimise
@@ -35,40 +43,115 @@ class Runnable:
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
         self.replacements.update(self.fused | backend.operators if backend else {})
         self.run: Runner = Runner(program.graph, self.replacements)
-        self._sources = [
-            node.meta.get("source") if node.users else None for node in program.graph.find_nodes(op="placeholder")
-        ]
+        placeholders = program.graph.find_nodes(op="placeholder")
+        self._sources = [node.meta.get("source") if node.users else None for node in placeholders]
+        self._editable: dict[int, bool | None] = {
+            i: None for i, x in enumerate(placeholders) if x.meta.get("may_be_edited") and x.users
+        }
+        """The inputs that eager does not keep for backward, and whether this program does, once that is known."""
+        self._carried = program.carried
+        self.may_stop = ops.centre in targets or ops.check in targets
+        self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
+        self._generators = {
+            value(x).device
+            for x in program.graph.nodes
+            if is_tensor(x) and (draws(x.target) or calls(x, ops.draw_seed))
+        }
 
     def inputs(self, call: Call) -> list[Any]:
         inputs = [source and source(call) for source in self._sources]
+        # Ids that an earlier stretch made are a new tensor at each call, and would take their cache with them.
+        self._recent = [
+            call.memo[id(x)][1] for x in (call.values[slot] for slot in self._carried) if id(x) in call.memo
+        ]
         call.memo.clear()
         return inputs
+
+    def run_protected(self, inputs: list[Any]) -> Sequence[Any]:
+        """After the call, the caller may edit an input that eager's backward would not need. Ours gets a copy.
+
+        A leaf that needs a gradient cannot be edited, which spares parameters.
+        """
+        unknown = []
+        for i, is_kept in self._editable.items():
+            if is_kept is not False and not (inputs[i].requires_grad and inputs[i].is_leaf):
+                inputs[i] = inputs[i].clone()
+                unknown += [i] * (is_kept is None)
+        outputs = self.run(inputs)
+        for i in unknown if unknown and not has_saved_tensor_hooks() else ():
+            self._editable[i] = is_shared(inputs[i])
+        return outputs
+
+    def snapshot(self, inputs: list[Any]) -> Callable[[], None]:
+        """Returns what takes back the effects of a run that stops half-way."""
+        buffers = [(inputs[i], inputs[i].clone()) for i in self._volatile]
+        generators = [
+            torch.cuda.default_generators[x.index] if x.type == "cuda" else torch.default_generator
+            for x in self._generators
+        ]
+        states = [generator.get_state() for generator in generators]
+
+        def undo() -> None:
+            for buffer, before in buffers:
+                buffer.data.copy_(before)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+        return undo
 
 
 class Executable:
     def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None) -> None:
-        self.trace, self.guards, self.passes, self.backend = trace, trace.guards, passes, backend
-        self._captured = Runnable(trace.program, None)
-        self.optimised = self._captured if trace.exact else self._bind(passes)
-        self.uncompiled = trace.uncompiled + self.optimised.refusals
+        self.trace, self.passes, self.backend = trace, passes, backend
+        self._captured = self.optimised = Runnable(trace.program, None)
+        self.uncompiled = list(trace.uncompiled)
+        if trace.program.graphs and not trace.exact:
+            try:
+                self.optimised = self._bind(trace.program, passes)
+            except Exception as error:
+                self.uncompiled.append((user_line(), fault(error)))
+        self.uncompiled += self.optimised.refusals
 
-    def _bind(self, passes: Collection[str]) -> Runnable:
-        with without_autocast(), without_dispatch_modes():
-            return Runnable(optimise(self.trace.program, passes), self.backend)
+    def _bind(self, program: Program, passes: Collection[str]) -> Runnable:
+        with LOCK, without_autocast(), without_dispatch_modes():
+            return Runnable(optimise(program, passes), self.backend)
 
     @cached_property
     def _in_order(self) -> Runnable:
-        return self._bind(set(self.passes) - {"reorder"})
+        return self._bind(self.trace.program, set(self.passes) - {"reorder"})
+
+    @cached_property
+    def _with_eager_masks(self) -> "Executable":
+        program = self.trace.program.copy()
+        dropouts = [node for node in program.graph.nodes if calls(node, ops.edge_dropout)]
+        for node in dropouts:
+            messages, rate, seed = node.args
+            node.target, node.args, node.meta["effect"] = torch.ops.aten.dropout.default, (messages, rate, True), True
+            program.graph.erase_node(seed)
+        return Executable(replace(self.trace, program=program), self.passes, self.backend) if dropouts else self
 
     def runnable_for(self, call: Call) -> Runnable:
         """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
         counts = [count(call) for count in self.trace.edge_counts]
-        if all(counts) or self.trace.exact:
+        if all(counts) or self.optimised is self._captured:
             return self.optimised
         return self._in_order if any(counts) else self._captured
 
-    def __call__(self, call: Call) -> Any:
-        runnable = self.runnable_for(call)
+    def __call__(self, call: Call, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:
+        if call.eager_masks and (other := self._with_eager_masks) is not self:
+            return other(call, run)
+        runnable, run = self.runnable_for(call), run or Runnable.run_protected
         # The program holds the casts that autocast made during the trace.
         with without_autocast():
-            return self.trace.deliver(call, runnable.run(runnable.inputs(call)))
+            inputs = runnable.inputs(call)
+            if not runnable.may_stop:
+                return run(runnable, inputs)
+            undo = runnable.snapshot(inputs)
+            try:
+                return run(runnable, inputs)
+            except ops.CheckFailed:
+                undo()
+                raise
+            except ops.WouldCancel:
+                undo()
+            return run(self._in_order, self._in_order.inputs(call))

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.tensors import is_plain
 from gnnopt.graph.structure import Structure
+from gnnopt.ir.evaluate import evaluate
 from gnnopt.ir.region import Region, Training
 from gnnopt.kernels.products import TilesOrCsr
 from gnnopt.runtime.backends import Backend
@@ -80,5 +82,9 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative, positions = ctx.plan.backward(tuple(gradient is not None for gradient in incoming))
         tensors = [*ctx.saved_tensors, *(gradient for gradient in incoming if gradient is not None)]
-        gradients = dict(zip(positions, derivative.apply(ctx.graph, tensors, fresh=False), strict=True))
+        if all(gradient is None or is_plain(gradient) for gradient in incoming):
+            found = derivative.apply(ctx.graph, tensors, fresh=False)
+        else:
+            found = evaluate(derivative.region, ctx.graph, tensors)
+        gradients = dict(zip(positions, found, strict=True))
         return None, None, *(gradients.get(position) for position in range(len(ctx.needs_input_grad) - 2))

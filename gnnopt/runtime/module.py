@@ -1,38 +1,66 @@
 """`gnnopt.compile` and the module that it returns."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from gnnopt.runtime.compiler import Compiler, Options
-from gnnopt.runtime.faces import Face, make_face, original
+from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.faces import Face, compiled_function, make_face, original
+from gnnopt.runtime.options import Options
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M", bound=Callable[..., Any])
 
 
-def compile(model: M, *, backend: str = "auto", strict: bool = False, passes: Iterable[str] | None = None) -> M:
-    """A module that computes what `model` does through generated kernels. It compiles at its first call.
+def compile(
+    model: M,
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    passes: Iterable[str] | None = None,
+    check_every: int | None = None,
+) -> M:
+    """A module, or a function, that computes what `model` does through generated kernels. It compiles when called.
 
-    The two share all state: parameters, buffers, mode, attributes and hooks. `model` itself still runs eagerly.
+    A module and its compiled form share all state: parameters, buffers, mode, attributes and hooks. Each of its methods
+    is compiled, not only `forward`. `model` itself still runs eagerly.
 
     Args:
         backend: "auto" chooses by the tensors' device, "cpu" runs generated C, "triton" generated Triton, and
             "reference" plain torch.
-        strict: raise `CaptureError` where part of the model would run eagerly, instead of warning.
+        strict: raise `CaptureError` where message passing would run eagerly, instead of warning.
         passes: a subset of ("reorder", "fuse", "recompute"); all by default.
+        check_every: the first call and every nth also run eagerly, on a copy, and a mismatch raises `RuntimeError`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return make_face(Compiled, original(model), Compiler(Options.checked(backend, strict, passes)).run_model)
+    check_callable(model)
+    compiler = Compiler(Options.checked(backend, strict, passes, check_every))
+    if isinstance(model, nn.Module):
+        return make_face(Compiled, original(model), compiler.call)
+    function = compiled_function(uncompiled(model), compiler.call)
+    vars(function)["_gnnopt_run"] = compiler.call
+    return cast(M, function)
+
+
+def check_callable(model: Any) -> None:
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a torch.nn.Module, a function or a method, not {type(model).__name__}")
+
+
+def uncompiled(model: Any) -> Any:
+    if isinstance(model, MethodType) and isinstance(model.__self__, Face):
+        return getattr(original(model.__self__), model.__name__)
+    return model.__wrapped__ if compiler_of(model) and not isinstance(model, Face) else original(model)
 
 
 def compiler_of(model: Any) -> Any:
-    return model._gnnopt_run.__self__ if isinstance(model, Compiled) else None  # type: ignore[attr-defined]
+    holder: Any = model.__self__ if isinstance(model, MethodType) and isinstance(model.__self__, Face) else model
+    is_compiled = issubclass(type(holder), Compiled) or "_gnnopt_run" in getattr(holder, "__dict__", ())
+    return holder._gnnopt_run.__self__ if is_compiled else None
 
 
-def options_of(model: nn.Module) -> Options:
+def options_of(model: Any) -> Options:
     return compiler.options if (compiler := compiler_of(model)) else Options()
 
 
@@ -40,21 +68,35 @@ class Compiled(Face):
     """A copy or a pickle holds the model and the options, and compiles afresh."""
 
     __slots__ = ()
+    _gnnopt_has_methods = True
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        options = options_of(self)  # type: ignore[arg-type]
-        return _restore, (_FORMAT, self._gnnopt_module, options.backend, options.strict, options.passes)
+        options = options_of(self)
+        saved = self._gnnopt_module, options.backend, options.strict, options.passes
+        return _restore, (1, *saved) if options.check_every is None else (2, *saved, options.check_every)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return _restore(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
+    # A parametrisation gives the module a new class, and puts properties on that. Both must reach the real module.
 
-_FORMAT = 1
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._gnnopt_module)
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        setattr(self._gnnopt_module, name, item)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gnnopt_module, name)
+
+
+_FORMAT = 2
+"""The second adds `check_every`, and is written only where that is set."""
 
 
 def _restore(version: int, model: nn.Module, *options: Any) -> nn.Module:
     """Saved files name this function, so it must keep its place and go on reading every earlier version."""
     if version > _FORMAT:
         raise ValueError(f"this compiled model was saved in format {version}; upgrade gnnopt to load it")
-    backend, strict, passes = options
-    return compile(model, backend=backend, strict=strict, passes=passes)
+    return compile(model, **dict(zip(("backend", "strict", "passes", "check_every"), options, strict=False)))

@@ -1,29 +1,39 @@
-"""Finds out, during an eager run, whether a module passes messages in its own code."""
+"""Finds out, while code runs eagerly, whether it passes messages."""
 
 import sys
 from types import CodeType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir.registry import Role, entry_of
 
 
 class Watch(TorchDispatchMode):
-    """Ignores whatever runs beneath `elsewhere`, where a child answers for itself."""
+    """Ignores whatever runs beneath `elsewhere`, where compiled code answers for itself."""
 
     def __init__(self, elsewhere: CodeType) -> None:
         super().__init__()
         self.saw_messages = False
-        self._elsewhere, self._entry = elsewhere, sys._getframe(1)
+        self.storages: set[int] = set()
+        """Of all that was read."""
+        self._elsewhere = elsewhere
         self._gathered: set[int] = set()
+        self._given: set[int] = set()
+
+    def run(self, caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        self._given = {id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim() > 1}
+        with self:
+            return caller(function, args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         frame: Any = sys._getframe(1)
         in_kernel = False
-        while frame is not None and frame is not self._entry:
+        while frame is not None and frame.f_code is not Watch.run.__code__:
             if frame.f_code is self._elsewhere:
                 return result
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
@@ -31,9 +41,13 @@ class Watch(TorchDispatchMode):
             in_kernel |= module in ("dgl.core", "gnnopt.graph.operators")
             frame = frame.f_back
         role = entry_of(func).role
-        floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim()]
-        if floats and role is Role.GATHER and result.dim():
+        floats = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor) and x.is_floating_point() and x.dim()]
+        dense = [x for x in floats if x.layout == torch.strided and not x.is_nested]
+        self.storages.update(storage_of(x) for x in dense if type(x) is Tensor)
+        if dense and role is Role.GATHER and result.dim():
             self._gathered.add(len(result))
-        reduces = role is Role.SCATTER and floats and len(floats[-1]) in self._gathered
-        self.saw_messages |= bool(in_kernel or reduces or any(x.layout != torch.strided for x in floats))
+        accumulates = role is Role.SCATTER and dense[1:] and ("index_put" not in func.__name__ or args[3:] == (True,))
+        reduces = accumulates and (len(dense[-1]) in self._gathered or id(dense[-1]) in self._given)
+        multiplies = any(x.layout != torch.strided for x in floats) and "mm" in func.__name__
+        self.saw_messages |= bool(in_kernel or reduces or multiplies)
         return result

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from helpers import (
     Layer,
     assert_close,
-    assert_falls_back,
     assert_matches,
     dgl,
     dglnn,
@@ -69,13 +68,14 @@ def hooked(x):
     [
         ("autograd.Function", lambda self, g, x: self.conv(g, Reversal.apply(x))),
         ("hook on a tensor", lambda self, g, x: self.conv(g, hooked(x))),
-        ("checkpointing", lambda self, g, x: checkpoint(self.conv, g, x, use_reentrant=False)),
+        ("checkpoint", lambda self, g, x: checkpoint(self.conv, g, x, use_reentrant=False)),
     ],
 )
-def test_custom_backward_passes_stay_eager_around_a_compiled_child(reason, step, args):
+def test_custom_backward_passes_are_kept_round_a_compiled_child(reason, step, args):
     model = Layer(step, conv=dglnn.GATConv(4, 2, 2))
-    assert_falls_back(model, *args, match=reason)
-    assert gnnopt.explain(model, *args).kernels
+    assert_matches(model, *args, compiled=assert_matches(model, *args))
+    report = gnnopt.explain(model, *args)
+    assert report.kernels and [reason in x.reason for x in report.breaks] == [True]
 
 
 def test_an_attribute_write_happens_for_real(args):
@@ -87,17 +87,16 @@ def test_an_attribute_write_happens_for_real(args):
     assert_close([compiled(args[0], randn(30, 4))], [expected])
 
 
-def test_counters_and_lists_advance_once_per_call(args):
+def test_counters_and_lists_advance_once_per_call(args, work):
     def forward(self, g, x):
         self.calls += 1
         self.log.append(self.calls)
         return propagate(g, x) * self.calls
 
     model = Layer(forward, calls=0, log=[])
-    compiled = gnnopt.compile(model)
-    with pytest.warns(gnnopt.FallbackWarning, match="calls") as caught:
-        outputs = [compiled(*args) for _ in range(20)]
-    assert len(caught) == 1
+    compiled = gnnopt.compile(model, strict=True)
+    outputs = [compiled(*args) for _ in range(20)]
+    assert work.count("capture") == 2
     assert model.log == list(range(1, 21))
     assert_close([outputs[-1]], [20 * outputs[0]])
 
@@ -106,8 +105,7 @@ def test_a_write_through_a_closure_leaves_no_fake_tensor(args):
     model = Layer(
         lambda self, g, x: (setattr(model, "last", x + 1), setattr(model, "n", model.n + 1), propagate(g, x))[2], n=0
     )
-    with pytest.warns(gnnopt.FallbackWarning, match="closure"):
-        gnnopt.compile(model)(*args)
+    gnnopt.compile(model, strict=True)(*args)
     assert_close([model.last], [args[1] + 1])
     assert model.n == 1
 
@@ -146,11 +144,10 @@ def test_pre_and_backward_hooks(args):
     assert_matches(model, *args)
 
 
-def test_a_hook_that_changes_a_shape_is_an_error(args):
+def test_a_hook_may_change_a_shape(args):
     model = Layer(lambda self, g, x: propagate(g, self.fc(x)), fc=nn.Linear(4, 4))
     model.fc.register_forward_hook(lambda module, _, y: y[:, :2])
-    with pytest.raises(gnnopt.CaptureError, match="hook changed the shape"):
-        gnnopt.compile(model)(*args)
+    assert_matches(model, *args)
 
 
 def test_changed_attributes_children_and_arguments_are_seen(args):
@@ -189,8 +186,7 @@ def test_python_randomness_is_not_frozen(source, args):
         model.rng = np.random.default_rng(0)
         return [function(*args) for _ in range(3)]
 
-    with pytest.warns(gnnopt.FallbackWarning, match="random generator"):
-        assert_close(three_calls(gnnopt.compile(model)), three_calls(model))
+    assert_close(three_calls(gnnopt.compile(model, strict=True)), three_calls(model))
 
 
 def test_torch_randomness_on_nodes_keeps_eagers_stream(args):
@@ -288,19 +284,18 @@ def test_writes_through_views(args):
     assert_matches(Layer(forward), *args)
 
 
-def test_a_write_through_an_unknown_view_falls_back(args):
+def test_a_write_through_an_unknown_view(args):
     def forward(self, g, x):
         h = x.clone()
         h.T.mul_(2)
         return propagate(g, h)
 
-    assert_falls_back(Layer(forward), *args, match="another view")
+    assert_matches(Layer(forward), *args)
 
 
 def test_a_write_to_an_argument_reaches_the_caller(args):
     x = torch.ones(30, 4, dtype=torch.float64)
-    with pytest.warns(gnnopt.FallbackWarning, match="in place"):
-        gnnopt.compile(Layer(lambda self, g, x: propagate(g, x.mul_(2))))(args[0], x)
+    gnnopt.compile(Layer(lambda self, g, x: propagate(g, x.mul_(2))), strict=True)(args[0], x)
     assert (x == 2).all()
 
 
@@ -326,13 +321,13 @@ def test_literals_and_global_tensors(args):
 
 def test_a_size_that_keeps_being_fixed_stops_capturing(work):
     model = Layer(
-        lambda self, g, x: self.conv(g, x) / math.log(len(x)) + propagate(g, x[:, :2]), conv=dglnn.GraphConv(4, 2)
+        lambda self, g, x: self.conv(g, x) / len([0] * len(x)) + propagate(g, x[:, :2]), conv=dglnn.GraphConv(4, 2)
     )
     compiled = gnnopt.compile(model)
-    with pytest.warns(gnnopt.FallbackWarning, match="captured 16 times"):
+    with pytest.warns(gnnopt.FallbackWarning, match="captured 16 times, because the size of graph keeps changing"):
         for nodes in range(10, 40):
             assert_matches(model, random_graph(nodes), randn(nodes, 4), compiled=compiled)
-    assert work.count("capture") == 17
+    assert work.count("capture") == 16 + 1
 
 
 def test_a_compiled_model_keeps_no_graph_or_input_alive():

@@ -50,7 +50,7 @@ def test_reducers_over_the_mailbox(name, work):
         ("mixes the nodes", lambda m, x: m.sum(1) - x.mean(0)),
         ("mixes the nodes", lambda m, x: m.sum(1) / m.shape[0]),
         ("size of its mailbox", lambda m, x: m.sum(1) * (2 if m.shape[1] > 5 else 3)),
-        ("size of its mailbox", lambda m, x: m.sum(1) * math.log(m.shape[1])),
+        ("size of its mailbox", lambda m, x: m.sum(1) * math.exp(-m.shape[1])),
     ],
 )
 def test_reducers_that_depend_on_order_or_buckets_fall_back(reason, reducer):
@@ -76,7 +76,7 @@ def test_readouts_follow_each_batch(work):
     for count in (3, 7, 2, 1):
         graph = dgl.batch([random_graph(n, 9) for n in range(3, 3 + count)])
         assert_matches(model, graph, randn(graph.num_nodes(), 3), randn(graph.num_edges(), 3), compiled=compiled)
-    assert work.count("capture") == 2
+    assert work.count("capture") == 1
 
 
 def heterograph(users=9, items=6, follows=20):
@@ -107,8 +107,8 @@ def test_hetero_graph_conv_with_sizes_that_change_and_an_empty_relation(aggregat
     compiled = gnnopt.compile(model, strict=True)
     for graph in (heterograph(), heterograph(7, 7, 31), heterograph(follows=0)):
         assert_matches(model, graph, features(graph), compiled=compiled)
-        assert gnnopt.explain(compiled, graph, features(graph)).kernels
-    assert len(compiled._gnnopt_run.__self__._captures[model].history) == 1
+    assert work.count("capture") == 1
+    assert gnnopt.explain(compiled, graph, features(graph)).kernels
 
 
 @pytest.mark.parametrize("across", ["sum", "mean", "max", "stack", lambda parts: parts[0] - parts[-1]])

@@ -209,7 +209,7 @@ def test_edges_dropped_at_random_between_two_compiled_layers():
     model = Plain(forward, a=pyg.GATConv(4, 4), b=pyg.GCNConv(4, 2))
     args = randn(20, 4), edges(), torch.arange(20) // 7
     assert_matches(model, *args, compiled=assert_matches(model, *args))
-    assert sum(k.direction == "forward" and k.walks == "CSR" for k in gnnopt.explain(model, *args).kernels) == 2
+    assert sum(k.direction == "forward" and k.walks == "CSR" for k in gnnopt.explain(model, *args).kernels) == 3
 
 
 def test_nearest_neighbours_found_in_forward(work):

@@ -1,11 +1,14 @@
 """DGL's interface as the stand-in graph offers it."""
 
+import contextlib
 import itertools
+import sys
 
 import pytest
 import torch
 from helpers import (
     Layer,
+    Plain,
     assert_falls_back,
     assert_matches,
     dgl,
@@ -171,26 +174,73 @@ def test_a_mailbox_reducer_falls_back_alone():
     model, args = Model().double(), (random_graph(), randn(30, 4))
     assert assert_falls_back(model, *args, match="mailbox").startswith(line_of(Model, "x = layer(g, x)"))
     report = gnnopt.explain(model, *args)
-    assert sum(k.walks == "CSR" and k.direction == "forward" for k in report.kernels) == 2
+    assert sum(k.walks == "CSR" and k.direction == "forward" for k in report.kernels) == 2 + 1, (
+        "and the messages' gather"
+    )
     assert len(report.fallbacks) == 1
 
 
 GLOBAL_GRAPH = random_graph()
 
-REFUSED = {
-    "some of the graph": lambda self, g, x: x[g.in_degrees([0, 1]) % 30],
+BETWEEN = {
+    "some of the graph": lambda self, g, x: propagate(g, x)[g.in_degrees([0, 1]) % 30],
     "needs real data": lambda self, g, x: propagate(dgl.knn_graph(x, 3), x),
-    "real data": lambda self, g, x: propagate(GLOBAL_GRAPH.local_var(), x),
+    "add_self_loop": lambda self, g, x: propagate(GLOBAL_GRAPH.local_var().add_self_loop(), propagate(g, x)),
     "reads a tensor's value": lambda self, g, x: propagate(g, x if x.sum() > 0 else -x),
     "depends on a tensor's values": lambda self, g, x: propagate(g, x)[x[:, 0] > 0],
     "leave torch": lambda self, g, x: propagate(g, x) * float(x.detach().numpy().max()),
 }
 
 
-@pytest.mark.parametrize("reason", REFUSED)
-def test_what_cannot_be_captured_runs_eagerly(reason):
-    message = assert_falls_back(Layer(REFUSED[reason]), random_graph(), randn(30, 4), match=reason)
-    assert message.startswith((__file__, propagate.__code__.co_filename))
+@pytest.mark.parametrize("reason", BETWEEN)
+def test_what_cannot_be_captured_runs_between_compiled_stretches(reason):
+    model, args = Layer(BETWEEN[reason]), (random_graph(), randn(30, 4))
+    assert_matches(model, *args, compiled=assert_matches(model, *args))
+    report = gnnopt.explain(model, *args)
+    assert report.kernels and not report.fallbacks
+    assert [x.where.startswith(__file__) for x in report.breaks[:1] if reason in x.reason] == [True]
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_an_opaque_call_sees_and_changes_the_graph_as_in_eager(scoped):
+    def forward(self, g, x):
+        with g.local_scope() if scoped else contextlib.nullcontext():
+            before = g.local_var()
+            g.ndata["h"] = propagate(g, x)
+            g.send_and_recv([0, 1, 2], fn.copy_u("h", "m"), fn.sum("m", "z"))
+            return propagate(g, g.ndata["z"]), "h" in before.ndata
+
+    model, graph, x = Plain(forward), random_graph(), randn(30, 4)
+    compiled = gnnopt.compile(model)
+    with pytest.warns(gnnopt.FallbackWarning, match="send_and_recv") as caught:
+        for _ in range(2):
+            ours, theirs = graph.local_var(), graph.local_var()
+            torch.testing.assert_close(compiled(ours, x), model(theirs, x))
+            torch.testing.assert_close(dict(ours.ndata), dict(theirs.ndata))
+    assert len(caught) == 1
+
+
+def test_edges_added_in_forward_are_seen():
+    def forward(self, g, x):
+        first = propagate(g, x)
+        g.add_edges([0, 1], [2, 3])
+        return propagate(g, first)
+
+    model, x = Plain(forward), randn(30, 4)
+    compiled, ours = gnnopt.compile(model, strict=True), random_graph()
+    theirs = ours.clone()
+    for _ in range(3):
+        torch.testing.assert_close(compiled(ours, x), model(theirs, x))
+
+
+def test_a_message_function_may_make_an_opaque_call(capsys):
+    def message(edges):
+        print(edges.src["x"].shape[1], type(edges.dst["x"]).__name__, file=sys.stdout, flush=True)
+        return edges.src["x"] * edges.dst["x"].sum().item()
+
+    model, args = Layer(lambda self, g, x: propagate(g, x, message)), (random_graph(), randn(30, 4))
+    assert_matches(model, *args, compiled=assert_matches(model, *args))
+    assert capsys.readouterr().out == "4 Tensor\n" * 4
 
 
 def test_a_model_that_passes_no_message_simply_runs():

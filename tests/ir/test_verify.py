@@ -1,24 +1,21 @@
 import pytest
-import torch
 from helpers import random_graph
 from layers import build, inputs
 
 from gnnopt import passes
-from gnnopt.capture.guards import Call
-from gnnopt.capture.snapshot import Snapshot
-from gnnopt.capture.trace import capture
-from gnnopt.frontends import FRONT_ENDS
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import calls
 from gnnopt.ir.region import Region
 from gnnopt.ir.verify import InvalidProgram, verify
+from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.options import Options
 
 
 @pytest.fixture
 def program():
     model, args = build("gat"), inputs("gat", random_graph())
-    return capture(FRONT_ENDS, model, args, {}, Call(Snapshot(model, args, {})), torch.device("cpu"), ()).program
+    return Compiler(Options("reference")).whole(model.forward, args, {})[0].trace.program
 
 
 def first(program, target):

@@ -77,7 +77,7 @@ def test_rows_wider_than_a_block_and_several_tiles():
 def test_a_gcns_layers_exchange_codes():
     quantised = gnnopt.quantize(MODELS["pyg gcn"](), args := example("pyg"), bits=2)
     with torch.no_grad():
-        graph = quantised._compiler.executable_for(quantised.model, args, {})[0].optimised.program.graph
+        graph = quantised._compiler.whole(quantised.model.forward, args, {})[0].optimised.program.graph
     stages = [(x.target.kind, x.target.output) for x in graph.nodes if hasattr(x.target, "kind")]
     assert stages == [
         ("quantise", "rows"),

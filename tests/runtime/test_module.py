@@ -35,9 +35,9 @@ def test_unknown_options(options, error, message):
 
 
 @pytest.mark.parametrize("function", [gnnopt.compile, gnnopt.explain])
-def test_only_modules_are_compiled(function):
-    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not function"):
-        function(lambda x: x)
+def test_only_what_can_be_called_is_compiled(function):
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, a function or a method, not str"):
+        function("model.pt")
 
 
 def test_state_is_shared_both_ways(args):

@@ -9,14 +9,16 @@ rewritten as [edges, ...], a reduction over the degree as `to_nodes`, and a numb
 
 import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx
 
-from gnnopt.capture.guards import formula
-from gnnopt.capture.location import Unsupported
+from gnnopt.capture.interpreter.signals import Site, Unsupported
 from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.sizes import formula
+from gnnopt.capture.tracer import Tracer
 from gnnopt.compat import operators as private
 from gnnopt.compat.operators import overload_name, schema_of
 from gnnopt.compat.symbols import expr_of
@@ -40,17 +42,42 @@ class Reducer(NamedTuple):
     graph: Node
     side: Side
     degree: Any
+    site: Site | None
 
 
-def trace_reducer(
+def reduce_over_mailbox(
+    tracer: Tracer, graph: Interface, relation: Relation, function: Any, messages: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A reducer that cannot be compiled runs eagerly by itself, on messages that are."""
+    args = graph, relation.name, function, dict(messages)
+
+    def follow(*_: Any) -> dict[str, Tensor]:
+        return tracer.run(partial(_trace_reducer, tracer.recorder, graph, relation, function, args[3]), (), {})
+
+    with tracer.recorder.suspended():
+        return tracer.to_host(tracer.attempt(_reduce_eagerly, args, {}, follow))
+
+
+def _reduce_eagerly(graph: Any, etype: Any, function: Any, messages: dict[str, Tensor]) -> dict[str, Tensor]:
+    graph, keys = graph[etype].local_var(), {}
+    graph.edata.update(messages)
+
+    def reduce(nodes: Any) -> Any:
+        keys.update(dict.fromkeys(results := function(nodes)))
+        return results
+
+    graph.update_all(lambda edges: {key: edges.data[key] for key in messages}, reduce)
+    return {key: graph.dstdata[key] for key in keys}
+
+
+def _trace_reducer(
     recorder: Recorder, graph: Interface, relation: Relation, function: Any, messages: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     edges, side, degree = relation.edges, relation.side("dst"), recorder.sizes.new_degree()
-    messages = dict(messages)
     mailbox = Lazy(messages, lambda e: recorder.call_on_graph(ops.mailbox, edges, e, side, degree))
     # Eager never runs the reducer on a node with no edge, so no such node may give it a NaN to differentiate.
     data = Lazy(graph._node_frames[relation.dst].scoped(), lambda x: recorder.call(ops.touched, edges, x, (side,)))
-    with recorder.marking(Reducer(recorder.node(edges), side, extent(degree))):
+    with recorder.marking(Reducer(recorder.node(edges), side, extent(degree), recorder.vm.site)):
         results = function(graph._node_batch(relation.dst, data, mailbox=mailbox))
     empty = graph._ids(ops.degree, relation, "dst") == 0
     if any(extent(degree) in map(extent, x.shape) for x in results.values()):
@@ -75,7 +102,9 @@ def check_reducers(program: Program) -> None:
             has_rows = any(is_tensor(x) and not is_static(shape(x)) for x in node.all_input_nodes)
             is_rowwise = row_operands(node) or calls(node, aten.dropout.default, ops.edge_dropout, operator.getitem)
             if has_rows and (sized or not is_rowwise):
-                raise Unsupported(f"the reducer's {op_name(node)} mixes the nodes of a mailbox", node.meta["where"])
+                raise Unsupported(
+                    f"the reducer's {op_name(node)} mixes the nodes of a mailbox", node.meta["where"], reducer.site
+                )
 
 
 class _Rewriter:
@@ -83,12 +112,12 @@ class _Rewriter:
 
     def __init__(self, program: Program, node: Node, forms: dict[Node, Any]) -> None:
         self.program, self.node, self.forms, self.emit = program, node, forms, program.emit
-        self.graph, self.side, self.degree = node.meta["mark"]
+        self.graph, self.side, self.degree, self.site = node.meta["mark"]
         self.nodes = extent(value(self.graph).counts[self.side])
 
     def refuse(self) -> NoReturn:
         reason = f"the reducer's {op_name(self.node)} over the mailbox depends on edge order or cannot be compiled"
-        raise Unsupported(reason, self.node.meta["where"])
+        raise Unsupported(reason, self.node.meta["where"], self.site)
 
     def _mentions_degree(self, size: Any) -> bool:
         return self.degree in getattr(size, "free_symbols", ())

@@ -1,64 +1,61 @@
 """The graph that a model sees during a trace."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
+import operator
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from gnnopt.capture.location import Unsupported
-from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.interpreter.script import Ref, source_of
+from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.symbols import recast
-from gnnopt.frontends.dgl.frames import Frame
-from gnnopt.frontends.dgl.mailbox import trace_reducer
+from gnnopt.frontends.dgl.features import Features
+from gnnopt.frontends.dgl.mailbox import reduce_over_mailbox
 from gnnopt.graph.graph import Count, Graph
 from gnnopt.graph.interface import Interface
+from gnnopt.graph.kinds import topology_of
 from gnnopt.graph.schema import Relation, Schema
+from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.program import SymbolicEdges
+
+TABLES = ("_node_frames", "_edge_frames")
 
 
 class StandIn(Interface):
-    _recorder: Recorder
-    _real: Any
-    _batch_sizes: Callable[[str, Any], Tensor] | None
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """So that `isinstance` takes the branch that it takes on the real graph."""
-        return type(self._real)
+    _tracer: Tracer
+    _real: Ref
+    _kind: type
+    _steps: tuple[Callable[[Any], Any], ...]
+    """What makes the same view of the real graph."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise Unsupported(f"the graph's {name!r} cannot be captured", may_pass_no_message=True)
-
-    def __setattr__(self, name: str, item: Any) -> None:
-        raise Unsupported(f"the model assigns the graph's {name!r}")
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise Unsupported("the model copies the graph", may_pass_no_message=True)
+        raise Unsupported(f"the graph's {name!r} cannot be captured")
 
     def _refuse(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
 
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
-        return self._recorder.call_on_graph(op, edges, *args)
+        return self._tracer.recorder.call_on_graph(op, edges, *args)
 
     def _reduce(self, relation: Relation, function: Any, messages: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return trace_reducer(self._recorder, self, relation, function, messages)
+        return reduce_over_mailbox(self._tracer, self, relation, function, messages)
 
     def to(self, device: Any, **_: Any) -> "StandIn":
         if device is not None and torch.empty(0, device=device).device != self.device:
-            raise Unsupported("the graph is moved to another device", may_pass_no_message=True)
+            raise Unsupported("the graph is moved to another device")
         return self
 
     def __getitem__(self, etype: Any) -> "StandIn":
-        return self._unbatched(Interface.__getitem__(self, etype))
+        return self._after(operator.itemgetter(etype), Interface.__getitem__(self, etype))
 
     def reverse(self, copy_ndata: bool = True, copy_edata: bool = False) -> "StandIn":
-        return self._unbatched(Interface.reverse(self, copy_ndata, copy_edata))
+        return self._after(operator.methodcaller("reverse"), Interface.reverse(self, copy_ndata, copy_edata))
 
     def as_plain_graph(self) -> "StandIn":
         """`dgl.block_to_graph`"""
@@ -69,15 +66,14 @@ class StandIn(Interface):
         }
         names = {i: name for types in sides.values() for name, i in types.items()}
         relations = [x._replace(name=(names[x.src], x.name[1], names[x.dst])) for x in schema.relations]
-        ntypes, view = [names[i] for i in sorted(names)], self._unbatched(self.local_var())
+        ntypes, view = [names[i] for i in sorted(names)], self._after(_block_to_graph, self.local_var())
         vars(view)["_schema"] = dataclasses.replace(
             schema, ntypes=ntypes, src_types=sides["src"], dst_types=sides["dst"], relations=relations, is_block=False
         )
         return view
 
-    @staticmethod
-    def _unbatched(view: "StandIn") -> "StandIn":
-        vars(view)["_batch_sizes"] = None
+    def _after(self, step: Callable[[Any], Any], view: "StandIn") -> "StandIn":
+        view._steps = (*self._steps, step)
         return view
 
     def batch_num_nodes(self, ntype: str | None = None) -> Tensor:
@@ -89,9 +85,15 @@ class StandIn(Interface):
         return self._sizes("batch_num_edges", relation.name, relation.edges.num_edges)
 
     def _sizes(self, method: str, name: Any, total: Any) -> Tensor:
-        if self._batch_sizes is None:
+        if self._steps or issubclass(self._kind, Graph):
             return torch.full((1,), total, dtype=self.idtype, device=self.device)
-        return self._batch_sizes(method, name).to(self.device)
+        tracer = self._tracer
+        with tracer.recorder.for_real():
+            ref = tracer.reader.read(f"{{0}}.{method}({{1}})", self._real, name, path="the batch")
+            if ref.slot not in tracer.inputs.rows:
+                tracer.inputs.rows[ref.slot] = tracer.sizes.length(tracer.reader.read("len({0})", ref))
+            sizes = tracer.tensor(ref)
+        return sizes.to(self.device)
 
     @property
     def batch_size(self) -> Any:
@@ -101,13 +103,17 @@ class StandIn(Interface):
     num_edges: Any = Interface.number_of_edges
 
 
-class _Count(torch.SymInt):
+def _block_to_graph(block: Any) -> Any:
+    return sys.modules["dgl"].block_to_graph(block)
+
+
+class SymbolicCount(torch.SymInt):
     def __call__(self, name: Any = None) -> torch.SymInt:
         return recast(self, torch.SymInt)
 
 
 def _count(size: Any) -> Any:
-    return recast(size, _Count) if isinstance(size, torch.SymInt) else Count(size)
+    return recast(size, SymbolicCount) if isinstance(size, torch.SymInt) else Count(size)
 
 
 class _GraphStandIn(StandIn):
@@ -119,32 +125,49 @@ class _GraphStandIn(StandIn):
     dst = property(lambda self: self.all_edges()[1])
 
 
-def stand_in_for(recorder: Recorder, position: int, sizes: Iterator[Any], device: torch.device) -> StandIn:
-    """The graph appears on `device`, the features' own, wherever the real one is."""
-    real = recorder.sizes.call.snapshot.graphs[position]
-    schema = real._schema if isinstance(real, Graph) else _dgl_schema(real)
-    counts, relations = [next(sizes) for _ in schema.ntypes], []
+def stand_in_for(tracer: Tracer, real: Ref, topology: Ref) -> StandIn:
+    """The graph appears on the features' device, wherever the real one is."""
+    reader, kind = tracer.reader, tracer.type_of(real)
+    is_dgl = not issubclass(kind, Graph)
+    reader.expect("{0}({1})", _signature, real, about=f"the types of {real.path}")
+    schema, relations = _dgl_schema(real.value) if is_dgl else real.value._schema, []
+
+    def count(template: str, *args: Any) -> Any:
+        return tracer.sizes.count(reader.read(template, *args, path=f"the size of {real.path}"))
+
+    def features(table: str, sizes: list[Any], unit: str) -> list[Features]:
+        return [Features(tracer, frame_of(tracer, real, table, i), n, unit, is_dgl=is_dgl) for i, n in enumerate(sizes)]
+
+    counts = [count("{0}.counts[{1}]", topology, i) for i in range(len(schema.ntypes))]
     for i, relation in enumerate(schema.relations):
+        structure = reader.read("{0}.structures[{1}]", topology, i)
         ends = {"src": counts[relation.src], "dst": counts[relation.dst]}
-        relations.append(relation._replace(edges=SymbolicEdges(ends, next(sizes), relation.src != relation.dst)))
-        recorder.add_input(lambda call, i=i: call.topologies[position].structures[i], relations[-1].edges)  # type: ignore[misc]
-
-    @functools.cache
-    def batch_sizes(method: str, name: Any) -> Tensor:
-        return recorder.add_ids(lambda call: getattr(call.snapshot.graphs[position], method)(name))
-
-    graph = object.__new__(_GraphStandIn if isinstance(real, Graph) else StandIn)
-    vars(graph).update(
-        _recorder=recorder,
-        _real=real,
-        _batch_sizes=None if isinstance(real, Graph) else batch_sizes,
-        _schema=dataclasses.replace(schema, counts=counts, relations=relations, device=device),
-        _node_frames=[Frame(recorder, (position, "_node_frames", i), n, device) for i, n in enumerate(counts)],
-        _edge_frames=[
-            Frame(recorder, (position, "_edge_frames", i), x.edges.num_edges, device) for i, x in enumerate(relations)
-        ],
-    )
+        edges = SymbolicEdges(ends, count("{0}.num_edges", structure), relation.src != relation.dst)
+        relations.append(relation._replace(edges=edges))
+        tracer.recorder.add_graph(edges, source_of(structure))
+    graph = object.__new__(StandIn if is_dgl else _GraphStandIn)
+    graph._tracer, graph._real, graph._kind, graph._steps = tracer, real, kind, ()
+    graph._schema = dataclasses.replace(schema, counts=counts, relations=relations, device=tracer.lessons.device)
+    graph._node_frames = features(TABLES[0], counts, "nodes")
+    graph._edge_frames = features(TABLES[1], [x.edges.num_edges for x in relations], "edges")
     return graph
+
+
+def read_topology(tracer: Tracer, real: Ref) -> Ref:
+    try:
+        return tracer.reader.read("{0}({1})", topology_of, real, path=real.path)
+    except IdOutOfRange as error:
+        tracer.reject(error)
+
+
+def frame_of(tracer: Tracer, real: Ref, table: str, position: int) -> Ref:
+    return tracer.reader.read(f"{{0}}.{table}[{{1}}]", real, position, path=f"the features of {real.path}")
+
+
+def _signature(graph: Any) -> tuple[Any, ...]:
+    if isinstance(graph, Graph):
+        return ()
+    return graph.is_block, graph.idtype, tuple(graph.ntypes), tuple(graph.canonical_etypes)
 
 
 def _dgl_schema(graph: Any) -> Schema:

@@ -159,11 +159,8 @@ class _Rewriter:
         """The ids, counted from the start."""
         if not all(may_count_from_the_end(access.node) for access in accesses):
             return end.ids
-        if ids := self.recipes[end.ids]:
-            source, answer = self.recorder.evaluate(recipe(_has_no_negative, ids))
-            self.recorder.sizes.conditions.answers.append((source, answer))
-            if answer:
-                return end.ids
+        if (ids := self.recipes[end.ids]) and self.recorder.expect(recipe(_has_no_negative, ids)):
+            return end.ids
         count = self.recorder.node(accesses[0].num_rows)
         with self.program.replacing(self.program.graph.output_node()):
             return self.program.emit(_wrapped, end.ids, count)

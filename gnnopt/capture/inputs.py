@@ -1,0 +1,117 @@
+"""Gives tensors and numbers from outside their stand-ins. Rows are free; widths and types are guarded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.recorder import Recorder
+from gnnopt.compat.modules import BUFFERS
+from gnnopt.compat.tensors import storage_of
+
+_ID_TYPES = (torch.int32, torch.int64)
+
+
+@dataclass
+class Numbers:
+    """The numbers that earlier traces of a function took for constants. One that has since changed is an input."""
+
+    known: dict[Any, set[Any]] = field(default_factory=dict)
+    varying: set[Any] = field(default_factory=set)
+
+
+class Inputs:
+    def __init__(self, recorder: Recorder, numbers: Numbers) -> None:
+        self._recorder, self._vm, self._numbers = recorder, recorder.vm, numbers
+        self._met: dict[Any, set[Any]] = {}
+        self.like: dict[int | None, Sequence[Any]] = {}
+        """By slot: the symbolic shape that a tensor had in an earlier stretch."""
+        self.rows: dict[int | None, Any] = {}
+        """By slot: the count that a graph's feature must have."""
+        self.candidates: list[Any] = []
+        """The symbolic sizes that opaque calls were given, which their results may well have too."""
+
+    def begin(self) -> None:
+        self._fakes: dict[int, tuple[Ref, Tensor]] = {}
+
+    def varies(self, ref: Ref) -> bool:
+        return self._vm.reader.recall(("varies", self._vm.tick, ref.key), lambda: ref.varies or self._has_changed(ref))
+
+    def _has_changed(self, ref: Ref) -> bool:
+        key, numbers = (ref.path, self._vm.where()), self._numbers
+        self._met.setdefault(key, set()).add(text := repr(ref.value))
+        if text not in numbers.known.get(key, (text,)):
+            numbers.varying.add(key)
+        return key in numbers.varying
+
+    def remember(self) -> None:
+        self._numbers.known = self._met | self._numbers.known
+
+    def tensor(self, ref: Ref) -> Tensor:
+        first, fake = self._fakes.get(id(ref.value), (None, None))
+        with self._recorder.for_real():
+            if first is None or fake is None or not self._vm.same(ref, first):
+                fake = self._vm.move(self._stand_in(ref), ref)
+                self._fakes[id(ref.value)] = ref, fake
+        return fake
+
+    def _stand_in(self, ref: Ref) -> Tensor:
+        kind, expect = self._vm.type_of(ref), self._vm.reader.expect
+        if kind not in (Tensor, nn.Parameter):
+            raise Unsupported(f"only plain tensors can be compiled, not a {kind.__name__}")
+        if not expect("{0}.layout is {1} and not {0}.is_nested", ref, torch.strided):
+            raise Unsupported("only dense tensors can be compiled")
+        dtype, requires_grad = expect("{0}.dtype", ref), expect("{0}.requires_grad", ref)
+        device = torch.device("cpu") if expect("{0}.is_cpu", ref) else expect("{0}.device", ref)
+        is_fixed = kind is nn.Parameter or BUFFERS in ref.home
+        shape = list(expect("{0}.shape", ref)) if is_fixed else self._shape(ref, dtype)
+        options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
+        return self._recorder.add_tensor(ref, shape, is_parameter=kind is nn.Parameter, **options)
+
+    def _shape(self, ref: Ref, dtype: torch.dtype) -> list[Any]:
+        reader, sizes = self._vm.reader, self._recorder.sizes
+        real = reader.read("{0}.shape", ref, path=f"the shape of {ref.path}")
+        rank, before = reader.expect("len({0})", real), self.like.get(ref.slot, ())
+        # Two rows of ids are an edge_index.
+        rows = int(
+            rank == 2 and ref.slot not in self.rows and dtype in _ID_TYPES and reader.expect("{0}[0] == 2", real)
+        )
+        shape = []
+        for axis in range(rank):
+            if not ref.varies and axis != rows and len(before) != rank:
+                shape.append(reader.expect("{0}[{1}]", real, axis))
+                continue
+            size = reader.read("{0}[{1}]", real, axis, path=f"{real.path} along axis {axis}")
+            size.varies = False
+            known = [before[axis]] if len(before) == rank else self.candidates * ref.varies
+            known = [self.rows[ref.slot]] if ref.slot in self.rows and not axis else known
+            symbols = (x for x in known if isinstance(x, torch.SymInt) and sizes.actual(x) == size.value)
+            if (same := next(symbols, None)) is not None and sizes.equals(same, size):
+                shape.append(same)
+            elif len(before) == rank and type(before[axis]) is int:
+                shape.append(self._vm.pin(size))
+            elif axis == rows:
+                shape.append(sizes.rows(size) if dtype.is_floating_point else sizes.count(size))
+            else:
+                shape.append(sizes.rows(size) if self.varies(size) else self._vm.pin(size))
+        return shape
+
+    def check_writes(self) -> None:
+        """A change is copied back at the end, so no other input may share its memory."""
+        recorder = self._recorder
+        if recorder.written:
+            written = [recorder.inputs[storage][1] for storage in recorder.written]
+            others = [ref for storage, (_, ref) in recorder.inputs.items() if storage not in recorder.written]
+            template = "{0}({1}, " + "".join(f"{{{i + 2}}}, " for i in range(len(recorder.inputs))) + ")"
+            if not self._vm.reader.expect(template, _are_apart, len(written), *written, *others, about="shared memory"):
+                site = next(iter(recorder.written.values()))
+                raise Unsupported("a tensor that shares its memory with another input is written in place", site=site)
+
+
+def _are_apart(count: int, *tensors: Tensor) -> bool:
+    written = set(map(storage_of, tensors[:count]))
+    return len(written) == count and written.isdisjoint(map(storage_of, tensors[count:]))

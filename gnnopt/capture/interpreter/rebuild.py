@@ -1,0 +1,210 @@
+"""What a stretch hands to the outside: a plan for making each private object afresh on every call."""
+
+import functools
+import gc
+import inspect
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from gnnopt.capture.interpreter import attributes, calls, containers
+from gnnopt.capture.interpreter.frames import Frame
+from gnnopt.capture.interpreter.objects import Super, View
+from gnnopt.capture.interpreter.script import Call, Ref, source_of
+
+if TYPE_CHECKING:
+    from gnnopt.capture.interpreter.machine import Machine
+
+Plan = Callable[[Call, list[Any]], Any]
+"""Takes the call, and a list with a place for each object that has an identity."""
+
+
+class Unbuildable(Exception):
+    """The argument is the object."""
+
+
+class Builder:
+    """Plans must run in the order in which they were made."""
+
+    def __init__(self, vm: "Machine", special: Callable[["Builder", Any], Plan | None]) -> None:
+        self._vm, self._special = vm, special
+        self.objects: list[Any] = []
+        """Each at its place."""
+        self._places: dict[int, int] = {}
+
+    def place(self, x: Any) -> int:
+        if id(x) not in self._places:
+            self._places[id(x)] = len(self.objects)
+            self.objects.append(x)
+        return self._places[id(x)]
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Plan:
+        plans = [self.plan(x) for x in args]
+        return lambda call, made: function(*[plan(call, made) for plan in plans])
+
+    def once(self, x: Any, make: Callable[[], Plan], fill: Callable[[], Iterable[Plan]] = tuple) -> Plan:
+        """The object exists before it is filled, so that it may hold itself."""
+        first = make()
+        place, steps = self.place(x), list(fill())
+
+        def plan(call: Call, made: list[Any]) -> Any:
+            made[place] = first(call, made)
+            for step in steps:
+                step(call, made)
+            return made[place]
+
+        return plan
+
+    def plan(self, x: Any) -> Plan:
+        if id(x) in self._places:
+            place = self._places[id(x)]
+            return lambda call, made: made[place]
+        if (plan := self._special(self, x)) is not None:
+            return plan
+        if (ref := self._vm.outside(x)) is not None:
+            source = source_of(ref)
+            return lambda call, made: source(call)
+        kind = type(x)
+        if self._vm.is_atom(kind) or calls.is_native(x) or kind is types.CodeType:
+            return lambda call, made: x
+        if kind is tuple:
+            return self.call(_tuple, *x)
+        if kind is slice:
+            return self.call(slice, x.start, x.stop, x.step)
+        if kind is MethodType:
+            return self.call(MethodType, x.__func__, x.__self__)
+        if kind is View:
+            return self.call(operator.methodcaller(x.part), x.mapping)
+        if kind is Super:
+            return self.call(super, x.after, x.instance)
+        if kind is functools.partial:
+            return self.call(lambda function, args, named: kind(function, *args, **named), x.func, x.args, x.keywords)
+        if kind is CellType:
+            return self.once(
+                x,
+                lambda: self.call(CellType),
+                lambda: [self.call(setattr, x, "cell_contents", y) for y in gc.get_referents(x)],
+            )
+        if kind is FunctionType:
+            return self._function(x)
+        if containers.storage_type(kind) in containers.VIEWS.values():
+            return self.call(list, list(x))
+        if self._vm.is_own(x) or containers.storage_type(kind) or isinstance(x, BaseException | types.SimpleNamespace):
+            return self.once(x, lambda: self._new(x), lambda: self._contents(x))
+        raise Unbuildable(x)
+
+    def _function(self, x: FunctionType) -> Plan:
+        make = functools.partial(FunctionType, x.__code__, x.__globals__, x.__name__)
+        cells = [self.once(cell, lambda: self.call(CellType)) for cell in x.__closure__ or () if self._is_new(cell)]
+        fresh = self.objects[len(self.objects) - len(cells) :]
+
+        def first() -> Plan:
+            function = self.call(make, x.__defaults__, x.__closure__)
+            return lambda call, made: ([cell(call, made) for cell in cells], function(call, made))[1]
+
+        def fill() -> Iterator[Plan]:
+            yield from (self.call(setattr, cell, "cell_contents", y) for cell in fresh for y in gc.get_referents(cell))
+            yield from (
+                self.call(setattr, x, name, y) for name, y in {"__kwdefaults__": x.__kwdefaults__, **vars(x)}.items()
+            )
+
+        return self.once(x, first, fill)
+
+    def _is_new(self, x: Any) -> bool:
+        return id(x) not in self._places and self._vm.outside(x) is None
+
+    def _new(self, x: Any) -> Plan:
+        kind: Any = type(x)
+        base: Any = next(
+            base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        )
+        if isinstance(x, tuple | frozenset):
+            return self.call(base.__new__, kind, tuple(containers.storage_type(kind).__iter__(x)))
+        if isinstance(x, BaseException):
+            return self.call(lambda *args: _error(base, kind, args), *x.args)
+        return self.call(functools.partial(deque, maxlen=x.maxlen)) if kind is deque else self.call(base.__new__, kind)
+
+    def _contents(self, x: Any) -> Iterator[Plan]:
+        kind, storage = type(x), containers.storage_type(type(x))
+        if storage in (dict, defaultdict, OrderedDict):
+            base: Any = OrderedDict if storage is OrderedDict else dict
+            yield from (self.call(base.__setitem__, x, key, item) for key, item in base.items(x))
+        elif storage in (list, deque, set):
+            yield self.call(set.update if storage is set else storage.extend, x, tuple(storage.__iter__(x)))
+        if isinstance(x, attributes.TWISTER):
+            yield self.call(attributes.TWISTER.setstate, x, attributes.TWISTER.getstate(x))
+        if storage is defaultdict:
+            yield self.call(setattr, x, "default_factory", x.default_factory)
+        if kind.__dictoffset__:
+            yield self.call(_set_attributes, x, object.__getattribute__(x, "__dict__"))
+        for field in (y for base in kind.__mro__ if attributes.is_mutable(base) for y in vars(base).values()):
+            if isinstance(field, types.MemberDescriptorType) and not isinstance(x, tuple) and _is_set(field, x):
+                yield self.call(field.__set__, x, field.__get__(x))
+
+
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _error(base: Any, kind: type, args: tuple[Any, ...]) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _set_attributes(x: Any, table: dict[str, Any]) -> None:
+    if issubclass(type(x), types.SimpleNamespace):
+        vars(x).update(table)
+    else:
+        object.__setattr__(x, "__dict__", table)
+
+
+def _is_set(field: Any, x: Any) -> bool:
+    try:
+        field.__get__(x)
+    except AttributeError:
+        return False
+    return True
+
+
+_OWN_FRAMES = tuple(
+    f"{__package__}.{name}" for name in ("attributes", "containers", "functions", "operators", "plain", "state")
+)
+_NEVER_ENTERED = (Ref, type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType)
+
+
+def reachable(
+    vm: "Machine", roots: list[Any], helpers: tuple[str, ...], is_leaf: Callable[[Any], bool]
+) -> Iterator[Any]:
+    """Every private object that `roots` hold or the rest of the call may use, in a repeatable order.
+
+    Besides the interpreted frames, models and code from the `helpers` modules may be waiting for a call to return.
+    """
+    pending: list[Any] = [*roots, vm.handling, *vm.frames]
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not vm.entry:
+        if (frame.f_globals.get("__name__") or "").startswith(_OWN_FRAMES + helpers):
+            pending += frame.f_locals.values()
+        frame = frame.f_back
+    seen: dict[int, Any] = {}
+    while pending:
+        x = pending.pop()
+        if x is vm or x is vm.state or issubclass(type(x), _NEVER_ENTERED) or vm.is_atom(type(x)) or id(x) in seen:
+            continue
+        if type(x) is FunctionType and not vm.is_own(x):
+            pending += x.__closure__ or () if (x.__module__ or "").startswith(_OWN_FRAMES + helpers) else ()
+        elif vm.outside(x) is not None:
+            continue
+        elif is_leaf(x):
+            yield x
+        elif type(x) is FunctionType:
+            pending += [x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x)]
+        elif type(x) is Frame:
+            pending += x.contents()
+        elif not calls.is_native(x):
+            yield x
+            pending += gc.get_referents(x)
+        seen[id(x)] = x

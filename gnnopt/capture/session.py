@@ -1,0 +1,277 @@
+"""Traces one call from start to end, running each stretch as soon as it is complete.
+
+Stretches that the call has already been through are interpreted again from the values that it logged, and do nothing.
+So a trace can begin in mid-call, where a guard failed, and can start over when it learns something.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gnnopt.capture.faults import fault
+from gnnopt.capture.inputs import Numbers
+from gnnopt.capture.interpreter import primitives
+from gnnopt.capture.interpreter.objects import Generator, Items
+from gnnopt.capture.interpreter.rebuild import Builder, Plan, Unbuildable, reachable
+from gnnopt.capture.interpreter.script import Call, Ref, Script
+from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Stop, Unsupported
+from gnnopt.capture.numbers import SYMBOLIC
+from gnnopt.capture.outputs import hold_outputs, mark_branches
+from gnnopt.capture.recorder import LOCK, Recorder
+from gnnopt.capture.stretch import Ending, Stretch, Trace, caller_at
+from gnnopt.capture.tracer import FrontEnd, Lessons, Tracer
+from gnnopt.compat.state import without_dispatch_modes
+from gnnopt.compat.symbols import expr_of
+from gnnopt.compat.tensors import storage_of
+from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
+
+MAX_BREAKS = 64
+
+
+class Request(NamedTuple):
+    """The call's first value is the function, and its arguments follow."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
+class ModelRaises(Exception):
+    """Before anything has happened, so that an eager call can give the error with its own traceback.
+
+    Its argument, if not None, is a better error to raise.
+    """
+
+
+class _FromRunning(BaseException):
+    """Carries an exception past the handler that takes any other for a fault of the interpreter's."""
+
+
+@dataclass
+class Session:
+    request: Request
+    call: Call
+    path: list[Stretch]
+    """Those that have run."""
+    run: Callable[[Stretch, bool], None]
+    """Runs a stretch that ends with an opaque call. The flag says whether it may be kept for later calls."""
+    front_end: Callable[[Tracer], FrontEnd]
+    nested: Callable[..., Any]
+    numbers: Numbers
+    is_recording: bool = True
+    """If not, the call is only being brought to its end, with every operator made for real."""
+    gave_up: GiveUp | None = None
+    settled: int = field(init=False)
+
+    def trace(self) -> Stretch:
+        """The last stretch, which has not run yet."""
+        lessons, stop = Lessons(self.numbers), None
+        self.settled = len(self.call.values)
+        while True:
+            del self.call.values[self.settled :]
+            attempt = _Attempt(self, lessons, stop)
+            try:
+                return attempt.to_the_end()
+            except Restart:
+                stop = attempt.stop if not attempt.is_replaying else stop
+            except _FromRunning as wrapped:
+                raise wrapped.args[0] from wrapped.args[0].__cause__
+            except ModelRaises:
+                raise
+            except (GiveUp, Unsupported, Exception) as error:
+                cause = error if isinstance(error, GiveUp) else GiveUp(fault(error), attempt.last_line)
+                if not self.path or not self.is_recording:
+                    raise cause from error.__cause__ if cause is error else error
+                self.is_recording, self.gave_up, stop = False, cause, None
+            finally:
+                # Once nothing is recorded, an iterator that was handed out may still need the interpreter.
+                if attempt.reader.is_recording:
+                    attempt.sizes.detach()
+                    vars(attempt).clear()
+
+
+class _Attempt(Tracer):
+    def __init__(self, session: Session, lessons: Lessons, stop: Stop | None) -> None:
+        super().__init__(session.call, lessons, session.front_end, session.nested)
+        self._session, self._logged, self._first_stop = session, len(session.path), stop
+        self.entry = _Attempt.to_the_end.__code__
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.stretch < self._logged
+
+    def _begin(self) -> None:
+        replayed = self._session.path[self.stretch] if self.is_replaying else None
+        self.reader.is_recording = self._session.is_recording or self.is_replaying
+        self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self._logged else None
+        self.begin(replayed.script if replayed else None)
+
+    def to_the_end(self) -> Stretch:
+        count, keywords = self._session.request
+        self._begin()
+        values = self.reader.call.values[: 1 + count + len(keywords)]
+        function, *given = (Ref(x, slot) for slot, x in enumerate(values))
+        try:
+            ending, last = (
+                Ending.RETURNS,
+                self.call(function, *given[:count], **dict(zip(keywords, given[count:], strict=True))),
+            )
+            self._close_generators(last)
+        except Raised as raised:
+            if not self.stretch:
+                raise ModelRaises(raised.error if raised.error is self.better_error else None) from None
+            ending, last = Ending.RAISES, raised.error
+        if self.is_replaying:
+            raise GiveUp("the call took another path when it was traced again", self.where())
+        stretch = self._end(ending, last, None)[0]
+        self.inputs.remember()
+        return stretch
+
+    def _close_generators(self, result: Any) -> None:
+        """As Python would have, when they were dropped. Those that are returned stay open."""
+        waiting = [x for x in self.generators if not x.frame.is_finished and x.frame.instruction.handler]
+        kept = self._reachable([result, self.state.effects]) if waiting else []
+        for generator in waiting:
+            if not any(x is generator for x in kept):
+                generator.close()
+
+    def _reachable(self, roots: list[Any]) -> list[Any]:
+        def is_leaf(x: Any) -> bool:
+            return isinstance(x, (Tensor, *SYMBOLIC, SymbolicEdges, Recorder, FrontEnd))
+
+        return list(reachable(self, roots, self.front_end.modules, is_leaf))
+
+    def call_for_real(self, stop: Stop, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self._session
+        if not self.frames and session.is_recording and not self.is_replaying:
+            raise GiveUp(stop.reason, stop.where)
+        stretch, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
+        if len(objects) != stretch.places:
+            raise GiveUp("the call took another path when it was traced again", self.where())
+        if not self.is_replaying:
+            try:
+                session.run(stretch, session.is_recording)
+            except Exception as error:
+                raise _FromRunning(error) from None
+            # An iterator that the call consumed may have made opaque calls of its own.
+            stretch.first_place = len(session.call.values) - stretch.places - 2
+            session.path.append(stretch)
+            session.settled = len(session.call.values)
+            self.reader.script = Script(session.settled)
+            if len(session.path) == MAX_BREAKS and session.is_recording:
+                session.is_recording, session.gave_up = (
+                    False,
+                    GiveUp(f"it is interrupted over {MAX_BREAKS} times", stop.where),
+                )
+        refs = list(self._results(stretch, f"the result of the call at {stop.where}"))
+        for x, ref in zip(objects, refs, strict=False):
+            if isinstance(x, Tensor):
+                self.inputs.like[ref.slot] = x.shape
+                self.inputs.candidates += [size for size in x.shape if isinstance(size, torch.SymInt)]
+            if not self.front_end.adopt(x, ref):
+                self.move(x, ref)
+        self.inputs.candidates += [
+            n for fake, _ in self.recorder.inputs.values() for n in fake.shape if isinstance(n, torch.SymInt)
+        ]
+        self.stretch += 1
+        self._begin()
+        *_, result, raised = refs
+        result.varies = True
+        if not self.same(raised, None):
+            raise Raised(raised)
+        return result
+
+    def _results(self, stretch: Stretch, path: str) -> Iterator[Ref]:
+        values = self.reader.call.values
+        for slot in range(stretch.first_place, stretch.first_place + stretch.places + 2):
+            if self.reader.is_recording:
+                yield Ref(values[slot], slot, path)
+            else:
+                # Nothing will read the log again, and a long loop must not fill it.
+                yield Ref(values[slot], None, path)
+                values[slot] = None
+
+    def _end(self, ending: Ending, last: Any, stop: Stop | None) -> tuple[Stretch, list[Any]]:
+        """The stretch, and the object at each of its places."""
+        builder = Builder(self, self._plan)
+        try:
+            live = self._reachable([last, self.state.effects, self.front_end.roots()])
+            effects = self.front_end.settle(builder, live)
+            effects += [builder.call(effect.function, *effect.args) for effect in self.state.effects]
+            plan = builder.plan(last)
+            for x in live if stop else ():
+                if isinstance(x, Tensor):
+                    builder.place(x)
+            if self.is_replaying:
+                return self._session.path[self.stretch], builder.objects
+            places = [place for place, x in enumerate(builder.objects) if isinstance(x, Tensor)]
+            trace = self._trace([builder.objects[place] for place in places])
+        except Unbuildable as error:
+            reason = f"a {self.type_of(error.args[0]).__name__} that the model made is passed out of it"
+            sites = (
+                frame.site for frame in reversed(self.frames) if frame.site and stop and frame.site.tick < stop.tick
+            )
+            self.restart_at(
+                next(sites, None), Stop(0, self.where(), f"{stop.reason}, and {reason}" if stop else reason)
+            )
+        except Unsupported as refusal:
+            self.restart_at(refusal.site, Stop(0, refusal.where or self.where(), refusal.reason))
+        stretch = Stretch(self.reader.script, trace, ending, effects, plan, places, len(builder.objects), stop)
+        if stop:
+            frame = self.frames[-1] if self.frames else None
+            stretch.caller = (
+                caller_at(frame.code, frame.globals, frame.instruction.line)
+                if frame
+                else caller_at(_Attempt._end.__code__, {}, 1)
+            )
+        return stretch, builder.objects
+
+    def _plan(self, builder: Builder, x: Any) -> Plan | None:
+        if isinstance(x, Tensor) and self.outside(x) is None:
+            place = builder.place(x)
+            return lambda call, made: made[place]
+        if isinstance(x, SYMBOLIC):
+            source = self.sizes.source(expr_of(x))
+            return lambda call, made: source(call)
+        if isinstance(x, Items | Generator) and not self.reader.is_recording:
+            return lambda call, made: self._live(x)
+        return self.front_end.plan(builder, x)
+
+    def _live(self, iterator: Any) -> Iterator[Any]:
+        """For native code, once nothing more is recorded."""
+        try:
+            while (item := self.advance(iterator)) is not MISSING:
+                yield self._real(item)
+        except Raised as raised:
+            raise self._real(raised.error) from None
+
+    def _real(self, x: Any) -> Any:
+        return self.call_for_real(Stop(0, "", ""), primitives.identity, (x,), {}).value
+
+    def _trace(self, results: list[Tensor]) -> Trace | None:
+        recorder, trace = self.recorder, None
+        if results or any(map(has_effect, recorder.graph.nodes)) or recorder.written:
+            self.inputs.check_writes()
+            with LOCK, without_dispatch_modes():
+                recorder.finish(results)
+                program = Program(recorder.graph, recorder.fake_mode, recorder.recipes)
+                program.carried = [
+                    ref.slot for _, ref in recorder.inputs.values() if ref.slot and ref.slot in self.inputs.like
+                ]
+                mark_branches(program)
+                viewed = hold_outputs(program, recorder.saved)
+                for node in program.graph.find_nodes(op="placeholder"):
+                    if recorder.training and is_tensor(node) and node not in viewed:
+                        storage = storage_of(value(node))
+                        node.meta["may_be_edited"] = storage not in recorder.saved and storage not in recorder.written
+                uncompiled = self.front_end.finish(program)
+            counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
+            trace = Trace(program, counts, uncompiled, self.sizes.exact)
+        if not self.sizes.guard():
+            if self.sizes.exact or not self.sizes.has_few:
+                raise GiveUp("the model gives different answers to the same question", self.where())
+            self.lessons.few.exact = True
+            raise Restart
+        return trace

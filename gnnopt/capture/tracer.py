@@ -1,0 +1,296 @@
+"""The interpreter with torch added: tensors are fakes, sizes are symbols, and front ends bring their graphs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gnnopt.capture import numbers, tensors
+from gnnopt.capture.inputs import Inputs, Numbers
+from gnnopt.capture.interpreter import containers, plain
+from gnnopt.capture.interpreter.calls import name_of
+from gnnopt.capture.interpreter.frames import Frame
+from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.rebuild import Builder, Plan
+from gnnopt.capture.interpreter.script import NAMES, Call, Ref, Script
+from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
+from gnnopt.capture.location import Author, author_of_code, user_line
+from gnnopt.capture.modes import Probability, modes
+from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.settings import Settings
+from gnnopt.capture.sizes import FewRows, Sizes
+from gnnopt.compat.fakes import FakeTensor
+from gnnopt.compat.tensors import pytree, storage_of
+from gnnopt.graph.devices import common_device
+from gnnopt.ir.program import Program
+
+NAMES["torch"] = torch
+
+FAILED = "tracing raised"
+_ATOMS = (
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.finfo,
+    torch.iinfo,
+    np.number,
+    np.bool_,
+    np.dtype,
+)
+_SIZE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_INTERPRETED = (
+    "gnnopt.models",
+    "gnnopt.function",
+    "gnnopt.runtime.faces",
+    "gnnopt.runtime.dynamo",
+    "gnnopt.compat.modules",
+)
+"""The parts of gnnopt that a model runs as its own."""
+
+
+class Uninitialised(BaseException):
+    """A lazy module takes its shapes from one eager call."""
+
+
+class FrontEnd(ABC):
+    """What capture needs of the ways in which people write message passing. There is one for each trace."""
+
+    modules: tuple[str, ...]
+    """Of its native code that may call back into the model."""
+
+    @abstractmethod
+    def type_of(self, x: Any) -> type | None:
+        """What one of its own objects passes for."""
+
+    @abstractmethod
+    def follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def follow_function(self, module: str, name: str, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def to_host(self, x: Any) -> Any: ...
+
+    @abstractmethod
+    def roots(self) -> list[Any]:
+        """Its objects that hold changes to the outside."""
+
+    @abstractmethod
+    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
+        """Make those changes."""
+
+    @abstractmethod
+    def plan(self, builder: Builder, x: Any) -> Plan | None: ...
+
+    @abstractmethod
+    def adopt(self, x: Any, ref: Ref) -> bool:
+        """Learn the real counterpart of an object, if it is one of its own."""
+
+    @abstractmethod
+    def finish(self, program: Program) -> list[tuple[str, str]]:
+        """Give a fresh program its graph operators. Returns the line and reason of any message passing left without."""
+
+
+@dataclass
+class Lessons:
+    """What one attempt at a trace learns for the next."""
+
+    numbers: Numbers
+    few: FewRows = field(default_factory=FewRows)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    """The features', on which graphs appear to be."""
+
+
+class Tracer(Machine, ABC):
+    def __init__(
+        self, call: Call, lessons: Lessons, front_end: Callable[["Tracer"], FrontEnd], nested: Callable[..., Any]
+    ) -> None:
+        """`nested` stands in for torch's `checkpoint`, and compiles the function that it is given."""
+        super().__init__(call)
+        self.lessons, self.nested = lessons, nested
+        self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
+        self.sizes = Sizes(self, lessons.few)
+        self.recorder = Recorder(self, self.sizes, self._current, modes)
+        self.inputs, self.front_end = Inputs(self.recorder, lessons.numbers), front_end(self)
+        self.last_line = self._outer_line = user_line()
+        self.better_error: Exception | None = None
+        self._model_packages = {"torch_geometric"}
+
+    def begin(self, replayed: Script | None) -> None:
+        self.tick = 0
+        self.reader.begin(replayed)
+        self.state.begin()
+        self.settings = Settings(self)
+        self.recorder.begin(self.settings)
+        self.inputs.begin()
+
+    # What the interpreter asks
+
+    def is_atom(self, kind: type) -> bool:
+        return super().is_atom(kind) or issubclass(kind, _ATOMS)
+
+    def special_type(self, x: Any) -> type:
+        kind = type(x)
+        if kind is FakeTensor:
+            return Tensor
+        return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or kind
+
+    def type_of(self, x: Any) -> type:
+        kind = super().type_of(x)
+        if issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer) and not self.stretch:
+            raise Uninitialised
+        return kind
+
+    def special_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target = function.value if isinstance(function, Ref) else function
+        if target is checkpoint:
+            self.pin(function)
+            return self.call(self.constant(self.nested), *args, **kwargs)
+        if issubclass(type(target), torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise Unsupported("TorchScript runs as torch has it")
+        if target is torch.device.__enter__ or target is torch.device.__exit__:
+            raise Unsupported("the default device is changed")
+        for follow in (
+            self.front_end.follow,
+            lambda *xs: numbers.follow(self, *xs),
+            lambda *xs: tensors.follow(self, *xs),
+        ):
+            if (result := follow(function, args, kwargs)) is not MISSING:
+                return result
+        return MISSING
+
+    def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        module = names.get("__name__") or ""
+        if code.co_name == "forward":
+            self._model_packages.add(module.split(".")[0])
+        if (result := self.front_end.follow_function(module, code.co_qualname, args, kwargs)) is not MISSING:
+            return result
+        if (module, code.co_qualname) == ("gnnopt.runtime.compiler", "Compiler.call"):
+            # A compiled module inside another is part of it.
+            _, function, positional, named = args
+            return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
+        if module == "torch.autograd.function" and code.co_name == "apply":
+            raise Unsupported("a custom autograd.Function has a backward pass of its own")
+        if module == "torch.autograd":
+            raise Unsupported("the model drives autograd itself")
+        if (module, code.co_name) in (("torch.compiler", "is_compiling"), ("torch.compiler", "is_dynamo_compiling")):
+            return False
+        if module.startswith("gnnopt.") and not module.startswith(_INTERPRETED):
+            raise Unsupported(f"{code.co_name} compiles for itself")
+        if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
+            raise Unsupported("the rest of the call is not recorded")
+        return MISSING
+
+    def special_value(self, x: Any, *, may_vary: bool) -> Any:
+        kind = self.type_of(x)
+        if isinstance(x, numbers.SYMBOLIC):
+            return self.sizes.as_ref(x) if may_vary else self.run(kind, (x,), {})
+        if kind is torch.Size:
+            return torch.Size(self.plain(list(containers.contents(self, x))))
+        if kind is np.ndarray and may_vary and not self.reader.expect("{0}.dtype.hasobject", x):
+            return x
+        return super().special_value(x, may_vary=may_vary)
+
+    def is_library(self, frame: Frame) -> bool:
+        """Not one that holds or calls layers, as a package of models and a decorator's wrapper do."""
+        module = frame.globals.get("__name__") or ""
+        if module.startswith(("torch.nn.modules", "dgl.nn", *_INTERPRETED)) or set(frame.code.co_freevars) - {
+            "__class__"
+        }:
+            return False
+        if author_of_code(frame.code, frame.globals) is Author.INFRASTRUCTURE:
+            return True
+        is_installed = "-packages" in frame.code.co_filename
+        return module.startswith("dgl.") or (is_installed and module.split(".")[0] not in self._model_packages)
+
+    def widened(self, site: Site, reason: str) -> tuple[Site, str]:
+        """Eager calls a reducer once for each degree, so no part of one can be made for real alone."""
+        if self.recorder.mark is None:
+            return super().widened(site, reason)
+        return self.recorder.mark.site, reason if "mailbox" in reason else f"in a reducer over the mailbox, {reason}"
+
+    def where(self) -> str:
+        for frame in reversed(self.frames):
+            if author_of_code(frame.code, frame.globals) is Author.USER:
+                self.last_line = f"{frame.code.co_filename}:{frame.instruction.line}"
+                return self.last_line
+        return self._outer_line
+
+    # Running native code on stand-ins
+
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs)
+        try:
+            with self.recorder.active():
+                return function(*args, **kwargs)
+        except Exception as error:
+            try:
+                common_device(
+                    x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor) and "evice" in str(error)
+                )
+            except ValueError as mixed:
+                self.reject(mixed)
+            if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
+                self.lessons.few.exact = True
+                raise Restart from None
+            summary = str(error).partition("\n")[0]
+            raise Unsupported(f"{FAILED} {type(error).__name__}: {summary}") from None
+
+    @property
+    @abstractmethod
+    def is_replaying(self) -> bool: ...
+
+    def to_host(self, x: Any) -> Any:
+        """The same value with stand-ins for tensors, graphs and sizes, and all else constant."""
+        kind, ref = self.type_of(x), self.outside(x)
+        if issubclass(kind, Tensor):
+            if not self.reader.is_recording:
+                raise Unsupported("the rest of the call is not recorded")
+            return x if ref is None else self.tensor(ref)
+        if isinstance(x, (*numbers.SYMBOLIC, Probability, Recorder)):
+            return x
+        if isinstance(x, Ref) and kind is int and self.inputs.varies(x):
+            return self.sizes.integer(x)
+        if isinstance(x, Ref) and issubclass(kind, float | np.floating) and self.inputs.varies(x):
+            raise Unsupported(f"{x.path} changes from call to call")
+        if (found := self.front_end.to_host(x)) is not MISSING:
+            return found
+        if kind is slice:
+            return slice(*map(self.to_host, plain.bounds(self, x)))
+        if kind is dict:
+            return {key: self.to_host(item) for key, item in containers.contents(self, x).items()}
+        if (storage := containers.storage_type(kind)) in (list, tuple):
+            items = [self.to_host(item) for item in self.collect(x)]
+            return torch.Size(items) if kind is torch.Size else storage(items)
+        if kind in (FunctionType, MethodType):
+            raise Unsupported(f"{name_of(x)} is handed to native code")
+        return self.plain(x)
+
+    def tensor(self, ref: Ref) -> Tensor:
+        fake = self.inputs.tensor(ref)
+        if not fake.is_cpu and self.lessons.device.type == "cpu" and self.reader.is_recording:
+            self.lessons.device = fake.device
+            if self.front_end.roots():
+                raise Restart
+        return fake
+
+    def _current(self, fake: Tensor) -> Tensor:
+        if (ref := self.outside(fake)) is None:
+            raise Unsupported("a tensor was made outside torch's operators")
+        return self.tensor(ref)
+
+    def reject(self, error: Exception) -> NoReturn:
+        """Raise an error that says more than whichever an eager call would meet first."""
+        self.better_error = error
+        raise Raised(error)
+
+    def is_written(self, ref: Ref) -> bool:
+        recorder = self.recorder
+        return bool(recorder.written) and storage_of(self.tensor(ref)) in recorder.written
