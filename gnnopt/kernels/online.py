@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.movement import has_edges
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.schedule import Sweep
+from gnnopt.kernels.schedule import Sweep, stored_as
 
 
 class Running(NamedTuple):
@@ -58,8 +59,9 @@ def _absorb(first: OnlineSweep, second: Sweep) -> bool:
             names = (V.make(op, (maximum,), Domain.EDGE, maximum.shape) for op in (Op.SHIFT, Op.DECAY))
             shift, decay = running.setdefault(maximum, Running(*names))
             subtracted = x.args[0].args[1]
-            shifts[_core(subtracted)] = shift
-            (factors[x],) = V.substitute([subtracted], {_core(subtracted): decay})
+            gathered = _core(subtracted)
+            shifts[gathered] = V.reshape(shift, gathered.shape)
+            (factors[x],) = V.substitute([subtracted], {gathered: V.reshape(decay, gathered.shape)})
         else:
             factors[x] = _factor(x, factors)
     rescale = {x: factors[x.args[0]] for x in second.reductions if x.args[0] in factors}
@@ -71,13 +73,17 @@ def _absorb(first: OnlineSweep, second: Sweep) -> bool:
 
 
 def _shifted_by(x: Value, sweep: OnlineSweep) -> Value | None:
-    """The maximum m of e, if x is exp(e - m)."""
+    """The maximum m of e, if x is exp(e - m). Either may be detached, which changes no number."""
     if x.op is not Op.EXP or x.args[0].op is not Op.SUB:
         return None
     score, shift = map(_core, x.args[0].args)
-    maximum = shift.args[0] if shift.op is Op.GATHER else shift
+    if shift.op is not Op.GATHER:
+        return None
+    maximum = stored_as(shift.args[0])
+    if maximum.op is Op.WHERE and _core(maximum.args[0]) is has_edges(shift.attr, maximum.domain):
+        maximum = stored_as(maximum.args[1])
     is_own = maximum.op in {Op.EDGE_MAX, *V.AMAXIMA} and maximum in sweep.terms and maximum.attr == shift.attr
-    return maximum if is_own and maximum.args[0] is score else None
+    return maximum if is_own and _core(maximum.args[0]) is score else None
 
 
 def _factor(x: Value, factors: dict[Value, Value | None]) -> Value | None:
