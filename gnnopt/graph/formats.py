@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
@@ -23,6 +22,8 @@ class Adjacency(NamedTuple):
 
 def group_edges(rows: Ids, neighbours: Ids, num_rows: int) -> Adjacency:
     """Group validated edges by `rows` in linear time."""
+    import scipy.sparse  # Triton's formats are built without it.
+
     count = len(rows)
     # Transposing a matrix with one column per edge is a stable counting sort.
     columns = np.arange(count + 1, dtype=np.int32)

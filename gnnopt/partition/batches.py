@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor, nn
 
@@ -22,11 +21,12 @@ def metis(graph: Structure, parts: int) -> np.ndarray:
         import pymetis
     except ImportError as error:
         raise ImportError("partitioning needs METIS: install gnnopt with its metis extra") from error
-    (src, dst), count = graph.ends.values(), graph.counts["dst"]
-    directed = scipy.sparse.csr_array((src != dst, (src, dst)), shape=(count, count))
-    both = directed + directed.T
-    both.eliminate_zeros()
-    return np.asarray(pymetis.part_graph(parts, pymetis.CSRAdjacency(both.indptr, both.indices))[1])
+    # METIS wants each edge once in each direction, and no loop.
+    src, dst = (ids.astype(np.int64) for ids in graph.ends.values())
+    keys = np.sort(np.stack([src << 31 | dst, dst << 31 | src])[:, src != dst], axis=None)
+    keys = keys[np.diff(keys, prepend=-1) != 0]
+    offsets = np.searchsorted(keys >> 31, np.arange(graph.counts["dst"] + 1))
+    return np.asarray(pymetis.part_graph(parts, pymetis.CSRAdjacency(offsets, keys & 2**31 - 1))[1])
 
 
 class Encoding(ABC):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 
@@ -28,7 +27,11 @@ _loaded: dict[str, ctypes.CDLL] = {}
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("GNNOPT_CACHE_DIR") or platformdirs.user_cache_dir("gnnopt")).absolute()
+    if folder := os.environ.get("GNNOPT_CACHE_DIR"):
+        return Path(folder).absolute()
+    import platformdirs  # Triton's kernels are not kept here, and run without it.
+
+    return Path(platformdirs.user_cache_dir("gnnopt")).absolute()
 
 
 def entries() -> dict[Path, int]:
