@@ -1,7 +1,9 @@
 import copy
 import ctypes
+import importlib.util
 import inspect
 import mmap
+import os
 import subprocess
 import sys
 import textwrap
@@ -15,16 +17,34 @@ from torch.utils import _pytree as pytree
 
 import gnnopt
 
-dgl = gnnopt.import_dgl()
+HAS_DGL = importlib.util.find_spec("dgl") is not None
 
-import dgl.function as fn  # noqa: E402
-import dgl.nn as dglnn  # noqa: E402
-from dgl.nn.functional import edge_softmax  # noqa: E402
 
-__all__ = ["dgl", "dglnn", "edge_softmax", "fn"]
+def needs_dgl(what="this test"):
+    if not HAS_DGL:
+        pytest.skip(f"{what} needs DGL, which is not installed", allow_module_level=True)
+
+
+class _Absent:
+    """Stands for a module of DGL's. A test that uses it skips."""
+
+    def __getattr__(self, name):
+        if not name.startswith(("_", "pytest")):
+            needs_dgl(name)
+        raise AttributeError(name)
+
+
+if HAS_DGL:
+    dgl = gnnopt.import_dgl()
+    fn, dglnn = importlib.import_module("dgl.function"), importlib.import_module("dgl.nn")
+    edge_softmax = importlib.import_module("dgl.nn.functional").edge_softmax
+else:
+    dgl = dglnn = _Absent()
+    fn, edge_softmax = gnnopt.function, gnnopt.ops.edge_softmax
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 """Where Triton runs."""
+WITHOUT_INTERPRETER = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 
@@ -36,13 +56,17 @@ def dataset(name):
     return np.load(path)
 
 
+def graph_of(src, dst, nodes):
+    """A `DGLGraph`, or without DGL a `gnnopt.Graph`."""
+    return dgl.graph((src, dst), num_nodes=nodes) if HAS_DGL else gnnopt.Graph(src, dst, nodes)
+
+
 def random_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
     """Unsorted, with parallel edges. Node 0 gets `hub` more edges each way; the last `isolated` nodes get none."""
     src, dst = torch.randint(max(nodes - isolated, 1), (2, edges + 2 * hub))
     dst[:hub], src[hub : 2 * hub] = 0, 0
     order = torch.randperm(len(src))
-    graph = dgl.graph((src[order], dst[order]), num_nodes=nodes)
-    return graph.add_self_loop() if loops else graph
+    return graph_of(*(torch.cat([ids[order], torch.arange(nodes if loops else 0)]) for ids in (src, dst)), nodes)
 
 
 def randn(*shape, dtype=torch.float64):

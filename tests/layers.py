@@ -1,8 +1,10 @@
 """The stock layers that the benchmarks use, by name."""
 
 import torch
-from helpers import dglnn, randn
+from helpers import HAS_DGL, dglnn, randn
 from torch import nn
+
+from gnnopt.models import layers as own
 
 LAYERS = {
     "gcn": lambda n, width, heads, **kw: dglnn.GraphConv(n, width * heads, **kw),
@@ -14,10 +16,21 @@ LAYERS = {
     "edgeconv": lambda n, width, heads, **kw: dglnn.EdgeConv(n, width * heads, **kw),
     "gmm": lambda n, width, heads, **kw: dglnn.GMMConv(n, width * heads, 2, 3, **kw),
 }
+# Their equals, for a machine without DGL.
+_OWN = {
+    "gcn": lambda n, width, heads: own.GraphConv(n, width * heads),
+    "sage": lambda n, width, heads: own.SAGEConv(n, width * heads, "mean"),
+    "gin": lambda n, width, heads: own.GINConv(nn.Linear(n, width * heads), "sum", True),
+    "gat": lambda n, width, heads: own.GATConv(n, width, heads, 0, 0),
+    "gatv2": lambda n, width, heads: own.GATv2Conv(n, width, heads, 0, 0),
+    "edgeconv": lambda n, width, heads: own.EdgeConv(n, width * heads),
+    "gmm": lambda n, width, heads: own.GMMConv(n, width * heads, 2, 3),
+}
 
 
 def build(name, features=10, width=4, heads=3, dtype=torch.float64, **options):
-    return LAYERS[name](features, width, heads, **options).to(dtype)
+    makers = LAYERS if HAS_DGL or options or name not in _OWN else _OWN
+    return makers[name](features, width, heads, **options).to(dtype)
 
 
 def inputs(name, graph, features=10, dtype=torch.float64):

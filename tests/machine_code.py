@@ -24,6 +24,12 @@ class Binary(NamedTuple):
     sass: str
     ttgir: str
 
+    def first_loop(self):
+        """The instructions of the loop that ends first."""
+        for branch in re.finditer(r"BRA[^;]*(LBB\d+);", self.sass):
+            if (start := self.sass.index(f"\n{branch[1]}:")) < branch.start():
+                return self.sass[start : branch.end()]
+
 
 def _compile(function, args, settings, capability, index):
     options = {"num_warps": settings.pop("num_warps", 4), "enable_fp_fusion": False}

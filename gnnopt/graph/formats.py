@@ -1,4 +1,4 @@
-"""CSR and CSC."""
+"""CSR and CSC on the host."""
 
 from typing import Any, NamedTuple
 
@@ -31,10 +31,6 @@ def group_edges(rows: Ids, neighbours: Ids, num_rows: int) -> Adjacency:
     offsets = grouped.indptr.astype(np.int32, copy=False)
     lists = (np.pad(ids.astype(np.int32, copy=False), (0, LOOKAHEAD)) for ids in (grouped.data, grouped.indices))
     return Adjacency(offsets, *lists)
-
-
-def table(*columns: Integers) -> Ids:
-    return np.stack(columns, axis=1).astype(np.int32)
 
 
 def cut(starts: Integers, stops: Integers, lengths: Integers) -> tuple[Integers, ...]:

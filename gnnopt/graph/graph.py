@@ -74,12 +74,12 @@ class Graph(Interface):
     @property
     def src(self) -> Tensor:
         """A copy of the source ids."""
-        return torch.tensor(self._structure.ends["src"], dtype=torch.int64, device=self.device)
+        return self._structure.ids("src", self.device).long()
 
     @property
     def dst(self) -> Tensor:
         """A copy of the destination ids."""
-        return torch.tensor(self._structure.ends["dst"], dtype=torch.int64, device=self.device)
+        return self._structure.ids("dst", self.device).long()
 
     @property
     def num_nodes(self) -> Count:

@@ -3,10 +3,10 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt.graph.grouping import places
 from gnnopt.graph.structure import Side, Structure, opposite
 
 
@@ -24,21 +24,22 @@ def pieces(graph: Structure, side: Side, edges: int, whole_rows: bool, device: t
 
 
 def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
-    adjacency, other = graph.adjacency(side), opposite(side)
-    cuts = np.arange(edges, graph.num_edges, edges)
-    if whole_rows:
-        cuts = np.unique(adjacency.offsets[np.searchsorted(adjacency.offsets, cuts)])
-    renumbered, made = np.zeros(graph.counts[other], np.int32), []
-    for first, end in pairwise([0, *cuts[cuts < graph.num_edges].tolist(), graph.num_edges]):
-        ids, neighbours = adjacency.edge_ids[first:end], adjacency.neighbours[first:end]
-        own = graph.ends[side][ids]
-        is_new = np.diff(own, prepend=-1) != 0
-        # Whichever edge writes last represents its neighbour, which finds the distinct ones without a sort.
-        renumbered[neighbours] = places = np.arange(len(ids))
-        nodes = {side: own[is_new], other: neighbours[renumbered[neighbours] == places]}
-        renumbered[nodes[other]] = np.arange(len(nodes[other]))
-        ends = {side: np.cumsum(is_new) - 1, other: renumbered[neighbours]}
-        rows: dict[Side | None, np.ndarray] = {None: ids, side: nodes[side], other: nodes[other]}
-        piece = Structure(ends["src"], ends["dst"], len(nodes["src"]), len(nodes["dst"]))
-        made.append(Piece(piece, {key: torch.tensor(x, dtype=torch.int64, device=device) for key, x in rows.items()}))
+    # The host has a counting sort.
+    is_host, other = device.type == "cpu", opposite(side)
+    offsets, others, edge_ids = map(torch.from_numpy, graph.adjacency(side)) if is_host else graph.grouped(side, device)
+    cuts = list(range(edges, graph.num_edges, edges))
+    if whole_rows and cuts:
+        wanted = torch.arange(edges, graph.num_edges, edges, dtype=torch.int32, device=device)
+        cuts = sorted(set(offsets[torch.searchsorted(offsets, wanted)].cpu().tolist()) - {graph.num_edges})
+    renumbered, made = offsets.new_zeros(graph.counts[other], dtype=torch.int64), []
+    for first, end in pairwise([0, *cuts, graph.num_edges]):
+        ids, neighbours = edge_ids[first:end].long(), others[first:end].long()
+        own, ends = graph.ids(side, device).index_select(0, ids).unique_consecutive(return_inverse=True)
+        # A neighbour's last edge represents it, which finds the distinct ones without a sort.
+        renumbered.scatter_reduce_(0, neighbours, last := places(ids), "amax", include_self=False)
+        distinct = neighbours[renumbered.index_select(0, neighbours) == last]
+        renumbered.index_copy_(0, distinct, last[: len(distinct)])
+        rows: dict[Side | None, Tensor] = {None: ids, side: own.long(), other: distinct}
+        local = {side: ends, other: renumbered.index_select(0, neighbours)}
+        made.append(Piece(Structure(local["src"], local["dst"], len(rows["src"]), len(rows["dst"])), rows))
     return made

@@ -1,18 +1,22 @@
 """The validated, private copy of a graph's edges, which is all that kernels ever read."""
 
 import operator
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gnnopt.graph.cache import Cache
 from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids, group_edges
+from gnnopt.graph.grouping import Grouped, group, places
 from gnnopt.graph.tiles import Ordering, Tiles, best_ordering, build_tiles
 
 Side = Literal["src", "dst"]
 SIDES: tuple[Side, Side] = ("src", "dst")
 MAX_COUNT = 2**31 - 1 - LOOKAHEAD
+_CPU = torch.device("cpu")
 
 
 class IdOutOfRange(ValueError, IndexError):
@@ -24,21 +28,34 @@ def opposite(side: Side) -> Side:
 
 
 class Structure:
-    """Edges from `num_src` nodes to `num_dst` nodes, with formats built on first use."""
+    """Edges from `num_src` nodes to `num_dst` nodes, with formats built on first use.
+
+    Ids that are given on a device stay there, and each device builds its own formats. The host learns only a few
+    numbers, unless something asks for `ends`.
+    """
 
     def __init__(self, src: Any, dst: Any, num_src: int, num_dst: int) -> None:
         self.counts = {"src": _node_count(num_src), "dst": _node_count(num_dst)}
-        self.ends = {"src": checked_ids("src", src, num_src), "dst": checked_ids("dst", dst, num_dst)}
-        self.num_edges = len(self.ends["src"])
-        if len(self.ends["dst"]) != self.num_edges:
-            raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
+        self._on_device = _checked_on_device(src, dst, self.counts)
+        if self._on_device:
+            self.num_edges = len(src)
+        else:
+            self.ends = {"src": checked_ids("src", src, num_src), "dst": checked_ids("dst", dst, num_dst)}
+            self.num_edges = len(self.ends["src"])
+            if len(self.ends["dst"]) != self.num_edges:
+                raise ValueError(f"src has {self.num_edges} ids but dst has {len(self.ends['dst'])}")
         self.cache = Cache()
+
+    @cached_property
+    def ends(self) -> dict[str, Ids]:
+        """Each edge's endpoints, on the host."""
+        return {side: ids.cpu().numpy() for side, ids in self._on_device.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (*self.ends.values(), *self.counts.values())
 
     def reversed(self) -> "Structure":
-        ends, counts = self.ends, self.counts
+        ends, counts = self._on_device or self.ends, self.counts
         return self.cache.get("reversed", lambda: Structure(ends["dst"], ends["src"], counts["dst"], counts["src"]))
 
     def adjacency(self, side: Side) -> Adjacency:
@@ -46,38 +63,54 @@ class Structure:
             ("adjacency", side), lambda: group_edges(self.ends[side], self.ends[opposite(side)], self.counts[side])
         )
 
-    def ordering(self, side: Side) -> Ordering:
-        return self.cache.get(("ordering", side), lambda: best_ordering(self.adjacency(side)))
+    def ids(self, side: Side, device: torch.device) -> Tensor:
+        """The private copy, as int32. It must not be changed."""
 
-    def tiles(self, side: Side) -> Tiles:
-        return self.cache.get(("tiles", side), lambda: build_tiles(self.adjacency(side), self.ordering(side).order))
+        def build() -> Tensor:
+            return (self._on_device[side] if self._on_device else torch.from_numpy(self.ends[side])).to(device)
 
-    def index(self, side: Side, device: torch.device) -> torch.Tensor:
+        return self.cache.get(("ids", side, device), build)
+
+    def grouped(self, side: Side, device: torch.device) -> Grouped:
+        return self.cache.get(
+            ("grouped", side, device),
+            lambda: group(self.ids(side, device), self.ids(opposite(side), device), self.counts[side]),
+        )
+
+    def ordering(self, side: Side, device: torch.device = _CPU) -> Ordering:
+        return self.cache.get(("ordering", side, device), lambda: best_ordering(self.grouped(side, device)))
+
+    def tiles(self, side: Side, device: torch.device = _CPU) -> Tiles:
+        return self.cache.get(
+            ("tiles", side, device), lambda: build_tiles(self.grouped(side, device), self.ordering(side, device).order)
+        )
+
+    def index(self, side: Side, device: torch.device) -> Tensor:
         """Each edge's endpoint, in the user's edge order."""
-        return self.cache.get(
-            ("index", side, device), lambda: torch.tensor(self.ends[side], dtype=torch.int64, device=device)
-        )
+        return self.cache.get(("index", side, device), lambda: self.ids(side, device).long())
 
-    def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self.cache.get(
-            ("degree", side, dtype, device), lambda: torch.from_numpy(self._degree(side)).to(device, dtype)
-        )
+    def degree(self, side: Side, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.cache.get(("degree", side, dtype, device), lambda: self._degree(side, device).to(dtype))
 
-    def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> torch.Tensor | None:
+    def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> Tensor | None:
         """Each node's own id if an edge touches it on one of `sides`, else that of one such node. None if all are."""
 
-        def build() -> torch.Tensor | None:
-            touched = np.any([self._degree(side) for side in sides], axis=0)
-            if touched.all():
-                return None
-            return torch.tensor(np.where(touched, np.arange(len(touched)), touched.argmax()), device=device)
+        def build() -> Tensor | None:
+            touched = reduce(operator.add, (self._degree(side, device) for side in sides))
+            return None if touched.all() else torch.where(touched > 0, places(touched), touched.argmax())
 
         return self.cache.get(("touched", sides, device), build)
 
-    def _degree(self, side: Side) -> np.ndarray:
+    def _degree(self, side: Side, device: torch.device) -> Tensor:
+        if grouped := self.cache.find(("grouped", side, device)):
+            return grouped.offsets.diff()
+        if torch.device(device).type != "cpu":
+            # `bincount` would make the host wait.
+            ids = self.ids(side, device)
+            return ids.new_zeros(self.counts[side]).index_add_(0, ids, ids.new_ones(1).expand(len(ids)))
         if edges := self.cache.find(("adjacency", side)):
-            return edges.offsets[1:] - edges.offsets[:-1]
-        return np.bincount(self.ends[side], minlength=self.counts[side])
+            return torch.from_numpy(edges.offsets[1:] - edges.offsets[:-1])
+        return torch.from_numpy(np.bincount(self.ends[side], minlength=self.counts[side]))
 
 
 def _node_count(count: int) -> int:
@@ -90,8 +123,22 @@ def _node_count(count: int) -> int:
     return count
 
 
+def _checked_on_device(src: Any, dst: Any, counts: dict[str, int]) -> dict[str, Tensor]:
+    """Copies of valid ids that are on a device. Empty for any others, which the host then takes or explains."""
+    if not (isinstance(src, Tensor) and not src.is_cpu and isinstance(dst, Tensor) and src.device == dst.device):
+        return {}
+    is_list = src.dim() == 1 and src.shape == dst.shape and 0 < len(src) <= MAX_COUNT
+    if not is_list or not {src.dtype, dst.dtype} <= {torch.int32, torch.int64}:
+        return {}
+    copy = torch.stack([src, dst])
+    least, greatest = torch.stack(copy.aminmax(dim=1)).cpu().tolist()
+    if min(least) < 0 or any(map(operator.ge, greatest, counts.values())):
+        return {}
+    return dict(zip(SIDES, copy.int(), strict=True))
+
+
 def checked_ids(name: str, given: Any, count: int) -> Ids:
-    ids = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+    ids = given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
     if ids.ndim != 1:
         raise ValueError(f"{name} must be one-dimensional, not of shape {ids.shape}")
     if len(ids) > MAX_COUNT:

@@ -6,120 +6,129 @@ an edge, and each run of kept columns is a tile. A parallel edge takes another c
 
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from gnnopt.graph.formats import Adjacency, Ids, cut, runs, table
+from gnnopt.graph.grouping import Grouped, copies, offsets_of, places, runs, table
 
 TILE = 16
 UNIT_TILES = 32
-_HASHES = 4
+_HASHES = (0x2C1B3C6D, 0x297A2D39, 0x21F0AAAD, 0x735A2D97)
+"""An odd multiplier for each."""
+_LOW_BITS = 2**31 - 1
 _SAMPLES = 256
 
 
 class Tiles(NamedTuple):
-    order: Ids
+    order: Tensor
     """The row at each position."""
-    columns: Ids
+    columns: Tensor
     """TILE for each tile. Padding is column 0 with an empty mask."""
-    masks: Ids
+    masks: Tensor
     """For each kept column, a bit for each of the window's rows."""
-    starts: Ids
+    starts: Tensor
     """For each kept column, where its edges begin in `edge_ids`."""
-    edge_ids: Ids
-    units: Ids
+    edge_ids: Tensor
+    units: Tensor
     """[window, first tile, last tile + 1, slot] of each piece of work. The slot is -1 unless the window is split."""
-    splits: Ids
+    splits: Tensor
     """[window, first slot, last slot + 1] of each window with more than UNIT_TILES tiles."""
+    slots: int
 
 
 class Ordering(NamedTuple):
-    order: Ids
+    order: Tensor
     density: float
     """Edges per kept column, padding included: how often a feature row is used for each time that it is loaded."""
 
 
-def best_ordering(edges: Adjacency) -> Ordering:
+def best_ordering(edges: Grouped) -> Ordering:
     """The stored order or MinHash's, whichever makes the denser tiles in a sample of windows."""
-    stored = np.arange(len(edges.offsets) - 1, dtype=np.int32)
-    return max((Ordering(x, _density(edges, x)) for x in (stored, _minhash_order(edges))), key=lambda x: x.density)
+    orders = places(edges.offsets[1:]), _minhash_order(edges)
+    return max((Ordering(x.int(), _density(edges, x)) for x in orders), key=lambda x: x.density)
 
 
-def _minhash_order(edges: Adjacency) -> Ids:
+def _minhash_order(edges: Grouped) -> Tensor:
     """Two rows agree in each hash as often as their Jaccard similarity, so sorting by all of them nests LSH buckets."""
-    neighbours, filled = edges.neighbours[: edges.offsets[-1]], np.diff(edges.offsets) > 0
-    signatures = np.zeros((_HASHES, len(filled)), np.uint32)
-    rng = np.random.default_rng(0)
-    for signature in signatures if len(neighbours) else ():
-        hashes = rng.integers(1, 2**32, int(neighbours.max()) + 1, dtype=np.uint32)
-        signature[filled] = np.minimum.reduceat(hashes[neighbours], edges.offsets[:-1][filled])
-    return np.lexsort(signatures).astype(np.int32)
+    degrees = edges.offsets.diff()
+    rows, order = runs(degrees)[0], places(degrees)
+    columns = torch.arange(int(edges.neighbours.max()) + 1 if len(rows) else 0, device=rows.device)
+    for multiplier in _HASHES:
+        # Arithmetic and not a generator, so that every device finds the same order.
+        hashes = columns + multiplier
+        for _ in range(3):
+            hashes = (hashes ^ hashes >> 15) * multiplier & _LOW_BITS
+        signatures = torch.full_like(degrees, _LOW_BITS)
+        signatures.scatter_reduce_(0, rows, hashes.int()[edges.neighbours], "amin")
+        order = order[signatures[order].argsort(stable=True)]
+    return order
 
 
 class _Entries(NamedTuple):
     """Edges sorted by window, kept column and row."""
 
-    places: NDArray[np.int64]
+    places: Tensor
     """In the adjacency."""
-    rows: NDArray[np.int64]
+    rows: Tensor
     """Within the window."""
-    starts: NDArray[np.int64]
-    """The first entry of each kept column."""
-    kept: NDArray[np.int64]
+    is_first: Tensor
+    """Whether an entry begins a kept column."""
+    kept: Tensor
     """The number of columns that each window keeps."""
 
 
-def _entries(edges: Adjacency, rows: Ids) -> _Entries:
-    position, places = runs(edges.offsets[rows], np.diff(edges.offsets)[rows])
-    keys = (position // TILE << 31 | edges.neighbours[places]) * TILE + position % TILE
-    by_key = np.argsort(keys, kind="stable")
-    keys, places = keys[by_key], places[by_key]
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-    copy = np.zeros_like(keys)
-    if len(firsts) < len(keys):
-        copy = np.arange(len(keys)) - np.repeat(firsts, np.diff(firsts, append=len(keys)))
-        by_copy = np.lexsort((copy, keys // TILE))
-        keys, places, copy = keys[by_copy], places[by_copy], copy[by_copy]
-    starts = np.flatnonzero(np.diff(keys // TILE, prepend=-1) | np.diff(copy, prepend=0))
-    return _Entries(
-        places, keys % TILE, starts, np.bincount(keys[starts] // TILE >> 31, minlength=-(-len(rows) // TILE))
-    )
+def _entries(edges: Grouped, rows: Tensor) -> _Entries:
+    position, step = runs(edges.offsets.diff()[rows])
+    where = edges.offsets[rows][position] + step
+    keys, by_key = ((position // TILE << 31 | edges.neighbours[where]) * TILE + position % TILE).sort(stable=True)
+    where, copy = where[by_key], copies(keys)
+    if copy.any():
+        by_copy = copy.argsort(stable=True)
+        by_copy = by_copy[(keys // TILE)[by_copy].argsort(stable=True)]
+        keys, where, copy = keys[by_copy], where[by_copy], copy[by_copy]
+    before = keys.new_full((1,), -1)
+    is_first = ((keys // TILE).diff(prepend=before) | copy.diff(prepend=before)) != 0
+    kept = offsets_of(keys[is_first] // TILE >> 31, -(-len(rows) // TILE)).diff().long()
+    return _Entries(where, keys % TILE, is_first, kept)
 
 
-def _density(edges: Adjacency, order: Ids) -> float:
+def _density(edges: Grouped, order: Tensor) -> float:
     """Windows are sampled in proportion to their edges, since a few with hubs may hold most of them."""
-    if not edges.offsets[-1]:
+    if not (count := len(edges.neighbours)):
         return 0.0
-    sizes = np.add.reduceat(np.diff(edges.offsets)[order], np.arange(0, len(order), TILE))
-    picked = np.searchsorted(np.cumsum(sizes), (np.arange(_SAMPLES) + 0.5) * (edges.offsets[-1] / _SAMPLES))
-    windows, hits = np.unique(picked, return_counts=True)
-    positions = (TILE * windows[:, None] + np.arange(TILE)).ravel()
+    sizes = F.pad(edges.offsets.diff()[order], (0, -len(order) % TILE)).view(-1, TILE).sum(1)
+    samples = (2 * torch.arange(_SAMPLES, device=order.device) + 1) * count // (2 * _SAMPLES)
+    windows, hits = torch.searchsorted(sizes.cumsum(0), samples, right=True).unique_consecutive(return_counts=True)
+    positions = (TILE * windows[:, None] + torch.arange(TILE, device=order.device)).flatten()
     kept = -(-_entries(edges, order[positions[positions < len(order)]]).kept // TILE) * TILE
-    return float(_SAMPLES / (hits * kept / sizes[windows]).sum())
+    return _SAMPLES / float(((hits * kept).double() / sizes[windows]).sum())
 
 
-def build_tiles(edges: Adjacency, order: Ids) -> Tiles:
+def build_tiles(edges: Grouped, order: Tensor) -> Tiles:
     entries = _entries(edges, order)
-    counts = -(-entries.kept // TILE)
-    ends = np.cumsum(counts)
-    slots = runs(TILE * (ends - counts), entries.kept)[1]
-    columns, masks, starts = np.zeros((3, TILE * int(counts.sum())), np.int32)
-    columns[slots], starts[slots] = edges.neighbours[entries.places[entries.starts]], entries.starts
-    masks[slots] = np.add.reduceat(1 << entries.rows, entries.starts)
+    counts, firsts = -(-entries.kept // TILE), entries.is_first.nonzero()[:, 0]
+    ends = counts.cumsum(0)
+    begins, (window, column) = ends - counts, runs(entries.kept)
+    slots = TILE * begins[window] + column
+    columns, masks, starts = (order.new_zeros(TILE * int(counts.sum())) for _ in range(3))
+    columns[slots], starts[slots] = edges.neighbours[entries.places[firsts]], firsts.int()
+    masks.index_add_(0, slots[entries.is_first.cumsum(0) - 1], (1 << entries.rows).int())
 
-    long, short = np.flatnonzero(counts > UNIT_TILES), np.flatnonzero(counts <= UNIT_TILES)
-    first, pieces, owner, begin, end = cut((ends - counts)[long], ends[long], np.full(len(long), UNIT_TILES))
-    whole = table(short, (ends - counts)[short], ends[short], np.full(len(short), -1))
-    units = np.concatenate([table(long[owner], begin, end, np.arange(len(owner))), whole])
-    return Tiles(
-        order, columns, masks, starts, edges.edge_ids[entries.places], units, table(long, first, first + pieces)
-    )
+    long, short = (counts > UNIT_TILES).nonzero()[:, 0], (counts <= UNIT_TILES).nonzero()[:, 0]
+    pieces = -(-counts[long] // UNIT_TILES)
+    owner, number = runs(pieces)
+    begin = begins[long][owner] + UNIT_TILES * number
+    split = table(long[owner], begin, torch.minimum(begin + UNIT_TILES, ends[long][owner]), places(owner))
+    units = torch.cat([split, table(short, begins[short], ends[short], torch.full_like(short, -1))])
+    splits = table(long, pieces.cumsum(0) - pieces, pieces.cumsum(0))
+    return Tiles(order, columns, masks, starts, edges.edge_ids[entries.places], units, splits, len(owner))
 
 
-def decode(tiles: Tiles) -> tuple[Ids, Ids]:
+def decode(tiles: Tiles) -> tuple[Tensor, Tensor]:
     """The row and the column of each of `edge_ids`."""
-    window = np.zeros(len(tiles.columns) // TILE, np.int64)
-    unit, tile = runs(tiles.units[:, 1], tiles.units[:, 2] - tiles.units[:, 1])
-    window[tile] = tiles.units[unit, 0]
-    slot, row = np.nonzero(np.unpackbits(tiles.masks.astype("<u2").view(np.uint8), bitorder="little").reshape(-1, TILE))
+    units = tiles.units[tiles.units[:, 1].argsort()]
+    window = units[runs(units[:, 2] - units[:, 1])[0], 0]
+    bits = torch.arange(TILE, dtype=torch.int32, device=units.device)
+    slot, row = (tiles.masks[:, None] >> bits & 1).nonzero().unbind(1)
     return tiles.order[window[slot // TILE] * TILE + row], tiles.columns[slot]

@@ -96,7 +96,7 @@ class Code(ABC):
         rows, counts, device = ((), (graph.num_edges,), (sources,), (targets,)), self._counts, self.device
         memory = {x: self._checked(x, t, rows[counts[x]]) for x, t in zip(self.region.inputs, tensors, strict=True)}
         for position, (side, count, degrees, writes, buffers, dead) in enumerate(self._launches):
-            if side:
+            if side and degrees:
                 self.prepare(graph, side)  # Degrees then come from its offsets.
             for x in degrees:
                 memory[x] = graph.degree(x.attr, self.region.dtype, device)
@@ -126,6 +126,11 @@ class Code(ABC):
 
 
 MakeCode = Callable[[Region], Code]
+
+
+def may_wait(device: torch.device) -> bool:
+    """Whether the host may wait for the device, which it may not while a CUDA graph is recorded."""
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
 
 def checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

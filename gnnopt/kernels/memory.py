@@ -19,7 +19,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     Only pages that lie wholly inside the tensor are asked for, so it takes no more memory.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if _advise and tensor.nbytes >= HUGE_BYTES and tensor.is_cpu:
+    if _advise and tensor.is_cpu and tensor.nbytes >= HUGE_BYTES:
         start, end = -(-tensor.data_ptr() // _PAGE) * _PAGE, (tensor.data_ptr() + tensor.nbytes) // _PAGE * _PAGE
         _advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
     return tensor

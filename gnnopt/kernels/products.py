@@ -10,13 +10,14 @@ from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir import values as V
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode
+from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode, may_wait
 from gnnopt.kernels.schedule import stored_as
 
 METHODS = ("auto", "csr", "tiles")
 MIN_DENSITY = 2.5
 """Tiles load a feature row once for each kept column, and CSR once for each edge. The margin pays for unfusing."""
 MIN_WIDTH = 32
+_UNDECIDED = object()
 
 
 class TileKernel(NamedTuple):
@@ -48,7 +49,11 @@ class Product(NamedTuple):
 
 
 class TilesOrCsr:
-    """Runs like the region's own code. A product on tiles splits the region into what comes before it and after."""
+    """Runs like the region's own code. A product on tiles splits the region into what comes before it and after.
+
+    Ordering a graph for tiles costs many products, so "auto" takes CSR the first time that it meets a graph. Under
+    deterministic algorithms it chooses at once, and every call then gives the same bits.
+    """
 
     def __init__(self, region: Region, make_code: MakeCode, tiles: TileKernel | None, method: str) -> None:
         self._region, self._make_code, self._tiles, self._method = region, make_code, tiles, method
@@ -76,9 +81,23 @@ class TilesOrCsr:
             return Choice("csr", reason)
         if self._method == "tiles":
             return Choice("tiles", "tiles were asked for")
-        density = graph.ordering(product.total.attr).density
+        density = graph.ordering(product.total.attr, self._whole.device).density
         reason = f"the tile density is {density:.2f} edges per kept column, and tiles pay from {MIN_DENSITY}"
-        return Choice("tiles" if density >= MIN_DENSITY else "csr", reason)
+        if density < MIN_DENSITY:
+            return Choice("csr", reason)
+        return Choice("tiles", reason + ("" if self._chooses_at_once() else ", once the graph comes back"))
+
+    def _chooses_at_once(self) -> bool:
+        return self._method != "auto" or torch.are_deterministic_algorithms_enabled()
+
+    def _is_ready(self, graph: Structure) -> bool:
+        """Whether to choose for this graph now."""
+        if self._chooses_at_once():
+            return True
+        if graph.cache.find(self._whole):
+            return may_wait(self._whole.device)
+        graph.cache.get(self._whole, lambda: "met")
+        return False
 
     def _on_tiles(self, graph: Structure) -> Product | None:
         product = next((x for x in self._candidates if self._choice(graph, x).method == "tiles"), None)
@@ -94,14 +113,24 @@ class TilesOrCsr:
         return product
 
     def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if not self._candidates or (product := self._on_tiles(graph)) is None:
+        if not self._candidates:
+            return self._whole.run(graph, tensors)
+        if (product := graph.cache.find(self, default=_UNDECIDED)) is _UNDECIDED:
+            return self._run_as_chosen(graph, tensors) if self._is_ready(graph) else self._whole.run(graph, tensors)
+        return self._run_on(product, graph, tensors)
+
+    def _run_as_chosen(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._run_on(graph.cache.get(self, lambda: self._on_tiles(graph)), graph, tensors)
+
+    def _run_on(self, product: Product | None, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if product is None:
             return self._whole.run(graph, tensors)
         assert self._tiles
         (before, after), total = self._parts[product], product.total
-        x, *weight = before.run(graph, tensors)
+        x, *weight = before._run_as_chosen(graph, tensors)
         y = self._tiles.run(graph, total.attr, x.view(-1, total.size), weight[0].view(-1) if weight else None)
         del x, weight
-        return after.run(graph, [*tensors, y.view(-1, *total.shape)])
+        return after._run_as_chosen(graph, [*tensors, y.view(-1, *total.shape)])
 
     def summaries(self, graph: Structure) -> list[KernelSummary]:
         if (product := self._on_tiles(graph)) is None:

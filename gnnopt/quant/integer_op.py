@@ -89,6 +89,9 @@ def run_integers(
 def _check_aggregate(graph: Structure, side: Side, x: Codes) -> None:
     if x.shape[0] != graph.counts["src" if side == "dst" else "dst"]:
         raise ValueError(f"{x.shape[0]} rows of features do not fit the graph")
-    most = graph.cache.get(("most edges", side), lambda: int(graph._degree(side).max(initial=0)))
-    if most * (2**x.bits - 1) > MAX_SUM:
+    allowed = MAX_SUM // (2**x.bits - 1)
+    if graph.num_edges <= allowed:
+        return
+    most = graph.cache.get(("most edges", side), lambda: int(graph.degree(side, torch.int64, x.data.device).max()))
+    if most > allowed:
         raise OverflowError(f"a node has {most:,} edges, so its sum of {x.bits}-bit codes could overflow 32 bits")

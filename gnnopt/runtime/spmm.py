@@ -1,6 +1,7 @@
 """A weighted sum over edges: a region of one sum, written by hand rather than captured."""
 
 import functools
+import math
 import warnings
 
 import torch
@@ -26,12 +27,17 @@ def spmm_on(
     backend: str = "auto",
     side: Side = "dst",
 ) -> Tensor:
+    """Even an operator that changes nothing costs a microsecond or two, so the usual call makes none."""
     structure = structure if side == "dst" else structure.reversed()
-    tensors = _checked(structure, x, weight)
-    device = backends.common_device(tensors)
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    wide, width = accumulation_type(dtype), x.shape[1:].numel()
-    tensors[0] = x.reshape(len(x), width)
+    _check(structure, x, weight)
+    shape, dtype, device = x.shape, x.dtype, x.device
+    width = shape[1] if len(shape) == 2 else math.prod(shape[1:])
+    tensors = [x if len(shape) == 2 else x.reshape(shape[0], width)]
+    if weight is not None:
+        tensors.append(weight if weight.dim() == 1 else weight.reshape(-1))
+        dtype = dtype if weight.dtype is dtype else torch.promote_types(dtype, weight.dtype)
+        device = device if weight.device == device else backends.common_device(tensors)
+    wide = accumulation_type(dtype)
     try:
         fused = _fused(backend, device, method, wide, width, weight is not None)
     except backends.NoKernels as error:
@@ -41,22 +47,20 @@ def spmm_on(
         (y,) = fused(structure, *tensors)
     else:
         y = _plain(structure, method, *(tensor.to(wide) for tensor in tensors))
-    return y.to(dtype).view(len(y), *x.shape[1:])
+    y = y if y.dtype is dtype else y.to(dtype)
+    return y if len(shape) == 2 else y.view(structure.counts["dst"], *shape[1:])
 
 
-def _checked(graph: Structure, x: Tensor, weight: Tensor | None) -> list[Tensor]:
-    for name, tensor in {"x": x, "weight": x if weight is None else weight}.items():
+def _check(graph: Structure, x: Tensor, weight: Tensor | None) -> None:
+    for name, tensor in (("x", x),) if weight is None else (("x", x), ("weight", weight)):
         if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
             raise TypeError(f"{name} must be a floating-point tensor, not {getattr(tensor, 'dtype', type(tensor))}")
-    if x.shape[:1] != (graph.counts["src"],):
-        raise ValueError(f"x needs a row for each of the {graph.counts['src']} nodes, but its shape is {list(x.shape)}")
-    if weight is None:
-        return [x]
-    if weight.shape not in ((graph.num_edges,), (graph.num_edges, 1)):
+    if not (shape := x.shape) or shape[0] != graph.counts["src"]:
+        raise ValueError(f"x needs a row for each of the {graph.counts['src']} nodes, but its shape is {list(shape)}")
+    if weight is not None and weight.shape not in ((graph.num_edges,), (graph.num_edges, 1)):
         raise ValueError(
             f"weight needs a number for each of the {graph.num_edges} edges, not shape {list(weight.shape)}"
         )
-    return [x, weight.reshape(-1)]
 
 
 @functools.cache
@@ -77,8 +81,7 @@ def _fused(
 def _plain(graph: Structure, method: str, x: Tensor, weight: Tensor | None = None) -> Tensor:
     rows, columns = graph.index("dst", x.device), graph.index("src", x.device)
     if method == "tiles":
-        tiles = graph.tiles("dst")
-        rows, columns, edges = (torch.from_numpy(ids).to(x.device) for ids in (*decode(tiles), tiles.edge_ids))
-        weight = None if weight is None else weight[edges]
+        rows, columns = decode(tiles := graph.tiles("dst", x.device))
+        weight = None if weight is None else weight[tiles.edge_ids]
     messages = x[columns] if weight is None else x[columns] * weight[:, None]
     return x.new_zeros(graph.counts["dst"], x.shape[1]).index_add(0, rows, messages)

@@ -67,7 +67,8 @@ class Search:
 
 
 def _by_slices(graph: Structure, frontier: Ids) -> Ids:
-    (offsets, rows, masks), (groups, which) = slices_of(graph), np.unique(frontier // WIDTH, return_inverse=True)
+    offsets, rows, masks = (x.numpy() for x in slices_of(graph))
+    groups, which = np.unique(frontier // WIDTH, return_inverse=True)
     bits = np.bincount(which, 1 << frontier % WIDTH).astype(np.int32)
     group, slices = runs(offsets[groups], offsets[groups + 1] - offsets[groups])
     return rows[slices[masks[slices] & bits[group] != 0]]

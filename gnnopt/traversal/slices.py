@@ -7,32 +7,41 @@ mask of those sources. A search tests a slice against the group's bits of the fr
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from gnnopt.graph.formats import Ids
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.grouping import offsets_of
+from gnnopt.graph.structure import SIDES, Structure
 
 WIDTH = 16
 """A one-bit MMA then tests 64 slices, one for each number that it returns."""
+_BITS = WIDTH.bit_length() - 1
+_CPU = torch.device("cpu")
 
 
 class Slices(NamedTuple):
-    offsets: Ids
+    offsets: Tensor
     """Where each group's slices begin."""
-    rows: Ids
-    masks: NDArray[np.int16]
-    """Both end with a vector's worth of padding."""
+    rows: Tensor
+    masks: Tensor
+    """int16. Both end with a vector's worth of padding."""
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) - WIDTH
 
 
-def slices_of(graph: Structure) -> Slices:
-    return graph.cache.get("slices", lambda: _build(graph))
+def slices_of(graph: Structure, device: torch.device = _CPU) -> Slices:
+    return graph.cache.get(("slices", device), lambda: _build(graph, device))
 
 
-def _build(graph: Structure) -> Slices:
-    src, dst = (ids.astype(np.int64) for ids in graph.ends.values())
-    keys = np.sort((src // WIDTH << 31 | dst) * WIDTH + src % WIDTH)
-    starts = np.flatnonzero(np.diff(keys // WIDTH, prepend=-1))
-    masks, keys = np.bitwise_or.reduceat(1 << keys % WIDTH, starts), keys[starts] // WIDTH
-    offsets = np.searchsorted(keys >> 31, np.arange(-(-graph.counts["src"] // WIDTH) + 1))
-    rows, masks = (np.pad(x, (0, WIDTH)) for x in (keys & 2**31 - 1, masks))
-    return Slices(offsets.astype(np.int32), rows.astype(np.int32), masks.astype(np.int16))
+def _build(graph: Structure, device: torch.device) -> Slices:
+    src, dst = (graph.ids(side, device) for side in SIDES)
+    keys = (src >> _BITS).long().bitwise_left_shift_(31).bitwise_or_(dst).mul_(WIDTH).bitwise_or_(src & WIDTH - 1)
+    # On the host NumPy sorts over twice as fast.
+    keys = (torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values).unique_consecutive()
+    pairs, which = (keys >> _BITS).unique_consecutive(return_inverse=True)
+    masks = src.new_zeros(len(pairs) + WIDTH).index_add_(0, which, 1 << (keys.int() & WIDTH - 1))
+    offsets = offsets_of(pairs >> 31, -(-graph.counts["src"] // WIDTH))
+    return Slices(offsets, F.pad(pairs.int() & 2**31 - 1, (0, WIDTH)), masks.short())

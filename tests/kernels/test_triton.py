@@ -2,17 +2,17 @@
 
 import copy
 import json
-import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
     DEVICE,
+    HAS_DGL,
+    WITHOUT_INTERPRETER,
     Layer,
     assert_close,
     assert_matches_on_triton,
-    dgl,
     edge_softmax,
     fn,
     output_of,
@@ -25,12 +25,11 @@ from helpers import (
 from layers import LAYERS, build, inputs
 
 import gnnopt
+from gnnopt.graph.structure import Structure
 from gnnopt.graph.tasks import TASK_EDGES, divide
 
 tl = pytest.importorskip("triton.language")
 from gnnopt.kernels.triton import blocks, modules  # noqa: E402
-
-WITHOUT_INTERPRETER = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
 @pytest.fixture(autouse=True)
@@ -127,8 +126,8 @@ def test_totals_span_several_blocks_of_a_program(monkeypatch):
 def test_tasks_cover_every_edge_once_and_bound_a_hubs_work(monkeypatch):
     monkeypatch.undo()
     degrees = torch.tensor([0, 3, TASK_EDGES, TASK_EDGES + 1, 10**6, 7])
-    tasks = divide(F.pad(degrees.cumsum(0), (1, 0)).int().numpy())
-    spans = sorted((first, first + edges) for _, first, edges, _, _ in [*tasks.rows, *tasks.chunks] if edges)
+    tasks = divide(F.pad(degrees.cumsum(0), (1, 0)).int())
+    spans = sorted((first, first + edges) for _, first, edges, _, _ in torch.cat(tasks).tolist() if edges)
     assert [first for first, _ in spans] == [0, *(end for _, end in spans[:-1])]
     assert spans[-1][1] == degrees.sum()
     assert max(tasks.chunks[:, 2].max(), tasks.rows[:, 4].max()) == 1000
@@ -140,8 +139,12 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
     launched, operators = [], []
     monkeypatch.setattr(modules, "INTERPRETED", True)
     monkeypatch.setattr(modules, "launch", lambda function, grid, args, **_: launched.extend(args))
+    # Only a new graph reads values, for these two.
+    tasks = [x.to("meta") for x in divide(torch.arange(0, 130, 10, dtype=torch.int32))]
+    monkeypatch.setattr("gnnopt.kernels.triton.launch.divide", lambda offsets, window: tasks)
+    monkeypatch.setattr(Structure, "touched_rows", lambda *args: None)
     options = {"allow_zero_in_degree": True} | ({"attn_drop": 0.5} if name == "gat" else {})
-    model = gnnopt.compile(build(name, **options).to("meta"), backend="triton", strict=True)
+    model = gnnopt.compile(build(name, **options if HAS_DGL else {}).to("meta"), backend="triton", strict=True)
     graph, *tensors = inputs(name, small())
     tensors = [x.detach().to("meta").requires_grad_() for x in tensors]
     model(graph, *tensors).sum().backward()
@@ -180,7 +183,7 @@ def test_mixed_devices_are_an_error_with_the_cure():
 
 def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_ROW", 4)
-    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), dgl.rand_graph(5, 9), randn(5, 6)
+    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), random_graph(5, 9), randn(5, 6)
     with pytest.warns(gnnopt.FallbackWarning, match="GPU kernel can hold"):
         assert_close([gnnopt.compile(model, backend="triton")(graph, x.to(DEVICE)).cpu()], [model(graph, x)])
 
@@ -189,7 +192,7 @@ def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
 def test_machine_code(capability):
     source = f"""
         import json, torch, gnnopt
-        from helpers import random_graph
+        from helpers import HAS_DGL, random_graph
         from layers import LAYERS, build, inputs
         from machine_code import compiling
         graph = random_graph(700, 300, hub=3000)
@@ -198,7 +201,7 @@ def test_machine_code(capability):
         except RuntimeError as error:
             print(error)
         with compiling({capability}) as binaries:
-            for name in LAYERS.keys() - {{"gin"}}:
+            for name in LAYERS.keys() - ({{"gin"}} if HAS_DGL else {{"gin", "dot"}}):
                 model = gnnopt.compile(build(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
                 model(*inputs(name, graph, 64, torch.float32)).sum().backward()
             for width in (128, 256):

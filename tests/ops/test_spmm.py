@@ -1,7 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, assert_close, assert_matches_on_triton, dataset, dgl, dglnn, randn, random_graph, results
+from helpers import DEVICE, assert_close, dataset, graph_of, randn, random_graph, results
+from layers import build
 from torch import nn
 
 import gnnopt
@@ -115,18 +118,53 @@ def test_tiles_of_a_web_graph():
 
 def test_reordering_finds_shuffled_communities():
     edges = communities(40)._structure
-    assert edges.ordering("dst").density > 3 * T._density(edges.adjacency("dst"), np.arange(640))
+    stored = T._density(edges.grouped("dst", torch.device("cpu")), torch.arange(640))
+    assert edges.ordering("dst").density > 3 * stored
 
 
 def test_the_compiler_chooses_for_each_graph_and_says_why():
-    model, x = dglnn.GraphConv(32, 32), randn(64, 32, dtype=torch.float32)
+    model, x = build("gcn", 32, 32, 1, torch.float32), randn(64, 32, dtype=torch.float32)
     blocks = communities()
-    graphs = {"tiles": dgl.graph((blocks.src, blocks.dst)), "csr": dgl.rand_graph(64, 20).add_self_loop()}
-    for graph in graphs.values():
-        assert_matches_on_triton(model, graph, x)
-    compiled = gnnopt.compile(model.to(DEVICE), backend="triton")
+    graphs = {"tiles": graph_of(blocks.src, blocks.dst, 64), "csr": random_graph(64, 20)}
+    compiled, on_device = gnnopt.compile(copy.deepcopy(model).to(DEVICE), backend="triton"), x.to(DEVICE)
     for method, graph in graphs.items():
-        report = gnnopt.explain(compiled, graph, x.to(DEVICE))
+        for _ in range(2):
+            assert_close([y.cpu() for y in results(compiled, (graph, on_device))], results(model, (graph, x)))
+        report = gnnopt.explain(compiled, graph, on_device)
         assert [(x.direction, x.method) for x in report.aggregations] == [("forward", method), ("backward", method)]
         assert "tile density" in report.aggregations[0].reason
         assert ("tiles" in [kernel.walks for kernel in report.kernels]) == (method == "tiles")
+
+
+@pytest.fixture
+def history(monkeypatch):
+    """Grows by each ordering of a graph and each kernel that runs."""
+    from gnnopt.kernels.triton import modules
+
+    events, launch = [], modules.launch
+    monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 128)
+    monkeypatch.setattr("gnnopt.graph.structure.best_ordering", lambda x: events.append("order") or T.best_ordering(x))
+    monkeypatch.setattr(modules, "launch", lambda f, *a, **kw: events.append(f.fn.__name__) or launch(f, *a, **kw))
+    return events
+
+
+def test_only_a_graph_that_comes_back_is_ordered(history):
+    graph, x = communities(2), torch.randn(32, 32)
+    for seen in (communities(2), graph, communities(2), graph, graph):
+        assert_close([run(seen, x, backend="triton", method="auto")], [dense(seen, x)])
+    assert history == ["rows", "rows", "rows", "order", "multiply", "multiply"]
+
+
+def test_no_graph_is_ordered_while_a_cuda_graph_is_recorded(history, monkeypatch):
+    graph, x = communities(2), torch.randn(32, 32)
+    for may_wait in (True, False, True, False):
+        monkeypatch.setattr("gnnopt.kernels.products.may_wait", lambda device, answer=may_wait: answer)
+        run(graph, x, backend="triton", method="auto")
+    assert history == ["rows", "rows", "order", "multiply", "multiply"]
+
+
+def test_under_deterministic_algorithms_the_first_call_has_the_bits_of_the_next(history, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    graph, x = communities(2), torch.randn(32, 32)
+    assert torch.equal(*(run(graph, x, backend="triton", method="auto") for _ in range(2)))
+    assert history == ["order", "multiply", "multiply"]

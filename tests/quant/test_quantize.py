@@ -1,12 +1,12 @@
 import copy
 import json
-import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from helpers import DEVICE, Plain, dgl, dglnn, output_of, random_graph, start_python
+from helpers import DEVICE, WITHOUT_INTERPRETER, Plain, dgl, dglnn, output_of, random_graph, start_python
+from layers import build
 from torch import nn
 
 import gnnopt
@@ -18,12 +18,16 @@ def two(first, second):
     return Plain(lambda self, g, x: self.b(g, self.a(g, x).relu()), a=first, b=second).float()
 
 
+def gcn(first, last):
+    return build("gcn", first, last, 1, torch.float32)
+
+
 def mlp(first, last):
     return nn.Sequential(nn.Linear(first, 20), nn.BatchNorm1d(20), nn.ReLU(), nn.Linear(20, last))
 
 
 MODELS = {
-    "dgl gcn": lambda: two(dglnn.GraphConv(37, 20), dglnn.GraphConv(20, 5)),
+    "dgl gcn": lambda: two(gcn(37, 20), gcn(20, 5)),
     "dgl sage": lambda: two(dglnn.SAGEConv(37, 40, "mean"), dglnn.SAGEConv(40, 5, "mean")),
     "dgl gin": lambda: two(dglnn.GINConv(mlp(37, 20)), dglnn.GINConv(mlp(20, 5))),
     "pyg gcn": lambda: pyg.GCN(37, 20, 2, 5, dropout=0.5),
@@ -69,7 +73,7 @@ def test_every_back_end_equals_the_integer_reference_to_the_bit(name, bits):
 
 
 def test_rows_wider_than_a_block_and_several_tiles():
-    model, args = two(dglnn.GraphConv(37, 70), dglnn.GraphConv(70, 80)), example("dgl", 135, 100)
+    model, args = two(gcn(37, 70), gcn(70, 80)), example("dgl", 135, 100)
     reference, triton = (gnnopt.quantize(model, args, bits=2, backend=x) for x in ("reference", "triton"))
     assert torch.equal(triton.to(DEVICE)(*on_device(args)).cpu(), reference(*args))
 
@@ -203,14 +207,15 @@ def test_bitmm_passes_32_bits_and_refuses_what_does_not_fit():
 def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
     source = """
         import json, re, torch, gnnopt
-        from helpers import dglnn, random_graph
+        from helpers import random_graph
+        from layers import build
         from machine_code import compiling
         from gnnopt.kernels.triton import bit_mma
         bit_mma.run_checked = lambda key, device, run: run(True)
         args = random_graph(), torch.randn(30, 100)
         with compiling(80) as binaries:
             for bits in (2, 8):
-                gnnopt.quantize(dglnn.GraphConv(100, 64), args, bits=bits, backend="triton")(*args)
+                gnnopt.quantize(build("gcn", 100, 64, 1).float(), args, bits=bits, backend="triton")(*args)
 
         def lanes(x):
             names = set(re.findall(r"elementwise_inline_asm.*-> tensor<\\w+, (#\\w+)>", x.ttgir))
@@ -219,12 +224,11 @@ def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
 
         print(json.dumps([(x.name, x.spilled_bytes, "BMMA" in x.sass, "IMMA" in x.sass, lanes(x)) for x in binaries]))
     """
-    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     kinds = {
         "quantise": [0, False, False, []],
         "byte_product": [0, False, True, []],
         "plane_product": [0, True, False, ["sizePerThread = [1], threadsPerWarp = [32]"]],
     }
-    binaries = json.loads(output_of(start_python(source, env=environment)))
+    binaries = json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER)))
     assert [kinds[name] for name, *_ in binaries] == [facts for _, *facts in binaries]
     assert {name for name, *_ in binaries} == kinds.keys()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse.csgraph
 import torch
-from helpers import DATA, DEVICE, dataset, dgl, output_of, random_graph, start_python
+from helpers import DATA, DEVICE, WITHOUT_INTERPRETER, dataset, dgl, output_of, random_graph, start_python
 from torch_geometric.utils import k_hop_subgraph
 
 import gnnopt
@@ -182,5 +182,4 @@ def test_machine_code():
             found += [(x.spilled_bytes, "BMMA" in x.sass) for x in binaries]
         print(json.dumps(found))
     """
-    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    assert json.loads(output_of(start_python(source, env=environment))) == [[0, True]] * 2
+    assert json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER))) == [[0, True]] * 2

@@ -57,9 +57,8 @@ class Accumulators:
     def take_edge(self) -> None:
         code, sweep = self._code, self._sweep
         for x in self._maxima:
-            if x in self._winners:
-                code.indices.add("edge")
-            self._raise(x, code.value(x.args[0]), f"{per_row('edge', x.shape)}.to(tl.int32)")
+            edge = f"{per_row(code.index('edge'), x.shape)}.to(tl.int32)" if x in self._winners else ""
+            self._raise(x, code.value(x.args[0]), edge)
         for x in self._sums:
             add(
                 code,

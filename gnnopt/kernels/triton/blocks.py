@@ -5,17 +5,14 @@ Padding holds anything. It is masked where it could matter: in loads, stores and
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Op, Shape, Value
-from gnnopt.kernels.schedule import Kernel
+from gnnopt.ir.values import Shape, Value
 
 MAX_ROW = 2**16
 """The most numbers in one padded row, which a block holds whole."""
-_WARP = 32
 
 
 def padded(shape: Shape) -> Shape:
@@ -67,24 +64,3 @@ def block(x: Value) -> str:
 def per_row(name: str, shape: Shape) -> str:
     """A number for each row, ready to broadcast over values of that shape."""
     return f"{name}[:{', None' * len(shape)}]" if shape else name
-
-
-class Settings(NamedTuple):
-    rows: int
-    warps: int
-
-
-def settings(kernel: Kernel) -> Settings:
-    """The block that fills the registers without spilling, from a count of the values held at once.
-
-    A sweep takes one warp where it can: Triton then moves data between lanes by shuffles, and no barrier holds a short
-    row back for a long one.
-    """
-    values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op is not Op.CONST]
-    widest = max(map(padded_size, values), default=1)
-    held = [x for x in values if x in kernel.reads or x.op is Op.GATHER] + kernel.reductions + kernel.all_totals
-    per_thread = 8 if sum(map(padded_size, held)) <= 6 * widest else 4
-    warps = min(max(widest // (_WARP * per_thread), 1 if kernel.sweeps else 4), 16)
-    if kernel.domain is Domain.NONE:
-        return Settings(1, warps)
-    return Settings(min(max(_WARP * warps * per_thread // widest, 1), _WARP * warps), warps)

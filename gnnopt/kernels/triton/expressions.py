@@ -26,6 +26,10 @@ class Scope:
     """The mask of the rows that have work here."""
     lines: list[str] = field(default_factory=list)
     known: dict[Any, str] = field(default_factory=dict)
+    loads: list[str] | None = None
+    """Where its loads are printed, if ahead of its other lines."""
+    suffix: str = ""
+    """Tells apart the ids of the edges that an unrolled step takes."""
 
 
 def literal(number: float) -> str:
@@ -52,13 +56,18 @@ class Expressions:
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
 
-    def let(self, scope: Scope, expression: str, stem: str = "t") -> str:
+    def let(self, scope: Scope, expression: str, stem: str = "t", lines: list[str] | None = None) -> str:
         if expression.isidentifier():
             return expression
         if expression not in scope.known:
             scope.known[expression] = self.fresh(stem)
-            scope.lines.append(f"{scope.known[expression]} = {expression}")
+            (scope.lines if lines is None else lines).append(f"{scope.known[expression]} = {expression}")
         return scope.known[expression]
+
+    def index(self, kind: str) -> str:
+        """The name of the present "row", "edge" or "neighbour"."""
+        self.indices.add(kind)
+        return kind if kind == "row" else kind + self.edge.suffix
 
     def axis(self, shape: Shape, axis: int) -> str:
         """The position along one axis."""
@@ -96,8 +105,7 @@ class Expressions:
         """The address of the present row in the buffer of `stored`, seen with the shape of `like`."""
         if stored.domain is Domain.NONE:
             return self.buffers[stored]
-        index = index or ("row" if stored.domain is self.kernel.domain else "edge")
-        self.indices.add(index)
+        index = self.index(index or ("row" if stored.domain is self.kernel.domain else "edge"))
         return self.row_in(self.buffers[stored], index, like)
 
     def _in_memory(self, x: Value) -> tuple[Value, str | None, Scope] | None:
@@ -113,7 +121,7 @@ class Expressions:
         stored, index, scope = place
         address = self.row_of(stored, whole, index) + (f" + {start}" if start else "")
         widen = f".to({self.real})" if stored.op is Op.INPUT and stored.kind == "real" else ""
-        return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen)
+        return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen, lines=scope.loads)
 
     def value(self, x: Value) -> str:
         """The name of a block that holds the value."""
@@ -131,12 +139,11 @@ class Expressions:
         if x.op is Op.CONST:
             return f"tl.full({block(x)}, {literal(x.attr)}, {self.real})"
         if x.op is Op.EDGE_ID:
-            self.indices.add(edge)
-            return edge
+            return self.index(edge)
         if x.op is Op.SURVIVES:
-            self.indices.add(edge)
             self.calls.add("survives")
-            return f"survives({self.buffers[x.args[0]]}, {per_row(edge, x.shape)}, {self.columns(x.shape)}, {x.attr})"
+            ids = per_row(self.index(edge), x.shape)
+            return f"survives({self.buffers[x.args[0]]}, {ids}, {self.columns(x.shape)}, {x.attr})"
         if x.op in V.POINTWISE:
             return self._pointwise(x)
         if x.op in (Op.DETACH, Op.GATHER):

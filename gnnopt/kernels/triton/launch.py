@@ -1,4 +1,8 @@
-"""Launches generated Triton. Nothing here waits for the device once a graph's tables are on it."""
+"""Launches generated Triton. Nothing here waits for the device once a graph's tables and its settings are known."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +12,10 @@ from gnnopt.graph.tasks import divide
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
 from gnnopt.kernels.launch import Code
-from gnnopt.kernels.triton import modules
+from gnnopt.kernels.schedule import Kernel
+from gnnopt.kernels.triton import modules, tuning
 from gnnopt.kernels.triton.printer import Printed
+from gnnopt.kernels.triton.settings import Footprint, Settings, block_for
 
 _REALS = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
 _MAX_SUMMING_PROGRAMS = 8192
@@ -21,49 +27,122 @@ class TritonCode(Code):
 
     def __init__(self, region: Region, device: torch.device) -> None:
         super().__init__(region, device)
-        self._printed = [Printed(kernel, _REALS[region.dtype]) for kernel in self.schedule.kernels]
-        self.sources = [printed.source for printed in self._printed]
+        self._launchers = [_Launcher(self, kernel) for kernel in self.schedule.kernels]
+        self.sources = [launcher.printed(tuning.DEFAULT.unroll).source for launcher in self._launchers]
 
     def sweeps(self, position: int) -> int:
-        return len(self._printed[position].sweeps)
+        return len(self._launchers[position].printed(tuning.DEFAULT.unroll).sweeps)
 
     def integer_type(self, x: Value) -> torch.dtype:
         return torch.bool if x.kind == "mask" else torch.int32
 
-    def prepare(self, graph: Structure, side: Side) -> list[Tensor]:
-        return graph.cache.get(("tasks", side, self.device), lambda: _upload(graph, side, self.device))
+    def prepare(self, graph: Structure, side: Side) -> None:
+        graph.grouped(side, self.device)
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
-        printed = self._printed[position]
-        kernel, (block, warps), module = printed.kernel, printed.settings, modules.load_module(printed.source)
-        tables: list[list[Tensor]] = [[]]
-        chunks = 0
-        if side := kernel.side:
-            whole, pieces, *edges = self.prepare(graph, side)
-            tables, chunks = [[pieces, *edges]] * len(printed.sweeps) + [[whole, *edges]], len(pieces)
-        # Without hubs nothing reads a partial result, but Triton wants a real address.
-        partials = [self.empty(x, (max(chunks, 1),)) for x in printed.partials]
-        counts = [chunks] * len(printed.sweeps) + [rows]
-        programs = [-(-count // block) for count in counts]
-        programs = [
-            min(n, _MAX_SUMMING_PROGRAMS) if totals else n for n, totals in zip(programs, printed.totals, strict=True)
-        ]
+        launcher = self._launchers[position]
+        launcher.run(launcher.variant(launcher.settings(graph, rows, buffers)), graph, rows, buffers)
 
-        places = {x: len(kernel.reads) + kernel.writes.index(x) for x in kernel.all_totals}
-        parts, args = {}, [list(buffers) for _ in counts]
-        for x, place in places.items():
-            shares = [n * (x in totals) for n, totals in zip(programs, printed.totals, strict=True)]
-            parts[place] = self.empty(x, (sum(shares),))
+
+class _Variant(NamedTuple):
+    """Settings that give equal variants launch the same machine code in the same way."""
+
+    functions: tuple[Any, ...]
+    totals: tuple[tuple[Value, ...], ...]
+    """Those that each function adds to."""
+    rows: int
+    warps: int
+    window: int
+
+
+class _Tables(NamedTuple):
+    """The arguments with which the chunks of hubs and then the rows walk a graph, each ending with their number."""
+
+    chunks: Sequence[Any]
+    rows: Sequence[Any]
+
+
+class _Launcher:
+    """One kernel, under any settings."""
+
+    def __init__(self, code: TritonCode, kernel: Kernel) -> None:
+        self._code, self._kernel, self._footprint = code, kernel, Footprint.of(kernel)
+        self._totals = {x: len(kernel.reads) + kernel.writes.index(x) for x in kernel.all_totals}
+        self._printed: dict[int, Printed] = {}
+        self._variants: dict[Settings, _Variant] = {}
+        self._chosen: dict[Any, Settings] = {}
+
+    def printed(self, unroll: int) -> Printed:
+        if unroll not in self._printed:
+            self._printed[unroll] = Printed(self._kernel, _REALS[self._code.region.dtype], unroll)
+        return self._printed[unroll]
+
+    def variant(self, settings: Settings) -> _Variant:
+        if settings not in self._variants:
+            printed, block = self.printed(settings.unroll), block_for(self._kernel, self._footprint, settings)
+            functions = tuple(getattr(modules.load_module(printed.source), name) for name in printed.names)
+            self._variants[settings] = _Variant(functions, printed.totals, *block, settings.window)
+        return self._variants[settings]
+
+    def settings(self, graph: Structure, rows: int, buffers: list[Tensor]) -> Settings:
+        """The search may run the kernel any number of times, since none reads what it writes."""
+        is_small = not self._kernel.side or graph.num_edges * self._footprint.gathered < tuning.MIN_NUMBERS
+        if is_small or torch.are_deterministic_algorithms_enabled():
+            return tuning.DEFAULT
+        # Graphs share their settings within a factor of four in edges, and of two in mean degree.
+        sizes = graph.num_edges.bit_length() // 2, (graph.num_edges // rows).bit_length()
+        if (key := (sizes, *[x.dtype for x in buffers])) not in self._chosen:
+            if (timer := tuning.timer_for(self._code.device)) is None:
+                return tuning.DEFAULT
+            times: dict[_Variant, float] = {}
+
+            def measure(settings: Settings) -> float:
+                if (variant := self.variant(settings)) not in times:
+                    times[variant] = timer.milliseconds(partial(self.run, variant, graph, rows, buffers))
+                return times[variant]
+
+            self._chosen[key] = tuning.best_settings((self.printed(1).source, key), timer.device, measure)
+        return self._chosen[key]
+
+    def _partials(self, chunks: int) -> list[Tensor]:
+        return [self._code.empty(x, (chunks,)) for x in self.printed(tuning.DEFAULT.unroll).partials]
+
+    @cached_property
+    def _no_partials(self) -> list[Tensor]:
+        """Without hubs nothing reads a partial result, but Triton wants a real address."""
+        return self._partials(1)
+
+    def _tables(self, graph: Structure, side: Side, window: int) -> _Tables:
+        def build() -> _Tables:
+            offsets, *edges = graph.grouped(side, self._code.device)
+            rows, chunks = divide(offsets, window)
+            return _Tables((chunks, *edges, len(chunks)), (rows, *edges, len(rows)))
+
+        return graph.cache.get(("tasks", side, window, self._code.device), build)
+
+    def run(self, variant: _Variant, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
+        functions, totals, block, warps, window = variant
+        side = self._kernel.side
+        of_chunks, of_rows = self._tables(graph, side, window) if side else ((0,), (rows,))
+        if of_chunks[-1]:
+            partials, walks = self._partials(of_chunks[-1]), [of_chunks] * (len(functions) - 1) + [of_rows]
+        else:
+            partials, walks, functions, totals = self._no_partials, [of_rows], functions[-1:], totals[-1:]
+        if not self._totals:
+            for function, walk in zip(functions, walks, strict=True):
+                if grid := -(-walk[-1] // block):
+                    modules.launch(function, (grid,), [*buffers, *partials, *walk], ROWS=block, num_warps=warps)
+            return
+        programs = [-(-walk[-1] // block) for walk in walks]
+        programs = [min(n, _MAX_SUMMING_PROGRAMS) if own else n for n, own in zip(programs, totals, strict=True)]
+        args, parts = [list(buffers) for _ in walks], {}
+        for x, place in self._totals.items():
+            shares = [n * (x in own) for n, own in zip(programs, totals, strict=True)]
+            parts[place] = self._code.empty(x, (sum(shares),))
             for given, share in zip(args, parts[place].split(shares), strict=True):
                 given[place] = share
-        for name, given, table, count, grid in zip(printed.names, args, tables, counts, programs, strict=True):
+        for function, given, walk, grid in zip(functions, args, walks, programs, strict=True):
             if grid:
-                function = getattr(module, name)
-                modules.launch(function, (grid,), [*given, *partials, *table, count], ROWS=block, num_warps=warps)
+                modules.launch(function, (grid,), [*given, *partials, *walk], ROWS=block, num_warps=warps)
         for place, part in parts.items():
             torch.sum(part, 0, out=buffers[place])
-
-
-def _upload(graph: Structure, side: Side, device: torch.device) -> list[Tensor]:
-    edges = graph.adjacency(side)
-    return [torch.from_numpy(ids).to(device) for ids in (*divide(edges.offsets), edges.neighbours, edges.edge_ids)]

@@ -1,6 +1,5 @@
 """Turns generated source into Triton functions, and launches them. Triton keeps their machine code in its own cache."""
 
-import contextlib
 import functools
 import hashlib
 import linecache
@@ -39,12 +38,14 @@ def load_module(source: str) -> ModuleType:
 def launch(function: Any, grid: tuple[int, ...], args: Sequence[Any], **settings: Any) -> None:
     """Run a function on its tensors' device. It gets `INDEX`, a type wide enough for any offset into them."""
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
-    index = tl.int64 if any(x.numel() >= _NARROW_LIMIT for x in tensors) else tl.int32
-    with contextlib.ExitStack() as stack:
-        if INTERPRETED:
-            stack.enter_context(_interpreter_lock)
-            stack.enter_context(np.errstate(all="ignore"))
-        elif tensors[0].is_cuda:
-            stack.enter_context(torch.cuda.device(tensors[0].device))
-        # Backward recomputes values and relies on their rounding as in forward, so only explicit fma is fused.
-        function[grid](*args, INDEX=index, enable_fp_fusion=False, **settings)
+    index = tl.int64 if max(map(torch.Tensor.numel, tensors)) >= _NARROW_LIMIT else tl.int32
+    # Backward recomputes values and relies on their rounding as in forward, so only explicit fma is fused.
+    settings["INDEX"], settings["enable_fp_fusion"] = index, False
+    if INTERPRETED:
+        with _interpreter_lock, np.errstate(all="ignore"):
+            function[grid](*args, **settings)
+    elif tensors[0].is_cuda and tensors[0].get_device() != torch.cuda.current_device():
+        with torch.cuda.device(tensors[0].device):
+            function[grid](*args, **settings)
+    else:
+        function[grid](*args, **settings)

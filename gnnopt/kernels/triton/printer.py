@@ -11,7 +11,6 @@ from gnnopt.ir.domain import Domain
 from gnnopt.kernels.online import OnlineSweep, merge_sweeps
 from gnnopt.kernels.schedule import Kernel
 from gnnopt.kernels.triton.accumulators import Accumulators, add, declare, state_of
-from gnnopt.kernels.triton.blocks import settings
 from gnnopt.kernels.triton.expressions import Expressions, Scope
 
 _SETTINGS = "count, ROWS: tl.constexpr, INDEX: tl.constexpr"
@@ -25,13 +24,13 @@ class Printed:
     tasks. The buffer of a total has a row for each program, which the launcher sums.
     """
 
-    def __init__(self, kernel: Kernel, real: str) -> None:
-        self.kernel, self.real, self.settings = kernel, real, settings(kernel)
+    def __init__(self, kernel: Kernel, real: str, unroll: int) -> None:
+        self.kernel, self.real, self.unroll = kernel, real, unroll
         self.sweeps = merge_sweeps(kernel.sweeps)
         self.partials = [x for sweep in self.sweeps for x in state_of(sweep)]
         self.names = [*(f"chunks_{phase}" for phase in range(len(self.sweeps))), "rows"]
         functions = [_Function(self, phase) for phase in range(len(self.names))]
-        self.totals = [list(function.totals) for function in functions]
+        self.totals = tuple(tuple(function.totals) for function in functions)
         """Those that each function adds to."""
         texts = [function.source() for function in functions]
         calls = sorted(set().union(*(function.code.calls for function in functions)))
@@ -108,21 +107,34 @@ class _Function:
             state.finish()
 
     def _over_edges(self, sweep: OnlineSweep, state: Accumulators) -> None:
-        code = self.code
-        code.edge, code.indices = Scope("has_edge"), set()
-        state.take_edge()
-        for x in sweep.totals:
-            add(code, self.totals[x], x.args[0], code.edge)
-        for x in sweep.stores:
-            code.store(code.row_of(x, x), x.shape, code.value(x), code.edge)
-        # Each step fetches the next one's ids, so that a gather never waits for its own address.
-        body = ["has_edge = step < edges"]
-        for index, array in _INDEX_ARRAYS.items():
-            if index in code.indices:
-                code.row.lines.append(f"next_{index} = tl.load({array} + first_edge, mask=edges > 0, other=0)")
-                body.append(f"{index} = next_{index}.to(INDEX)")
-                body.append(f"next_{index} = tl.load({array} + first_edge + step + 1, mask=step + 1 < edges, other=0)")
-        code.row.lines += _steps("edges", body + code.edge.lines)
+        """A step loads for all its edges and then takes them in order, so unrolling changes no result."""
+        code, unroll = self.code, self.module.unroll
+        code.indices = set()
+        ids: list[str] = []
+        loads: list[str] = []
+        work: list[str] = []
+        for copy in range(unroll):
+            suffix = f"_{copy}" * (unroll > 1)
+            code.edge = Scope(f"has_edge{suffix}", work, loads=loads, suffix=suffix)
+            state.take_edge()
+            for x in sweep.totals:
+                add(code, self.totals[x], x.args[0], code.edge)
+            for x in sweep.stores:
+                code.store(code.row_of(x, x), x.shape, code.value(x), code.edge)
+            # Each step fetches the next one's ids, so that a gather never waits for its own address.
+            ids.append(f"has_edge{suffix} = {_plus('step', copy)} < edges")
+            ahead = f"step + {unroll + copy}"
+            for kind, array in _INDEX_ARRAYS.items():
+                if kind in code.indices:
+                    index, start = kind + suffix, f"{array} + first_edge"
+                    code.row.lines.append(f"next_{index} = tl.load({_plus(start, copy)}, mask=edges > {copy}, other=0)")
+                    ids.append(f"{index} = next_{index}.to(INDEX)")
+                    ids.append(f"next_{index} = tl.load({start} + {ahead}, mask={ahead} < edges, other=0)")
+        code.row.lines += _steps("edges", ids + loads + work, unroll)
+
+
+def _plus(name: str, number: int) -> str:
+    return f"{name} + {number}" if number else name
 
 
 def _indented(lines: list[str]) -> list[str]:
@@ -134,5 +146,5 @@ def _loop(condition: str, body: list[str]) -> list[str]:
     return [f"while {condition}:", *_indented(body)]
 
 
-def _steps(lengths: str, body: list[str]) -> list[str]:
-    return ["step = 0", f"steps = tl.max({lengths})", *_loop("step < steps", [*body, "step += 1"])]
+def _steps(lengths: str, body: list[str], stride: int = 1) -> list[str]:
+    return ["step = 0", f"steps = tl.max({lengths})", *_loop("step < steps", [*body, f"step += {stride}"])]

@@ -152,16 +152,14 @@ def _precision(dtype: torch.dtype, weighted: bool) -> str:
 
 def tile_product(graph: Structure, side: Side, x: Tensor, weight: Tensor | None) -> Tensor:
     """For each node on `side`, the weighted sum of its neighbours' rows of the checked matrix `x`, in at least fp32."""
-    tiles, (rows, width) = graph.tiles(side), (graph.counts[side], x.shape[1])
-    order, columns, masks, starts, edge_ids, units, splits = graph.cache.get(
-        ("tiles", side, x.device), lambda: [torch.from_numpy(ids).to(x.device) for ids in tiles]
-    )
+    rows, width = graph.counts[side], x.shape[1]
+    order, columns, masks, starts, edge_ids, units, splits, slots = graph.tiles(side, x.device)
     # Weights would lose digits in a half type, and Triton's interpreter has no bfloat16 arithmetic.
     dtype = torch.promote_types(x.dtype, torch.float32)
     x = x.to(dtype) if weight is not None or _INTERPRETED.value else x
     weight = None if weight is None else weight.to(dtype).index_select(0, edge_ids)
     y = x.new_empty((rows, width), dtype=dtype)
-    partials = y.new_empty((int(tiles.splits[:, 2].max(initial=1)), TILE, width))
+    partials = y.new_empty((max(slots, 1), TILE, width))
     block = min(max(triton.next_power_of_2(width), TILE), _MAX_BLOCK)
     blocks, settings = -(-width // block), {"WIDTH": width, "BLOCK": block, "num_warps": max(block // 32, 1)}
     args = [x, weight, y, partials, order, columns, masks, starts, units, rows]

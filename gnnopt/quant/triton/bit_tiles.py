@@ -2,32 +2,32 @@
 
 from typing import NamedTuple
 
-import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
 
-from gnnopt.graph.formats import Adjacency, Ids
+from gnnopt.graph.grouping import copies, offsets_of, runs
 
 ROWS, COLUMNS = 8, 128
 
 
 class BitTiles(NamedTuple):
-    offsets: Ids
+    offsets: Tensor
     """Where the tiles of each group of rows begin."""
-    blocks: Ids
+    blocks: Tensor
     """Which run of COLUMNS columns each tile covers. A parallel edge lies in a further tile over the same run."""
-    words: Ids
+    words: Tensor
     """32 for each tile: four for each row in turn."""
 
 
-def build_bit_tiles(edges: Adjacency) -> BitTiles:
-    degrees = np.diff(edges.offsets)
-    keys = np.sort(np.repeat(np.arange(len(degrees)), degrees) << 31 | edges.neighbours[: edges.offsets[-1]])
-    rows, columns = keys >> 31, keys & 2**31 - 1
-    copy = np.arange(len(keys)) - np.searchsorted(keys, keys)
-    places, tile = np.unique(rows // ROWS << 24 | columns // COLUMNS, return_inverse=True)
-    copies = np.zeros(len(places), np.int64)
-    np.maximum.at(copies, tile, copy + 1)
-    tile, places = (np.cumsum(copies) - copies)[tile] + copy, np.repeat(places, copies)
-    words = np.zeros(32 * max(len(places), 1), np.uint32)
-    np.add.at(words, tile * 32 + rows % ROWS * 4 + columns % COLUMNS // 32, (1 << columns % 32).astype(np.uint32))
-    offsets = np.searchsorted(places >> 24, np.arange(-(-len(degrees) // ROWS) + 1))
-    return BitTiles(offsets.astype(np.int32), np.append(places & 2**24 - 1, 0).astype(np.int32), words.view(np.int32))
+def build_bit_tiles(rows: Tensor, columns: Tensor, num_rows: int) -> BitTiles:
+    """From validated edges, on their device."""
+    rows, columns = rows.long(), columns.long()
+    keys = (rows // ROWS << 24 | columns // COLUMNS) * (ROWS * COLUMNS) + rows % ROWS * COLUMNS + columns % COLUMNS
+    keys = keys.sort().values
+    bit, copy = keys % (ROWS * COLUMNS), copies(keys)
+    places, tile = (keys // (ROWS * COLUMNS)).unique_consecutive(return_inverse=True)
+    layers = places.new_zeros(len(places)).scatter_reduce_(0, tile, copy + 1, "amax")
+    tile, places = (layers.cumsum(0) - layers)[tile] + copy, places[runs(layers)[0]]
+    blocks = F.pad(places & 2**24 - 1, (0, 1)).int()
+    words = blocks.new_zeros(32 * max(len(places), 1)).index_add_(0, 32 * tile + bit // 32, (1 << bit % 32).int())
+    return BitTiles(offsets_of(places >> 24, -(-num_rows // ROWS)), blocks, words)

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from gnnopt.graph.structure import Side, Structure
+from gnnopt.graph.structure import Side, Structure, opposite
 from gnnopt.kernels.triton import bit_mma, modules
 from gnnopt.quant.codes import Codes, Epilogue, Layout
 from gnnopt.quant.reference import Integers
@@ -84,10 +84,11 @@ class TritonIntegers(Integers):
         return self._run(bit_kernels.plane_product, [*args, planes.shape[2]], epilogue, 8, columns, **settings)
 
     def tables(self, graph: Structure, side: Side, device: torch.device) -> tuple[Any, list[Tensor]]:
+        def build() -> list[Tensor]:
+            return list(build_bit_tiles(graph.ids(side, device), graph.ids(opposite(side), device), graph.counts[side]))
+
         key = ("bit tiles", side, device)
-        return key, graph.cache.get(
-            key, lambda: [torch.from_numpy(x).to(device) for x in build_bit_tiles(graph.adjacency(side))]
-        )
+        return key, graph.cache.get(key, build)
 
     def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
         offsets, blocks, words = self.tables(graph, side, x.data.device)[1]

@@ -81,7 +81,7 @@ class CpuSearch(Search):
         return [ids for side in ("src", "dst") for ids in edges.adjacency(self._toolchain, graph, side)[:2]]
 
     def _formats(self, graph: Structure, by_slices: bool) -> tuple[list[int], Any]:
-        arrays: list[Any] = [*[None] * 6, *slices_of(graph)] if by_slices else self._lists(graph)
+        arrays: list[Any] = [*[None] * 6, *(x.numpy() for x in slices_of(graph))] if by_slices else self._lists(graph)
         arrays += [] if by_slices else [_likely(graph), _fours(graph.adjacency("src")), None, None, None]
         return [0 if x is None else x.ctypes.data for x in arrays], arrays
 

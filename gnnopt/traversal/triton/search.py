@@ -42,10 +42,11 @@ class TritonSearch(Search):
         records: list[Tensor] = []
         hops = bit_mma.run_checked(("search", trace is None), self.device, lambda native: run(records, native))[0]
         if trace is not None:
-            sizes, groups = torch.bincount(hops[hops >= 0]).tolist(), len(slices_of(graph).offsets) - 1
+            sizes, slices = torch.bincount(hops[hops >= 0]).tolist(), slices_of(graph, self.device)
+            groups = len(slices.offsets) - 1
             for nodes, (active, workers) in zip(sizes, records[-1][: len(sizes)].tolist(), strict=True):
                 step = "dense slices" if 4 * active > groups else "sparse slices"
-                trace.append(Level(nodes, active * int(slices_of(graph).offsets[-1]) // groups, step, workers, None))
+                trace.append(Level(nodes, active * slices.size // groups, step, workers, None))
         return hops
 
     def _run(
@@ -58,8 +59,7 @@ class TritonSearch(Search):
         records: list[Tensor],
         native: bool,
     ) -> Sequence[Tensor]:
-        device, count, slices = self.device, graph.counts["dst"], slices_of(graph)
-        tables = graph.cache.get(("slices", device), lambda: [torch.from_numpy(x).to(device) for x in slices])
+        device, count, slices = self.device, graph.counts["dst"], slices_of(graph, self.device)
         groups, (active, which) = len(slices.offsets) - 1, np.unique(sources // WIDTH, return_inverse=True)
         hops = torch.full((count,), -1, dtype=torch.int32, device=device)
         frontiers, queues = torch.zeros((2, 2 * groups), dtype=torch.int32, device=device)
@@ -71,7 +71,7 @@ class TritonSearch(Search):
         records += [] if record is None else [record]
         is_concurrent = device.type == "cuda" and not modules.INTERPRETED
         board = torch.zeros(len(Field), dtype=torch.int64, pin_memory=is_concurrent)
-        args = [state, board, record, hops, frontiers, queues, *tables, groups, int(slices.offsets[-1]), max_hops]
+        args = [state, board, record, hops, frontiers, queues, *slices, groups, slices.size, max_hops]
 
         def launch(worker: int) -> None:
             grid = (PROGRAMS_PER_WORKER if is_concurrent else 2,)
