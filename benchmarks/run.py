@@ -11,6 +11,7 @@ from suite import peers
 from suite.cases import CASES
 from suite.driver import PARTS, run
 from suite.race import Settings
+from workloads.catalogue import WORKLOADS
 
 
 def main() -> None:
@@ -21,14 +22,16 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", default=peers.PEERS, choices=peers.PEERS, help="DGL always runs")
     parser.add_argument("--graphs", nargs="+", help="for every part: undirected graphs in DATA_DIR, or NODESxEDGES")
     parser.add_argument("--edges", nargs="+", type=int, default=[10**5, 10**6, 10**7, 10**8], help="for growth")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument("--scale", type=float, default=1, help="of the workloads' batches and graphs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="rewritten after each row")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.svg"), help="of layers and models; SVG or PNG")
     options = parser.parse_args()
-    if options.rounds < 1 or min(options.edges) < 10_000:
-        parser.error("--rounds must be at least 1, and --edges at least 10000")
-    settings = Settings(options.data, options.graphs, options.layers, options.peers, options.rounds, options.edges)
-    run(options.parts, settings, options.json, options.chart)
+    if options.rounds < 1 or min(options.edges) < 10_000 or not options.scale > 0:
+        parser.error("--rounds must be at least 1, --edges at least 10000, and --scale above 0")
+    chosen = options.graphs, options.layers, options.peers, options.rounds, options.edges, options.workloads
+    run(options.parts, Settings(options.data, *chosen, options.scale), options.json, options.chart)
 
 
 if __name__ == "__main__":

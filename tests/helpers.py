@@ -29,7 +29,7 @@ class _Absent:
     """Stands for a module of DGL's. A test that uses it skips."""
 
     def __getattr__(self, name):
-        if not name.startswith(("_", "pytest")):
+        if not name.startswith(("__", "_pytest", "pytest")):
             needs_dgl(name)
         raise AttributeError(name)
 
@@ -61,12 +61,18 @@ def graph_of(src, dst, nodes):
     return dgl.graph((src, dst), num_nodes=nodes) if HAS_DGL else gnnopt.Graph(src, dst, nodes)
 
 
-def random_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
+def any_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
     """Unsorted, with parallel edges. Node 0 gets `hub` more edges each way; the last `isolated` nodes get none."""
     src, dst = torch.randint(max(nodes - isolated, 1), (2, edges + 2 * hub))
     dst[:hub], src[hub : 2 * hub] = 0, 0
     order = torch.randperm(len(src))
     return graph_of(*(torch.cat([ids[order], torch.arange(nodes if loops else 0)]) for ids in (src, dst)), nodes)
+
+
+def random_graph(nodes=30, edges=200, *, loops=True, hub=0, isolated=0):
+    """As `any_graph`, for a test that needs it to be DGL's."""
+    needs_dgl()
+    return any_graph(nodes, edges, loops=loops, hub=hub, isolated=isolated)
 
 
 def randn(*shape, dtype=torch.float64):

@@ -29,8 +29,12 @@ _OWN = {
 
 
 def build(name, features=10, width=4, heads=3, dtype=torch.float64, **options):
-    makers = LAYERS if HAS_DGL or options or name not in _OWN else _OWN
-    return makers[name](features, width, heads, **options).to(dtype)
+    return LAYERS[name](features, width, heads, **options).to(dtype)
+
+
+def any_layer(name, features=10, width=4, heads=3, dtype=torch.float64):
+    """DGL's layer, or without DGL its equal."""
+    return (LAYERS if HAS_DGL else LAYERS | _OWN)[name](features, width, heads).to(dtype)
 
 
 def inputs(name, graph, features=10, dtype=torch.float64):

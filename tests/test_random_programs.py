@@ -12,7 +12,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, assert_close, assert_matches_on_triton, edge_softmax, fn, randn, random_graph, results
+from helpers import Layer, any_graph, assert_close, assert_matches_on_triton, edge_softmax, fn, randn, results
 from torch_geometric.utils import scatter, softmax
 
 import gnnopt
@@ -123,7 +123,7 @@ def test_random_program(seed, monkeypatch):
     torch.manual_seed(seed)
     heads, width = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 3, 5, 8, 13, 16, 70])
     nodes = rng.choice([3, 20, 90])
-    graph = random_graph(
+    graph = any_graph(
         nodes, rng.choice([2, 60, 300]), loops=False, hub=rng.choice([0, 0, 1100]), isolated=rng.choice([0, 1])
     )
     model = Layer(

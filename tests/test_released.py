@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import typer.main
-from helpers import DATA, assert_close
+from helpers import DATA, assert_close, needs_dgl
 
 import gnnopt
 from gnnopt import function, models, ops
@@ -23,6 +23,7 @@ each_release = pytest.mark.parametrize(
 
 @each_release
 def test_stored_files_give_their_recorded_results(release):
+    needs_dgl()
     expected, graph, compiled, state = (
         torch.load(release / f"{name}.pt", weights_only=False)
         for name in ("expected", "graph", "compiled", "quantised")

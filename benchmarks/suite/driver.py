@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from suite import ablation, chart, dropin, peers, scale, shapes, targets
+from suite import ablation, chart, dropin, peers, scale, shapes, targets, whole
 from suite.cases import Row
 from suite.race import Settings
 
@@ -18,6 +18,7 @@ PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "layers": peers.layers,
     "models": peers.models,
     "targets": targets.targets,
+    "workloads": whole.workloads,
     "pyg": dropin.library_layers,
     "own": dropin.own_layers,
     "sampled": dropin.fresh_graphs,

@@ -25,6 +25,9 @@ class Settings:
     peers: Sequence[str]
     rounds: int
     edges: Sequence[int]
+    workloads: Sequence[str] | None = None
+    scale: float = 1
+    """Of the workloads' batches and graphs."""
 
 
 def step_of(model: nn.Module, args: Sequence[Any], mode: str) -> Contender:

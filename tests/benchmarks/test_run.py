@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, needs_dgl
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +13,7 @@ def benchmarks(monkeypatch):
 
 
 def test_the_command_writes_json_and_a_chart(tmp_path, monkeypatch):
+    needs_dgl()
     import run
 
     monkeypatch.setattr("suite.race.median_seconds", lambda steps, rounds: [1.0 + i for i in range(len(steps))])
@@ -47,3 +48,19 @@ def test_bytes_are_counted_as_stated():
     x = torch.ones(30, 8)
     model(graph, x)
     assert counted_bytes(lambda: [model(graph, x)]) == 200 * (4 + 32) + 2 * x.nbytes
+
+
+def test_the_workloads_part_gives_a_row_to_one_that_fails(tmp_path, monkeypatch):
+    needs_dgl()
+    from suite.race import Settings
+    from suite.whole import workloads
+    from workloads.catalogue import WORKLOADS, Workload
+
+    for name, width in {"sound": 2, "broken": 3}.items():
+        built = torch.nn.Linear(2, 2), lambda step, width=width: (torch.ones(3, width),)
+        monkeypatch.setitem(WORKLOADS, name, Workload(lambda inputs, built=built: built, 1.5, 1))
+    broken, sound = workloads(Settings(tmp_path, None, (), (), 1, (), ["broken", "sound"]))
+    assert list(broken) == list(sound)
+    assert (broken["speed"], sound["failure"], sound["target"]) == (None, None, 1.5)
+    assert "RuntimeError" in broken["failure"]
+    assert sound["speed"] == sound["eager"] / sound["gnnopt"]

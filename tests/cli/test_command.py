@@ -6,7 +6,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, output_of, start_python
+from helpers import ROOT, needs_dgl, output_of, start_python
 
 from gnnopt.kernels.cpu import cache
 from gnnopt.kernels.cpu.toolchain import find_toolchain
@@ -70,6 +70,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_doctor_finds_a_sound_installation(cli):
+    needs_dgl()
     result = cli("doctor")
     assert result.exit_code == 0 and "C compiler    ok" in result.stdout and "DGL           ok" in result.stdout
 

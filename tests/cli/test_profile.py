@@ -3,7 +3,7 @@ import re
 import sys
 
 import pytest
-from helpers import output_of, start_python
+from helpers import needs_dgl, output_of, start_python
 
 DGL_MODEL = """
     import dgl.function as fn
@@ -34,6 +34,7 @@ DGL_MODEL = """
 
 
 def test_prints_eager_beside_compiled(cli, tmp_path):
+    needs_dgl()
     path = (tmp_path / "g.npz").rename(tmp_path / "[bold] my graph.npz")
     result = cli("profile", "GAT", "--graph", path)
     assert (result.exit_code, result.stderr) == (0, "")
@@ -44,6 +45,7 @@ def test_prints_eager_beside_compiled(cli, tmp_path):
 
 
 def test_json_names_each_layers_edge_tensors_and_each_passes_share(cli, write):
+    needs_dgl()
     path = write(DGL_MODEL)
     result = cli("profile", "model.py:Net", "--graph", "g.npz", "--no-self-loops", "--json", "--ablate")
     data = json.loads(result.stdout)
@@ -82,6 +84,7 @@ def test_an_eager_run_that_exhausts_memory_is_a_result(cli, write):
 
 
 def test_explain(cli, write):
+    needs_dgl()
     write(DGL_MODEL)
     text = cli("explain", "model.py:Net", "--graph", "g.npz", "--source").stdout
     assert re.search(r"reorder: \w+  \(\S+model.py:12\)", text) and "Source of kernel 1" in text

@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
+from helpers import needs_dgl
 
 
 def test_quantize_trains_and_tabulates(cli):
+    needs_dgl()
     rng, label = np.random.default_rng(0), np.arange(120) % 3
     src = rng.integers(120, size=600)
     feat = np.eye(40)[label] + rng.normal(0, 0.3, (120, 40))

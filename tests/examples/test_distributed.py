@@ -2,12 +2,13 @@ import subprocess
 import sys
 
 import torch
-from helpers import ROOT, output_of, start_python
+from helpers import ROOT, needs_dgl, output_of, start_python
 
 EXAMPLE = ROOT / "examples" / "distributed.py"
 
 
 def test_two_ranks_reach_the_weights_of_one_eager_process(tmp_path):
+    needs_dgl()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     commands = {"two": [*launcher, "--nproc-per-node", "2", EXAMPLE], "one": [sys.executable, EXAMPLE, "--eager"]}
     for name, command in commands.items():
@@ -16,6 +17,7 @@ def test_two_ranks_reach_the_weights_of_one_eager_process(tmp_path):
 
 
 def test_a_rank_with_an_empty_relation_does_not_hang(tmp_path):
+    needs_dgl()
     source = """
         import copy, datetime, torch, gnnopt
         import torch.distributed as dist

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, assert_close, random_graph
+from helpers import DEVICE, any_graph, assert_close
 
 import gnnopt
 from gnnopt.graph.pieces import pieces
@@ -29,7 +29,7 @@ def short_work(monkeypatch):
 
 
 def ends(hub=60):
-    return random_graph(150, 200, hub=hub, loops=False, isolated=2).edges()
+    return any_graph(150, 200, hub=hub, loops=False, isolated=2).edges()
 
 
 FORMATS = {

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import assert_matches, output_of, random_graph, start_python
+from helpers import assert_matches, needs_dgl, output_of, random_graph, start_python
 from layers import build, inputs
 
 import gnnopt
@@ -52,6 +52,7 @@ def test_a_cache_that_cannot_be_written(fresh_step, tmp_path):
 
 
 def test_eight_processes_share_an_empty_cache_and_agree_to_the_bit(tmp_path):
+    needs_dgl()
     environment = os.environ | {"GNNOPT_CACHE_DIR": str(tmp_path), "OMP_WAIT_POLICY": "passive"}
     processes = [start_python(STEP, env=environment) for _ in range(8)]
     assert len({output_of(process) for process in processes}) == 1

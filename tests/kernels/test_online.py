@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import DEVICE, Plain, assert_close, assert_matches_on_triton, randn, random_graph
+from helpers import DEVICE, Plain, any_graph, assert_close, assert_matches_on_triton, randn
 from torch_geometric.utils import scatter, softmax
 
 import gnnopt
@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def index(monkeypatch):
     """Node 0 is a hub, and node 11 has no edge."""
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
-    return torch.stack(random_graph(12, 20, hub=12, loops=False, isolated=1).edges())
+    return torch.stack(any_graph(12, 20, hub=12, loops=False, isolated=1).edges())
 
 
 def forward_sweeps(model, *args):

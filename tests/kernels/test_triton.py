@@ -11,6 +11,7 @@ from helpers import (
     HAS_DGL,
     WITHOUT_INTERPRETER,
     Layer,
+    any_graph,
     assert_close,
     assert_matches_on_triton,
     edge_softmax,
@@ -18,11 +19,10 @@ from helpers import (
     output_of,
     propagate,
     randn,
-    random_graph,
     results,
     start_python,
 )
-from layers import LAYERS, build, inputs
+from layers import LAYERS, any_layer, build, inputs
 
 import gnnopt
 from gnnopt.graph.structure import Structure
@@ -39,13 +39,13 @@ def short_tasks(monkeypatch):
 
 
 def small(**options):
-    return random_graph(12, 30, hub=20, **options)
+    return any_graph(12, 30, hub=20, **options)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("width", "heads", "dtype"), [(16, 4, torch.float32), (5, 3, torch.float64)])
 def test_stock_layers(name, width, heads, dtype):
-    assert_matches_on_triton(build(name, 6, width, heads, dtype), *inputs(name, small(), 6, dtype))
+    assert_matches_on_triton(any_layer(name, 6, width, heads, dtype), *inputs(name, small(), 6, dtype))
 
 
 MESSAGES = {
@@ -115,12 +115,12 @@ def test_offsets_widen_for_a_large_tensor():
 
 def test_wide_offsets_give_the_same_results(monkeypatch):
     monkeypatch.setattr(modules, "_NARROW_LIMIT", 0)
-    assert_matches_on_triton(build("edgeconv"), *inputs("edgeconv", small()))
+    assert_matches_on_triton(any_layer("edgeconv"), *inputs("edgeconv", small()))
 
 
 def test_totals_span_several_blocks_of_a_program(monkeypatch):
     monkeypatch.setattr("gnnopt.kernels.triton.launch._MAX_SUMMING_PROGRAMS", 2)
-    assert_matches_on_triton(build("gatv2", 6, 32, 4), *inputs("gatv2", small(), 6))
+    assert_matches_on_triton(any_layer("gatv2", 6, 32, 4), *inputs("gatv2", small(), 6))
 
 
 def test_tasks_cover_every_edge_once_and_bound_a_hubs_work(monkeypatch):
@@ -144,7 +144,8 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
     monkeypatch.setattr("gnnopt.kernels.triton.launch.divide", lambda offsets, window: tasks)
     monkeypatch.setattr(Structure, "touched_rows", lambda *args: None)
     options = {"allow_zero_in_degree": True} | ({"attn_drop": 0.5} if name == "gat" else {})
-    model = gnnopt.compile(build(name, **options if HAS_DGL else {}).to("meta"), backend="triton", strict=True)
+    layer = build(name, **options) if HAS_DGL else any_layer(name)
+    model = gnnopt.compile(layer.to("meta"), backend="triton", strict=True)
     graph, *tensors = inputs(name, small())
     tensors = [x.detach().to("meta").requires_grad_() for x in tensors]
     model(graph, *tensors).sum().backward()
@@ -164,7 +165,7 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_a_step_can_be_captured_in_a_cuda_graph():
-    model = build("gat", dtype=torch.float32)
+    model = any_layer("gat", dtype=torch.float32)
     graph, x = inputs("gat", small(), dtype=torch.float32)
     compiled, on_device = gnnopt.compile(copy.deepcopy(model).cuda(), strict=True), x.detach().cuda()
     with torch.no_grad():
@@ -178,12 +179,12 @@ def test_a_step_can_be_captured_in_a_cuda_graph():
 
 def test_mixed_devices_are_an_error_with_the_cure():
     with pytest.raises(ValueError, match=r"different devices, cpu and meta.*\.to\(\)"):
-        gnnopt.compile(build("gat"))(small(), randn(12, 10).to("meta"))
+        gnnopt.compile(any_layer("gat"))(small(), randn(12, 10).to("meta"))
 
 
 def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_ROW", 4)
-    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), random_graph(5, 9), randn(5, 6)
+    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), any_graph(5, 9), randn(5, 6)
     with pytest.warns(gnnopt.FallbackWarning, match="GPU kernel can hold"):
         assert_close([gnnopt.compile(model, backend="triton")(graph, x.to(DEVICE)).cpu()], [model(graph, x)])
 
@@ -192,17 +193,17 @@ def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
 def test_machine_code(capability):
     source = f"""
         import json, torch, gnnopt
-        from helpers import HAS_DGL, random_graph
-        from layers import LAYERS, build, inputs
+        from helpers import HAS_DGL, any_graph
+        from layers import LAYERS, any_layer, inputs
         from machine_code import compiling
-        graph = random_graph(700, 300, hub=3000)
+        graph = any_graph(700, 300, hub=3000)
         try:
-            gnnopt.compile(build("gcn"), backend="triton")(*inputs("gcn", graph))
+            gnnopt.compile(any_layer("gcn"), backend="triton")(*inputs("gcn", graph))
         except RuntimeError as error:
             print(error)
         with compiling({capability}) as binaries:
             for name in LAYERS.keys() - ({{"gin"}} if HAS_DGL else {{"gin", "dot"}}):
-                model = gnnopt.compile(build(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
+                model = gnnopt.compile(any_layer(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
                 model(*inputs(name, graph, 64, torch.float32)).sum().backward()
             for width in (128, 256):
                 for weight in (None, torch.rand(graph.num_edges())):

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import DEVICE, WITHOUT_INTERPRETER, assert_close, output_of, random_graph, results, start_python
+from helpers import DEVICE, WITHOUT_INTERPRETER, any_graph, assert_close, output_of, results, start_python
 from torch import nn
 
 import gnnopt
@@ -48,7 +48,7 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_settings_change_at_most_the_order_of_sums(name, monkeypatch):
-    (make, mixed), index = LAYERS[name], torch.stack(random_graph(10, 12, hub=6, loops=False, isolated=1).edges())
+    (make, mixed), index = LAYERS[name], torch.stack(any_graph(10, 12, hub=6, loops=False, isolated=1).edges())
     args = [torch.randn(10, 6, requires_grad=True), index]
     args += [torch.rand(index.shape[1], 2, requires_grad=True)] * (name == "mixture")
     compiled, args = gnnopt.compile(make().to(DEVICE), backend="triton", strict=True), [x.to(DEVICE) for x in args]
@@ -66,7 +66,7 @@ def test_settings_change_at_most_the_order_of_sums(name, monkeypatch):
 
 @pytest.mark.parametrize("settings", EACH, ids=str)
 def test_each_option_gives_a_sum_the_same_bits(settings, monkeypatch):
-    graph = gnnopt.Graph(*random_graph(9, 12, hub=7, loops=False).edges(), 9)
+    graph = gnnopt.Graph(*any_graph(9, 12, hub=7, loops=False).edges(), 9)
     x, weight = torch.randn(9, 40, device=DEVICE), torch.randn(graph.num_edges, device=DEVICE)
     expected = gnnopt.ops.spmm(graph, x, weight, method="csr", backend="triton")
     monkeypatch.setattr(tuning, "DEFAULT", settings)

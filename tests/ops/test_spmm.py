@@ -3,8 +3,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, assert_close, dataset, graph_of, randn, random_graph, results
-from layers import build
+from helpers import DEVICE, any_graph, assert_close, dataset, graph_of, randn, results
+from layers import any_layer
 from torch import nn
 
 import gnnopt
@@ -41,7 +41,7 @@ def communities(groups=4, size=16):
 @pytest.mark.parametrize(("backend", "method"), PATHS)
 @pytest.mark.parametrize(("shape", "weighted"), [((), True), ((2, 5), False), ((130,), True)])
 def test_results_and_gradients_have_fp32_accuracy(backend, method, shape, weighted):
-    graph = gnnopt.Graph.from_dgl(random_graph(37, 90, loops=False, hub=45, isolated=2))
+    graph = gnnopt.Graph.from_dgl(any_graph(37, 90, loops=False, hub=45, isolated=2))
     args = [graph, randn(37, *shape, dtype=torch.float32), randn(graph.num_edges, dtype=torch.float32)][: 2 + weighted]
     ours = results(nn.Module(), args, lambda *args: run(*args, backend=backend, method=method))
     assert ours[0].dtype == torch.float32
@@ -57,7 +57,7 @@ def test_second_derivatives_on_tiles(backend):
 
 @pytest.mark.parametrize(("backend", "method"), PATHS)
 def test_infinity_and_nan_reach_only_their_neighbours(backend, method):
-    graph, x = gnnopt.Graph.from_dgl(random_graph(20, 40)), torch.randn(20, 3)
+    graph, x = gnnopt.Graph.from_dgl(any_graph(20, 40)), torch.randn(20, 3)
     x[0, 0], x[5, 1] = torch.inf, torch.nan
     expected = torch.zeros_like(x).index_add(0, graph.dst, x[graph.src])
     assert_close([run(graph, x, backend=backend, method=method)], [expected])
@@ -106,7 +106,7 @@ def assert_tiles_hold(graph):
 @pytest.mark.parametrize("seed", range(20))
 def test_tiles_hold_each_edge_once(seed):
     torch.manual_seed(seed)
-    assert_tiles_hold(gnnopt.Graph.from_dgl(random_graph(1 + 7 * seed, 40 * seed, hub=seed % 3 * 100, loops=seed % 2)))
+    assert_tiles_hold(gnnopt.Graph.from_dgl(any_graph(1 + 7 * seed, 40 * seed, hub=seed % 3 * 100, loops=seed % 2)))
 
 
 def test_tiles_of_a_web_graph():
@@ -123,9 +123,9 @@ def test_reordering_finds_shuffled_communities():
 
 
 def test_the_compiler_chooses_for_each_graph_and_says_why():
-    model, x = build("gcn", 32, 32, 1, torch.float32), randn(64, 32, dtype=torch.float32)
+    model, x = any_layer("gcn", 32, 32, 1, torch.float32), randn(64, 32, dtype=torch.float32)
     blocks = communities()
-    graphs = {"tiles": graph_of(blocks.src, blocks.dst, 64), "csr": random_graph(64, 20)}
+    graphs = {"tiles": graph_of(blocks.src, blocks.dst, 64), "csr": any_graph(64, 20)}
     compiled, on_device = gnnopt.compile(copy.deepcopy(model).to(DEVICE), backend="triton"), x.to(DEVICE)
     for method, graph in graphs.items():
         for _ in range(2):

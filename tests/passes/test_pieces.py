@@ -42,7 +42,8 @@ def two_hops(self, g, x):
 
 
 PROGRAMS = {
-    **{r.__name__: lambda self, g, x, r=r: propagate(g, x, lambda e: mlp(self, e).sin(), r) for r in (fn.sum, fn.max)},
+    "sum": lambda self, g, x: propagate(g, x, lambda e: mlp(self, e).sin(), fn.sum),
+    "max": lambda self, g, x: propagate(g, x, lambda e: mlp(self, e).sin(), fn.max),
     "attention": attention,
     "other side": lambda self, g, x: attention(self, g, x, "src"),
     "centred": centred,

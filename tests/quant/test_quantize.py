@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from helpers import DEVICE, WITHOUT_INTERPRETER, Plain, dgl, dglnn, output_of, random_graph, start_python
-from layers import build
+from helpers import DEVICE, WITHOUT_INTERPRETER, Plain, any_graph, dgl, dglnn, output_of, start_python
+from layers import any_layer
 from torch import nn
 
 import gnnopt
@@ -19,7 +19,7 @@ def two(first, second):
 
 
 def gcn(first, last):
-    return build("gcn", first, last, 1, torch.float32)
+    return any_layer("gcn", first, last, 1, torch.float32)
 
 
 def mlp(first, last):
@@ -27,7 +27,7 @@ def mlp(first, last):
 
 
 MODELS = {
-    "dgl gcn": lambda: two(gcn(37, 20), gcn(20, 5)),
+    "dgl gcn": lambda: two(dglnn.GraphConv(37, 20), dglnn.GraphConv(20, 5)),
     "dgl sage": lambda: two(dglnn.SAGEConv(37, 40, "mean"), dglnn.SAGEConv(40, 5, "mean")),
     "dgl gin": lambda: two(dglnn.GINConv(mlp(37, 20)), dglnn.GINConv(mlp(20, 5))),
     "pyg gcn": lambda: pyg.GCN(37, 20, 2, 5, dropout=0.5),
@@ -37,7 +37,7 @@ MODELS = {
 
 
 def example(name, nodes=45, edges=150, hub=0):
-    graph, x = random_graph(nodes, edges, hub=hub), torch.randn(nodes, 37)
+    graph, x = any_graph(nodes, edges, hub=hub), torch.randn(nodes, 37)
     return (graph, x) if name.startswith("dgl") else (x, torch.stack(graph.edges()))
 
 
@@ -62,7 +62,8 @@ def test_close_to_float_with_nothing_left_floating_and_the_original_untouched(na
 @pytest.mark.parametrize("bits", [1, 2, 8])
 @pytest.mark.parametrize("name", ["dgl gcn", "pyg sage"])
 def test_every_back_end_equals_the_integer_reference_to_the_bit(name, bits):
-    model, args, other = MODELS[name](), example(name), example(name, 140, 200, hub=270 * (bits == 8))
+    model = two(gcn(37, 20), gcn(20, 5)) if name == "dgl gcn" else MODELS[name]()
+    args, other = example(name), example(name, 140, 200, hub=270 * (bits == 8))
     reference, cpu, triton = (
         gnnopt.quantize(model, args, bits=bits, backend=x) for x in ("reference", "cpu", "triton")
     )
@@ -154,7 +155,7 @@ def test_format_one_is_read_as_written():
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 def test_nan_is_refused_in_calibration_and_never_becomes_a_number(backend):
-    model, (graph, x) = MODELS["dgl gcn"](), example("dgl", 10, 20)
+    model, (graph, x) = two(gcn(37, 20), gcn(20, 5)), example("dgl", 10, 20)
     device = DEVICE if backend == "triton" else "cpu"
     quantised = gnnopt.quantize(model, (graph, x), backend=backend).to(device)
     x[3, 5] = torch.nan
@@ -170,7 +171,7 @@ def test_bits_out_of_range(bits):
 
 
 def test_sums_that_could_overflow(monkeypatch):
-    graph = random_graph(4, 300)
+    graph = any_graph(4, 300)
     with pytest.raises(OverflowError, match="34,000"):
         gnnopt.quantize(dglnn.GraphConv(34_000, 2), (graph, torch.randn(4, 34_000)))
     monkeypatch.setattr("gnnopt.quant.integer_op.MAX_SUM", 255 * 20)
@@ -207,15 +208,15 @@ def test_bitmm_passes_32_bits_and_refuses_what_does_not_fit():
 def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
     source = """
         import json, re, torch, gnnopt
-        from helpers import random_graph
-        from layers import build
+        from helpers import any_graph
+        from layers import any_layer
         from machine_code import compiling
         from gnnopt.kernels.triton import bit_mma
         bit_mma.run_checked = lambda key, device, run: run(True)
-        args = random_graph(), torch.randn(30, 100)
+        args = any_graph(), torch.randn(30, 100)
         with compiling(80) as binaries:
             for bits in (2, 8):
-                gnnopt.quantize(build("gcn", 100, 64, 1).float(), args, bits=bits, backend="triton")(*args)
+                gnnopt.quantize(any_layer("gcn", 100, 64, 1).float(), args, bits=bits, backend="triton")(*args)
 
         def lanes(x):
             names = set(re.findall(r"elementwise_inline_asm.*-> tensor<\\w+, (#\\w+)>", x.ttgir))

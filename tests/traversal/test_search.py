@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse.csgraph
 import torch
-from helpers import DATA, DEVICE, WITHOUT_INTERPRETER, dataset, dgl, output_of, random_graph, start_python
+from helpers import DATA, DEVICE, WITHOUT_INTERPRETER, any_graph, dataset, dgl, output_of, start_python
 from torch_geometric.utils import k_hop_subgraph
 
 import gnnopt
@@ -31,7 +31,7 @@ def scipy_hops(graph, sources):
 def make(seed):
     torch.manual_seed(seed)
     nodes = [1, 17, 64, 150][seed % 4]
-    return gnnopt.Graph.from_dgl(random_graph(nodes, nodes * (1 + seed % 3), loops=False, hub=seed % 2 * 90))
+    return gnnopt.Graph.from_dgl(any_graph(nodes, nodes * (1 + seed % 3), loops=False, hub=seed % 2 * 90))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -160,7 +160,7 @@ def test_k_hop_equals_pygs(backend, direction, flow, k):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_shortest_paths_of_a_batch(backend):
-    graphs = [random_graph(n, 2 * n, loops=False) for n in (5, 70, 1, 9)]
+    graphs = [any_graph(n, 2 * n, loops=False) for n in (5, 70, 1, 9)]
     hops = shortest_paths(dgl.batch(graphs), backend=backend)
     for graph, block in zip(map(gnnopt.Graph.from_dgl, graphs), hops, strict=True):
         padding = (0, 70 - graph.num_nodes) * 2
