@@ -46,10 +46,9 @@ def timer_for(device: torch.device) -> Timer | None:
 
     def milliseconds(run: Callable[[], None]) -> float:
         stream, events = torch.cuda.current_stream(device), []
-        # The first run compiles, and keeps the device busy while the next are queued.
-        run()
-        for batch in range(_BATCHES + 1):
-            for _ in range(_LAUNCHES if batch else 0):
+        # The first run is not timed. It compiles, and keeps the device busy while the next are queued.
+        for launches in (1, *[_LAUNCHES] * _BATCHES):
+            for _ in range(launches):
                 run()
             events.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
         events[-1].synchronize()
