@@ -1,9 +1,8 @@
-"""CSR and CSC."""
+"""CSR and CSC on the host."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
@@ -23,6 +22,8 @@ class Adjacency(NamedTuple):
 
 def group_edges(rows: Ids, neighbours: Ids, num_rows: int) -> Adjacency:
     """Group validated edges by `rows` in linear time."""
+    import scipy.sparse  # Triton's formats are built without it.
+
     count = len(rows)
     # Transposing a matrix with one column per edge is a stable counting sort.
     columns = np.arange(count + 1, dtype=np.int32)
@@ -30,10 +31,6 @@ def group_edges(rows: Ids, neighbours: Ids, num_rows: int) -> Adjacency:
     offsets = grouped.indptr.astype(np.int32, copy=False)
     lists = (np.pad(ids.astype(np.int32, copy=False), (0, LOOKAHEAD)) for ids in (grouped.data, grouped.indices))
     return Adjacency(offsets, *lists)
-
-
-def table(*columns: Integers) -> Ids:
-    return np.stack(columns, axis=1).astype(np.int32)
 
 
 def cut(starts: Integers, stops: Integers, lengths: Integers) -> tuple[Integers, ...]:

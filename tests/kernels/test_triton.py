@@ -2,35 +2,34 @@
 
 import copy
 import json
-import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
     DEVICE,
+    HAS_DGL,
+    WITHOUT_INTERPRETER,
     Layer,
+    any_graph,
     assert_close,
     assert_matches_on_triton,
-    dgl,
     edge_softmax,
     fn,
     output_of,
     propagate,
     randn,
-    random_graph,
     results,
     start_python,
 )
-from layers import LAYERS, build, inputs
+from layers import LAYERS, any_layer, build, inputs
 
 import gnnopt
+from gnnopt.graph.structure import Structure
 from gnnopt.graph.tasks import TASK_EDGES, divide
 
 tl = pytest.importorskip("triton.language")
 from gnnopt.kernels.triton import blocks, modules  # noqa: E402
-
-WITHOUT_INTERPRETER = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +39,13 @@ def short_tasks(monkeypatch):
 
 
 def small(**options):
-    return random_graph(12, 30, hub=20, **options)
+    return any_graph(12, 30, hub=20, **options)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("width", "heads", "dtype"), [(16, 4, torch.float32), (5, 3, torch.float64)])
 def test_stock_layers(name, width, heads, dtype):
-    assert_matches_on_triton(build(name, 6, width, heads, dtype), *inputs(name, small(), 6, dtype))
+    assert_matches_on_triton(any_layer(name, 6, width, heads, dtype), *inputs(name, small(), 6, dtype))
 
 
 MESSAGES = {
@@ -116,19 +115,19 @@ def test_offsets_widen_for_a_large_tensor():
 
 def test_wide_offsets_give_the_same_results(monkeypatch):
     monkeypatch.setattr(modules, "_NARROW_LIMIT", 0)
-    assert_matches_on_triton(build("edgeconv"), *inputs("edgeconv", small()))
+    assert_matches_on_triton(any_layer("edgeconv"), *inputs("edgeconv", small()))
 
 
 def test_totals_span_several_blocks_of_a_program(monkeypatch):
     monkeypatch.setattr("gnnopt.kernels.triton.launch._MAX_SUMMING_PROGRAMS", 2)
-    assert_matches_on_triton(build("gatv2", 6, 32, 4), *inputs("gatv2", small(), 6))
+    assert_matches_on_triton(any_layer("gatv2", 6, 32, 4), *inputs("gatv2", small(), 6))
 
 
 def test_tasks_cover_every_edge_once_and_bound_a_hubs_work(monkeypatch):
     monkeypatch.undo()
     degrees = torch.tensor([0, 3, TASK_EDGES, TASK_EDGES + 1, 10**6, 7])
-    tasks = divide(F.pad(degrees.cumsum(0), (1, 0)).int().numpy())
-    spans = sorted((first, first + edges) for _, first, edges, _, _ in [*tasks.rows, *tasks.chunks] if edges)
+    tasks = divide(F.pad(degrees.cumsum(0), (1, 0)).int())
+    spans = sorted((first, first + edges) for _, first, edges, _, _ in torch.cat(tasks).tolist() if edges)
     assert [first for first, _ in spans] == [0, *(end for _, end in spans[:-1])]
     assert spans[-1][1] == degrees.sum()
     assert max(tasks.chunks[:, 2].max(), tasks.rows[:, 4].max()) == 1000
@@ -140,8 +139,13 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
     launched, operators = [], []
     monkeypatch.setattr(modules, "INTERPRETED", True)
     monkeypatch.setattr(modules, "launch", lambda function, grid, args, **_: launched.extend(args))
+    # Only a new graph reads values, for these two.
+    tasks = [x.to("meta") for x in divide(torch.arange(0, 130, 10, dtype=torch.int32))]
+    monkeypatch.setattr("gnnopt.kernels.triton.launch.divide", lambda offsets, window: tasks)
+    monkeypatch.setattr(Structure, "touched_rows", lambda *args: None)
     options = {"allow_zero_in_degree": True} | ({"attn_drop": 0.5} if name == "gat" else {})
-    model = gnnopt.compile(build(name, **options).to("meta"), backend="triton", strict=True)
+    layer = build(name, **options) if HAS_DGL else any_layer(name)
+    model = gnnopt.compile(layer.to("meta"), backend="triton", strict=True)
     graph, *tensors = inputs(name, small())
     tensors = [x.detach().to("meta").requires_grad_() for x in tensors]
     model(graph, *tensors).sum().backward()
@@ -161,7 +165,7 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_a_step_can_be_captured_in_a_cuda_graph():
-    model = build("gat", dtype=torch.float32)
+    model = any_layer("gat", dtype=torch.float32)
     graph, x = inputs("gat", small(), dtype=torch.float32)
     compiled, on_device = gnnopt.compile(copy.deepcopy(model).cuda(), strict=True), x.detach().cuda()
     with torch.no_grad():
@@ -175,12 +179,12 @@ def test_a_step_can_be_captured_in_a_cuda_graph():
 
 def test_mixed_devices_are_an_error_with_the_cure():
     with pytest.raises(ValueError, match=r"different devices, cpu and meta.*\.to\(\)"):
-        gnnopt.compile(build("gat"))(small(), randn(12, 10).to("meta"))
+        gnnopt.compile(any_layer("gat"))(small(), randn(12, 10).to("meta"))
 
 
 def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_ROW", 4)
-    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), dgl.rand_graph(5, 9), randn(5, 6)
+    model, graph, x = Layer(lambda self, g, x: propagate(g, x)), any_graph(5, 9), randn(5, 6)
     with pytest.warns(gnnopt.FallbackWarning, match="GPU kernel can hold"):
         assert_close([gnnopt.compile(model, backend="triton")(graph, x.to(DEVICE)).cpu()], [model(graph, x)])
 
@@ -189,17 +193,17 @@ def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
 def test_machine_code(capability):
     source = f"""
         import json, torch, gnnopt
-        from helpers import random_graph
-        from layers import LAYERS, build, inputs
+        from helpers import HAS_DGL, any_graph
+        from layers import LAYERS, any_layer, inputs
         from machine_code import compiling
-        graph = random_graph(700, 300, hub=3000)
+        graph = any_graph(700, 300, hub=3000)
         try:
-            gnnopt.compile(build("gcn"), backend="triton")(*inputs("gcn", graph))
+            gnnopt.compile(any_layer("gcn"), backend="triton")(*inputs("gcn", graph))
         except RuntimeError as error:
             print(error)
         with compiling({capability}) as binaries:
-            for name in LAYERS.keys() - {{"gin"}}:
-                model = gnnopt.compile(build(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
+            for name in LAYERS.keys() - ({{"gin"}} if HAS_DGL else {{"gin", "dot"}}):
+                model = gnnopt.compile(any_layer(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
                 model(*inputs(name, graph, 64, torch.float32)).sum().backward()
             for width in (128, 256):
                 for weight in (None, torch.rand(graph.num_edges())):
