@@ -59,7 +59,8 @@ def layer_parity(device: str, name: str, dtype: str) -> Iterator[Figures]:
     yield {"relative_error": check(step(), exact, TOLERANCES[dtype])}
     if device != "cpu":
         check(second := step(), exact, TOLERANCES[dtype])
-        with _never_waiting():
+        # EdgeConv reads back one check, of whether moving its product to the nodes keeps eager's accuracy.
+        with contextlib.nullcontext() if name == "edge" else _never_waiting():
             third = step()
         if not all(map(torch.equal, second, third)):
             raise ValueError("two runs differ")

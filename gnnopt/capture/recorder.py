@@ -259,7 +259,8 @@ class Recorder:
 
     def call_product(self, target: Callable[..., Tensor], *args: Any) -> Tensor:
         """Record an operator whole, after the casts that autocast would make inside it."""
-        common_device(x for x in args if isinstance(x, Tensor))
+        with self.paused():
+            common_device(x for x in args if isinstance(x, Tensor))
         if is_autocast_on():
             with self.paused():
                 dtype = target(*map(self.fake, args)).dtype

@@ -26,8 +26,7 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import FewRows, Sizes
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.tensors import pytree, storage_of
-from gnnopt.graph.devices import common_device
+from gnnopt.compat.tensors import storage_of
 from gnnopt.ir.program import Program
 
 NAMES["torch"] = torch
@@ -231,12 +230,6 @@ class Tracer(Machine, ABC):
             with self.recorder.active():
                 return function(*args, **kwargs)
         except Exception as error:
-            try:
-                common_device(
-                    x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor) and "evice" in str(error)
-                )
-            except ValueError as mixed:
-                self.reject(mixed)
             if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
                 self.lessons.few.exact = True
                 raise Restart from None

@@ -30,7 +30,14 @@ def unwrapped(target: Any) -> Callable[..., Any]:
 
 TensorBase = torch._C.TensorBase
 PACKETS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+_NAMESPACES = (
+    torch._C._VariableFunctions,
+    torch._C._nn,
+    torch._C._linalg,
+    torch._C._special,
+    torch._C._fft,
+    torch._C._sparse,
+)  # type: ignore[attr-defined]
 _WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
 
 
@@ -39,6 +46,9 @@ def is_tensor_function(function: Any) -> bool:
     kind = type(function)
     if kind is FunctionType:
         module = function.__globals__.get("__name__")
+        # The private helpers of torch.nn.functional may return anything, and are followed as any Python is.
+        if function.__name__.startswith("_") and module != "torch._tensor":
+            return False
         return module in _WRITTEN_IN_PYTHON and (
             module != "torch._jit_internal" or hasattr(torch.nn.functional, function.__name__)
         )

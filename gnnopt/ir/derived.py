@@ -89,16 +89,19 @@ class _Derived:
         self._runners: dict[tuple[Recipe, ...], Runner] = {}
 
     def __call__(self, call: Any) -> Any:
-        leaves = {slot: source(call) for slot, source in self._sources.items()}
-        owners = {slot: _owner(x, call.memo) for slot, x in leaves.items()}
-        cache, stamp = _place(self._wanted, owners)
-        return (cache or Cache()).get(self._wanted, lambda: self._compute(leaves, owners, call.memo), stamp)
+        leaves = [source(call) for source in self._sources.values()]
+        owners = [_owner(x, call.memo) for x in leaves]
+        cache, stamp = _place(owners)
+        if cache is not None and (found := cache.find(self._wanted, stamp, _MISSING)) is not _MISSING:
+            return found
+        given, homes = (dict(zip(self._sources, items, strict=True)) for items in (leaves, owners))
+        return (cache or Cache()).get(self._wanted, lambda: self._compute(given, homes, call.memo), stamp)
 
     def _compute(self, leaves: dict[int, Any], owners: dict[int, Any], memo: dict[Any, Any]) -> Any:
         found: dict[Recipe, Any] = {}
 
         def missing_operands(x: Recipe) -> list[Recipe]:
-            cache, stamp = _place(x, owners)
+            cache, stamp = _place([owners[slot] for slot in x.slots])
             known = memo.get((x, stamp), cache.find(x, stamp, _MISSING) if cache else _MISSING)
             if known is _MISSING and x.target is None:
                 # What is cached must not share memory with the caller's ids.
@@ -117,7 +120,7 @@ class _Derived:
         with torch.inference_mode(False), without_autocast():
             results = self._runners[given]([found[x] for x in given])
         for x, result in zip(steps, results, strict=True):
-            found[x] = memo[x, _place(x, owners)[1]] = result
+            found[x] = memo[x, _place([owners[slot] for slot in x.slots])[1]] = result
         return found[self._wanted]
 
 
@@ -131,11 +134,14 @@ def _graph(given: Sequence[Recipe], steps: Sequence[Recipe]) -> fx.Graph:
     return graph
 
 
-def _place(x: Recipe, owners: dict[int, Any]) -> tuple[Cache | None, tuple[Any, ...]]:
-    """The cache that a value belongs in, and its stamp there."""
-    own = [owners[slot] for slot in x.slots]
-    stamp = tuple(owner.token if isinstance(owner, Cache) else owner for owner in own)
-    return next((owner for owner in own if isinstance(owner, Cache)), None), stamp
+def _place(owners: list[Any]) -> tuple[Cache | None, tuple[Any, ...]]:
+    """The cache that a value belongs in, and its stamp there, from the owners of its leaves."""
+    cache, stamp = None, []
+    for owner in owners:
+        is_cache = type(owner) is Cache
+        cache = cache or (owner if is_cache else None)
+        stamp.append(owner.token if is_cache else owner)
+    return cache, tuple(stamp)
 
 
 def _owner(leaf: Any, memo: dict[Any, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The operators that programs hold beside ATen's. Each function is its reference implementation and shape rule."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gnnopt.compat.fakes import is_fake
+from gnnopt.compat.fakes import FakeTensor, is_fake
 from gnnopt.compat.tensors import assert_on_device
 from gnnopt.graph.operators import Edges, result_like
 from gnnopt.graph.operators import degree as degree
@@ -89,36 +90,35 @@ class WouldCancel(Exception):
 
 
 def centre(*terms: tuple[Edges, Tensor, Side]) -> Tensor:
-    """A constant, finite row amid the rows of a difference `a[src] - b[dst]`: the median of a sample.
+    """A constant row in the middle of the rows of a difference `a[src] - b[dst]`.
 
     About it, `W a - W b` has an error in proportion to the furthest row, where `W (a - b)` has one in proportion to the
     difference. Raises `WouldCancel` if that costs more than eight bits of float32 on a typical edge.
     """
-    tables = [x.detach() for _, x, _ in terms]
-    if is_fake(x := tables[0]) or x.is_meta:
-        return x.new_empty((1, *x.shape[1:]))
-    ends = [
-        x.index_select(0, _sampled_ends(graph, side, x.device))
-        for x, (graph, _, side) in zip(tables, terms, strict=True)
-    ]
-    middle = ends[0][:: _SAMPLED_EDGES // 8].nan_to_num(0, 0, 0).sort(0).values[4:5]
-    gaps = (ends[0] - ends[1]).abs().reshape(_SAMPLED_EDGES, -1).amax(1).nan_to_num(0, 0).sort().values
-    # The median of those that are not zero, as a self loop's is.
-    typical = gaps.gather(0, (_SAMPLED_EDGES - 1 - gaps.count_nonzero() // 2).view(1))
-    limits = [y for table in tables[: 1 if terms[0][1] is terms[1][1] else 2] for y in (table.amin(0), table.amax(0))]
-    reach = (torch.stack(limits) - middle).abs().amax()
-    is_safe = reach <= _MAX_REACH[x.element_size()] * typical
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        assert_on_device(is_safe, "these rows lie too far apart for the program in this CUDA graph")
-    elif not is_safe:
-        raise WouldCancel
-    return middle
+    (graph, a, side), (other_graph, b, other_side) = terms
+    if isinstance(a, FakeTensor) or a.is_meta:
+        return a.new_empty((1, *a.shape[1:]))
+    with torch.no_grad():
+        low, high = a.amin(0, keepdim=True), a.amax(0, keepdim=True)
+        if b is not a:
+            low, high = low.minimum(b.amin(0)), high.maximum(b.amax(0))
+        gaps = a.index_select(0, _sampled_ends(graph, side, a.device))
+        gaps = gaps.sub_(b.index_select(0, _sampled_ends(other_graph, other_side, a.device))).abs_()
+        sizes, most = torch.cat([high - low, gaps]).flatten(1).amax(1), _MAX_SPAN[a.element_size()]
+        if a.is_cuda and torch.cuda.is_current_stream_capturing():
+            assert_on_device(sizes[0] <= most * sizes[1:].mean(), "these rows lie too far apart for this CUDA graph")
+            return low.lerp_(high, 0.5)
+        span, *sample = sizes.tolist()
+        # A self loop's difference is zero, and exact.
+        if not math.inf > span <= most * statistics.median([x for x in sample if x] or [0]):
+            raise WouldCancel
+        return low.lerp_(high, 0.5)
 
 
 def _sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
     def build() -> Tensor:
         places = np.random.default_rng(0).integers(graph.num_edges, size=_SAMPLED_EDGES)
-        return torch.tensor(graph.ends[side][places], dtype=torch.int64, device=device)
+        return graph.ids(side, device).index_select(0, torch.from_numpy(places).to(device))
 
     return graph.cache.get(("sampled ends", side, device), build)
 
@@ -165,8 +165,8 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
-_SAMPLED_EDGES = 64
-_MAX_REACH = {2: 2**4, 4: 2**8, 8: 2**20}
+_SAMPLED_EDGES = 32
+_MAX_SPAN = {2: 2**5, 4: 2**9, 8: 2**21}
 """By the bytes in a number."""
 
 

@@ -1,6 +1,7 @@
 """Takes each call through the stretches that were recorded for it, and decides what happens when there is none."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gnnopt.capture.faults import fault, is_fault
 from gnnopt.capture.interpreter.script import Call
@@ -46,8 +46,9 @@ class _ProgramFailed(GiveUp):
 class Compiler:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._of_modules: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._of_functions: dict[Any, Recordings] = {}
+        self._of_modules: dict[int, dict[int, Recordings]] = {}
+        self._watched: dict[int, weakref.ref[nn.Module]] = {}
+        self._of_functions: dict[int, Recordings] = {}
         self._reported: set[tuple[str, str]] = set()
         self._checker = (
             checking.Checker(options, lambda x: partial(Compiler(x).run, eager_masks=True))
@@ -86,13 +87,16 @@ class Compiler:
         except _ProgramFailed as failure:
             del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
             again = failure
-        return self._trace(recordings, request, call, path, again)
+        with messages.devices_explained(function, args, kwargs):
+            return self._trace(recordings, request, call, path, again)
 
     def _recordings(self, function: Any) -> Recordings:
         """A closure's are its code's, since it may be made anew for each call."""
         owner, table = getattr(function, "__self__", None), self._of_functions
         if isinstance(owner, nn.Module):
-            table = self._of_modules.get(owner) or self._of_modules.setdefault(owner, {})
+            if id(owner) not in self._of_modules:
+                self._watched[id(owner)] = weakref.ref(owner, partial(self._of_modules.pop, id(owner)))
+            table = self._of_modules.setdefault(id(owner), {})
         key = id(getattr(function, "__code__", type(function)))
         return table.get(key) or table.setdefault(key, Recordings())
 

@@ -61,9 +61,9 @@ class Runnable:
     def inputs(self, call: Call) -> list[Any]:
         inputs = [source and source(call) for source in self._sources]
         # Ids that an earlier stretch made are a new tensor at each call, and would take their cache with them.
-        self._recent = [
-            call.memo[id(x)][1] for x in (call.values[slot] for slot in self._carried) if id(x) in call.memo
-        ]
+        if self._carried:
+            ids = (id(call.values[slot]) for slot in self._carried)
+            self._recent = [call.memo[x][1] for x in ids if x in call.memo]
         call.memo.clear()
         return inputs
 

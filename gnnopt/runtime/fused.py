@@ -32,8 +32,7 @@ class Fused:
         return self._plans[wanted]
 
     def apply(self, graph: Structure, tensors: Sequence[Tensor], *, fresh: bool) -> Sequence[Tensor]:
-        wanted = tuple(tensor.requires_grad for tensor in tensors)
-        if torch.is_grad_enabled() and any(wanted):
+        if torch.is_grad_enabled() and any(wanted := tuple([tensor.requires_grad for tensor in tensors])):
             return _Function.apply(self.plan(wanted), graph, *tensors)[: len(self.region.outputs)]
         outputs = self.code.run(graph, tensors)
         return _unshared(outputs, tensors) if fresh else outputs
@@ -59,11 +58,11 @@ class Plan:
 
 def _unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Outputs with memory of their own, so that the caller may edit one in place without harming a checkpoint."""
-    taken = {tensor.data_ptr() for tensor in inputs}
+    taken = set(map(Tensor.data_ptr, inputs))
     results = []
     for tensor in outputs:
-        results.append(tensor.clone() if tensor.data_ptr() in taken else tensor.detach())
-        taken.add(tensor.data_ptr())
+        results.append(tensor.clone() if (address := tensor.data_ptr()) in taken else tensor.detach())
+        taken.add(address)
     return results
 
 

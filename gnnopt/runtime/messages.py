@@ -5,10 +5,11 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gnnopt.capture.faults import FAULT
 from gnnopt.compat.tensors import pytree
+from gnnopt.graph.devices import common_device
 from gnnopt.graph.kinds import is_graph
 
 _REMEDIES = {
@@ -57,4 +58,17 @@ def explained(args: Any, kwargs: Any) -> Iterator[None]:
         parts += [f"a tensor of {len(x)} rows, of shape {list(x.shape)}" for x in tensors if x.dim()]
         if parts and not hasattr(error, "__notes__"):
             error.add_note(f"The model was given {'; '.join(parts)}.")
+        raise
+
+
+@contextlib.contextmanager
+def devices_explained(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    """A model may well span devices, so that is an error only once an operator has failed over it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "device" in str(error) or "meta tensor" in str(error):
+            owner = getattr(function, "__self__", None)
+            weights = owner.parameters() if isinstance(owner, nn.Module) else ()
+            common_device(x for x in (*weights, *pytree.tree_leaves((args, kwargs))) if isinstance(x, Tensor))
         raise

@@ -177,6 +177,7 @@ def test_a_step_can_be_captured_in_a_cuda_graph():
         assert_close([y.cpu()], [model(graph, 2 * x)])
 
 
+@pytest.mark.filterwarnings("ignore:.*no kernels for meta")
 def test_mixed_devices_are_an_error_with_the_cure():
     with pytest.raises(ValueError, match=r"different devices, cpu and meta.*\.to\(\)"):
         gnnopt.compile(any_layer("gat"))(small(), randn(12, 10).to("meta"))

@@ -6,7 +6,17 @@ import json
 
 import pytest
 import torch
-from helpers import assert_close, assert_matches, dglnn, output_of, randn, random_graph, results, start_python
+from helpers import (
+    assert_close,
+    assert_matches,
+    dglnn,
+    needs_dgl,
+    output_of,
+    randn,
+    random_graph,
+    results,
+    start_python,
+)
 from layers import build, inputs
 
 import gnnopt
@@ -123,6 +133,7 @@ def test_a_broken_dgl_gives_the_cause_and_the_cure(fault, tmp_path):
 
 
 def test_import_dgl_works_after_a_plain_import_has_failed():
+    needs_dgl()
     source = """
         import contextlib, gnnopt
         with contextlib.suppress(Exception):

@@ -5,8 +5,21 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import DEVICE, Layer, Plain, dgl, dglnn, edge_softmax, fn, propagate, randn, random_graph, results
-from layers import LAYERS, build, inputs
+from helpers import (
+    DEVICE,
+    Layer,
+    Plain,
+    any_graph,
+    dgl,
+    dglnn,
+    edge_softmax,
+    fn,
+    propagate,
+    randn,
+    random_graph,
+    results,
+)
+from layers import LAYERS, any_layer, inputs
 from torch import nn
 
 import gnnopt
@@ -38,8 +51,8 @@ def test_a_hub_gets_the_fp32_answer_rounded_once(dtype, backend):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("dtype", "backend"), [(torch.bfloat16, "cpu"), (torch.float16, "triton")])
 def test_layers_in_a_half_type(name, dtype, backend):
-    model, device = build(name, dtype=dtype), DEVICE if backend == "triton" else "cpu"
-    graph, *tensors = inputs(name, random_graph(10, 20), dtype=dtype)
+    model, device = any_layer(name, dtype=dtype), DEVICE if backend == "triton" else "cpu"
+    graph, *tensors = inputs(name, any_graph(10, 20), dtype=dtype)
     exact = results(copy.deepcopy(model).double(), (graph, *(x.double() for x in tensors)))
     compiled = gnnopt.compile(model.to(device), backend=backend, strict=True)
     ours = results(compiled, (graph, *(x.to(device) for x in tensors)))

@@ -211,6 +211,8 @@ def _of_sequence(vm: "Machine", owner: Any, name: str, sequence: Any, args: list
         return vm.native(method, sequence, contents(vm, args[0])) if _storage(vm, args[0]) is owner else NotImplemented
     if name == "sort":
         return list.__setitem__(sequence, slice(None), vm.collect(vm.call(sorted, list.copy(sequence), **kwargs)))
+    if name == "__contains__" and all(type(x) is str for x in owner.__iter__(sequence)) and vm.type_of(args[0]) is str:
+        return method(sequence, vm.pin(args[0]))
     if name in ("__contains__", "index", "remove") and len(args) == 1:
         place = next((i for i, x in enumerate(list(owner.__iter__(sequence))) if vm.equal(x, args[0])), None)
         if name == "__contains__":

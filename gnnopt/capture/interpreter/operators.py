@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.attributes import bind
 from gnnopt.capture.interpreter.objects import Generator, Items
+from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:
@@ -55,6 +56,14 @@ def _first_answer(vm: "Machine", *tries: tuple[Any, str, Any]) -> Any:
 def _binary(function: Callable[..., Any], name: str, vm: "Machine", a: Any, b: Any) -> Any:
     kinds = vm.type_of(a), vm.type_of(b)
     if all(map(vm.is_atom, kinds)) or (kinds[0] is str and name == "mod"):
+        if (
+            name in ("eq", "ne")
+            and kinds[0] is kinds[1]
+            and kinds[0] in (str, int)
+            and all(vm.special_type(x) is type(x) for x in (a, b))
+        ):
+            has_ref = isinstance(a, Ref) or isinstance(b, Ref)
+            return (vm.reader.expect("{0} == {1}", a, b) if has_ref else a == b) == (name == "eq")
         result = vm.compute(function, (a, b), {})
         return vm.pin(result) if name in _MIRRORS else result
     tries = [(a, name, b), (b, _MIRRORS.get(name, f"r{name}"), a)]

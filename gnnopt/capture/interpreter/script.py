@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 NAMES: dict[str, Any] = {"math": math}
 """The modules that a template may name."""
+_HEAP_TYPE = 1 << 9
 _BY_VALUE = (int, float, complex, str, bytes, tuple, range)
 
 
@@ -58,6 +59,7 @@ class Script:
         self._absent: dict[str, list[str]] = defaultdict(list)
         self._constants: dict[str, Any] = dict(NAMES)
         self._names: dict[int, str] = {}
+        self._typed: dict[str, int] = {}
         self._earlier: set[int] = set()
         self._unstored: list[str] = []
 
@@ -84,8 +86,16 @@ class Script:
         elif isinstance(answer, float | complex) and (answer != answer or not answer):
             test = f"repr({expression}) != {self.spell(repr(answer))}"
         else:
-            test = f"type(x := {expression}) is not {self.spell(type(answer))} or x != {self.spell(answer)}"
-        self._lines.append((f"if {test}: raise LookupError", about))
+            kind, same = self.spell(type(answer)), self.spell(answer)
+            test = f"(x := {expression}) is not {same} and (type(x) is not {kind} or x != {same})"
+        line = f"if {test}: raise LookupError", about
+        # A guard on a value takes the place of one on its type, unless that can be assigned.
+        if (place := self._typed.get(expression)) is not None and not type(answer).__flags__ & _HEAP_TYPE:
+            self._lines[place] = line
+            return
+        if expression.startswith("type(v"):
+            self._typed[expression[5:-1]] = len(self._lines)
+        self._lines.append(line)
 
     def add_absent(self, keys: Any, name: str) -> None:
         """Most guards say that some class lacks some name, and one call checks all of a class's."""
@@ -186,7 +196,7 @@ class Reader:
         return self.script.known[key] if key in self.script.known else self.script.known.setdefault(key, decide())
 
     def type_of(self, ref: Ref) -> type:
-        if (pinned := self._seen.get(("expect", "{0}", (ref.key,)))) and not type(pinned[0]).__flags__ & 1 << 9:
+        if (pinned := self._seen.get(("expect", "{0}", (ref.key,)))) and not type(pinned[0]).__flags__ & _HEAP_TYPE:
             return type(pinned[0])
         return self.expect("type({0})", ref)
 
