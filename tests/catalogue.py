@@ -7,12 +7,16 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch_geometric.nn as pyg
-from helpers import ROOT, dgl, dglnn, randn, random_graph
+from helpers import ROOT, Plain, dgl, dglnn, randn, random_graph
 from torch import nn
+from torch_geometric import EdgeIndex, Index
+from torch_geometric.index import index2ptr
+from torch_geometric.typing import SparseTensor
 
 import gnnopt
 
@@ -121,6 +125,16 @@ DGL = {
     "WeightAndSum": Entry(lambda: dglnn.WeightAndSum(W), "g x"),
 }
 
+
+class _Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.conv = pyg.TopKPooling(W), pyg.GraphConv(W, W)
+
+    def forward(self, x, index, batch):
+        return self.conv(*self.pool(x, index, None, batch)[:2])
+
+
 _AGGREGATORS = ["mean", "min", "max", "std"], ["identity", "amplification", "attenuation"], torch.tensor([1, 4, 9, 3])
 
 PYG = {
@@ -173,10 +187,75 @@ PYG = {
     "TransformerConv": Entry(lambda: pyg.TransformerConv(W, 8, 3, beta=True, edge_dim=W), "x index wide"),
     "WLConvContinuous": Entry(pyg.WLConvContinuous, "x index w"),
     "AttentionalAggregation": Entry(lambda: pyg.aggr.AttentionalAggregation(mlp(W, 1)), "x batch"),
-    "MaxAggregation": Entry(pyg.aggr.MaxAggregation, "x batch"),
-    "MeanAggregation": Entry(pyg.aggr.MeanAggregation, "x batch"),
+    "DeepSetsAggregation": Entry(lambda: pyg.aggr.DeepSetsAggregation(mlp(W, W), mlp(W, W)), "x batch"),
+    "MultiAggregation": Entry(lambda: pyg.aggr.MultiAggregation(["sum", "max", "std"]), "x batch"),
+    "PowerMeanAggregation": Entry(lambda: pyg.aggr.PowerMeanAggregation(1.5, learn=True), "x batch"),
+    "Set2Set": Entry(lambda: pyg.aggr.Set2Set(W, 2), "x batch"),
+    "SoftmaxAggregation": Entry(lambda: pyg.aggr.SoftmaxAggregation(learn=True), "x batch"),
+    **{
+        f"{name}Aggregation": Entry(getattr(pyg.aggr, f"{name}Aggregation"), "x batch")
+        for name in ("Max", "Mean", "Min", "Std", "Sum", "Var", "VariancePreserving")
+    },
+    **{name: Entry(partial(getattr(pyg, name), W), "x batch") for name in ("GraphNorm", "InstanceNorm", "LayerNorm")},
+    **{name: Entry(getattr(pyg, name), "x batch") for name in ("GraphSizeNorm", "MeanSubtractionNorm", "PairNorm")},
+    "SAGPooling": Entry(lambda: pyg.SAGPooling(W), "x index None batch"),
+    "TopKPooling, then GraphConv": Entry(_Pooled, "x index batch"),
+    **{
+        name: Entry(partial(Plain, lambda self, *args, name=name: getattr(pyg, name)(*args)), "x batch")
+        for name in ("global_add_pool", "global_max_pool", "global_mean_pool")
+    },
 }
 LIBRARIES = {"DGL": DGL, "PyG": PYG}
+
+
+def _sparse(layout):
+    def change(given, names):
+        edges = next((name for name in ("w", "e", "wide", "etype") if name in names), None)
+        values = given[edges].detach() if edges else torch.ones(given["index"].shape[1], dtype=torch.float64)
+        size = (len(given["x"]),) * 2 + values.shape[1:]
+        matrix = torch.sparse_coo_tensor(given["index"].flip(0), values, size).coalesce()
+        return {"index": matrix.to_sparse(layout=layout), edges: None}
+
+    return change
+
+
+def _wrapped(order):
+    def change(given, names):
+        index = EdgeIndex(given["index"], sparse_size=(len(given["x"]),) * 2)
+        return {"index": index.sort_by(order)[0] if order else index}
+
+    return change
+
+
+def _bipartite(given, names):
+    count = len(given["x"]) // 2
+    index = torch.stack([given["index"][0], given["index"][1] % count])
+    return {"index": index} | {name: (given[name], randn(count, given[name].shape[1])) for name in ("x", "pos")}
+
+
+def _sparse_tensor(given, names):
+    matrix = _sparse(torch.sparse_coo)(given, names)
+    return matrix | {"index": SparseTensor.from_torch_sparse_coo_tensor(matrix["index"])}
+
+
+FORMS = {
+    "COO": ("index", _sparse(torch.sparse_coo)),
+    "CSR": ("index", _sparse(torch.sparse_csr)),
+    "CSC": ("index", _sparse(torch.sparse_csc)),
+    "SparseTensor": ("index", _sparse_tensor),
+    "EdgeIndex": ("index", _wrapped(None)),
+    "sorted EdgeIndex": ("index", _wrapped("col")),
+    "bipartite": ("index", _bipartite),
+    "Index": ("batch", lambda given, names: {"batch": Index(given["batch"], dim_size=3, is_sorted=True)}),
+    "ptr": ("batch", lambda given, names: {"batch": None, "ptr": index2ptr(given["batch"])}),
+}
+"""PyG's other ways of giving the same input: the argument that each replaces, and what it changes."""
+
+
+def in_form(entry, form):
+    given, names = world(), entry.arguments.split()
+    given |= FORMS[form][1](given, names)
+    return [given[name] for name in names + ["ptr"] * (form == "ptr")]
 
 
 def status(entry, report):
@@ -201,6 +280,9 @@ if __name__ == "__main__":
 
         Each layer here is tested against eager, outputs and gradients, in float64. The compiler knows none of them by
         name, so a layer of your own gains in the same way. `python tests/catalogue.py` writes this page.
+
+        PyG's layers are also tested in each other form of input that they take: COO, CSR and CSC matrices, `EdgeIndex`,
+        `Index`, `ptr`, bipartite features, and `SparseTensor` where torch_sparse is installed.
     """
     lines = [inspect.cleandoc(introduction)]
     for library, entries in LIBRARIES.items():

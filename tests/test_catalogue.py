@@ -1,8 +1,8 @@
 import math
 
 import pytest
-from catalogue import LIBRARIES, PAGE, W, arguments, row
-from helpers import assert_matches
+from catalogue import FORMS, LIBRARIES, PAGE, PYG, W, arguments, in_form, row
+from helpers import assert_matches, results
 
 import gnnopt
 
@@ -28,3 +28,18 @@ def test_layer(library, name, work):
             assert_matches(model, *args, strict=False)
     section = PAGE.read_text().split(f"## {library}\n")[1]
     assert row(name, entry, report) in section, "docs/support.md is out of date: run tests/catalogue.py"
+
+
+@pytest.mark.parametrize("name", PYG)
+def test_pygs_other_forms(name):
+    """With no kernel, since those are the same for each form."""
+    entry, taken = PYG[name], []
+    for form in (form for form, (replaced, _) in FORMS.items() if replaced in entry.arguments.split()):
+        model = entry.build().double()
+        try:
+            results(model, args := in_form(entry, form))
+        except Exception:
+            continue  # The layer does not take this form.
+        assert_matches(model, *args, backend="reference", tolerance=1e-7)
+        taken.append(form)
+    assert taken

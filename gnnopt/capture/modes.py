@@ -1,6 +1,7 @@
 """The two torch modes that feed a recorder: one sees the model's calls, the other the ATen operators beneath."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gnnopt.capture import products
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.value_reads import READS_VALUE, ask, call_with_dynamic_shape, without_masks
-from gnnopt.capture.writes import call_in_place
+from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException
 from gnnopt.compat.operators import schema_of
@@ -43,12 +45,26 @@ class Calls(TorchFunctionMode):
             F.batch_norm: _batch_norm,
             F.dropout: self._dropout,
             Tensor.tolist: _to_list,
+            Tensor.data_ptr: _address,
+            torch.einsum: partial(products.einsum, recorder),
+            torch.tensordot: partial(products.tensordot, recorder),
             Tensor.contiguous: self._contiguous,
             torch.tensor: _tensor,
             torch.gru_cell: self._gru_cell,
             torch.lstm_cell: self._lstm_cell,
             torch.dropout: lambda input, p, train: self._dropout(input, p, train),
             **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), self._matmul),
+        }
+        # As TorchScript calls them.
+        self._whole |= {
+            aten.linear.default: self._whole[F.linear],
+            aten.matmul.default: self._matmul,
+            aten.dropout.default: self._dropout,
+            aten.contiguous.default: self._contiguous,
+            aten.layer_norm.default: lambda *args: self._layer_norm(*args[:5]),
+            aten.batch_norm.default: lambda x, w, b, mean, var, *rest: _batch_norm(x, mean, var, w, b, *rest[:3]),
+            aten.einsum.default: lambda equation, operands, path=None: products.einsum(recorder, equation, operands),
+            aten.tensordot.default: lambda a, b, *dims: products.tensordot(recorder, a, b, dims),
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,7 +82,9 @@ class Calls(TorchFunctionMode):
                     or not isinstance(dims[0], int)
                 ):
                     recorder.sizes.require_several(args[0].shape[0])
-            return (func if "out" in kwargs else self._whole.get(func, func))(*args, **kwargs)
+            call, out = self._whole.get(func, func), kwargs.get("out")
+            kwargs = {key: x for key, x in kwargs.items() if key != "out"}
+            return call(*args, **kwargs) if out is None else written_to(out, call(*args, **kwargs))
         finally:
             recorder.sizes.in_model = before
 
@@ -128,10 +146,14 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """With fixed statistics it is row-wise, and can be moved and fused."""
-    if training or input.dim() != 2 or running_mean is None or running_mean.dtype != input.dtype:
+    if training or input.dim() < 2 or running_mean is None or running_mean.dtype != input.dtype:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    y = (input - running_mean) * ((running_var + eps).rsqrt() * (1 if weight is None else weight))
-    return y if bias is None else y + bias
+
+    def by_channel(x: Tensor) -> Tensor:
+        return x.view(-1, *[1] * (input.dim() - 2))
+
+    y = (input - by_channel(running_mean)) * by_channel((running_var + eps).rsqrt() * (1 if weight is None else weight))
+    return y if bias is None else y + by_channel(bias)
 
 
 def _tensor(data: Any, **options: Any) -> Tensor:
@@ -143,6 +165,10 @@ def _tensor(data: Any, **options: Any) -> Tensor:
     ):
         return torch.tensor(data, **options)
     return torch.stack([torch.full((), number, **options) for number in data])
+
+
+def _address(x: Tensor) -> int:
+    raise Unsupported("a tensor's contents leave torch")
 
 
 def _to_list(x: Tensor) -> Any:
@@ -158,6 +184,8 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
         if not recorder.recording:
             return func(*args, **kwargs)
         if func.namespace not in ("aten", "prim"):

@@ -16,7 +16,7 @@ from gnnopt.capture.interpreter.script import CALL, Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
-from gnnopt.compat.fakes import FakeTensorMode
+from gnnopt.compat.fakes import FakeTensorMode, quiet, symbolic_shape_rules
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree, storage_of
@@ -97,7 +97,7 @@ class Recorder:
         saved = self.saved
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_of(x)), lambda x: x)
         context: Any
-        for context in (LOCK, without_dispatch_modes(), torch.inference_mode(False), hooks):
+        for context in (LOCK, quiet(), without_dispatch_modes(), torch.inference_mode(False), hooks):
             stack.enter_context(context)
         self.settings.apply(stack)
         for context in (self.fake_mode, *self._modes(self)):
@@ -236,7 +236,8 @@ class Recorder:
         with self.paused():
             operands = self.operands(args, kwargs)
             args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
-            result = target(*args, **kwargs)
+            with symbolic_shape_rules():
+                result = target(*args, **kwargs)
             if isinstance(result, Tensor) and any(result is x for x in args):
                 result = aten.alias.default(result)
             if pytree.tree_any(lambda x: isinstance(x, Tensor), result):

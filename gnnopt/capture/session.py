@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.capture.faults import fault
+from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.inputs import Numbers
 from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.objects import Generator, Items
@@ -22,7 +23,8 @@ from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.capture.outputs import hold_outputs, mark_branches
 from gnnopt.capture.recorder import LOCK, Recorder
 from gnnopt.capture.stretch import Ending, Stretch, Trace, caller_at
-from gnnopt.capture.tracer import FrontEnd, Lessons, Tracer
+from gnnopt.capture.tracer import Lessons, Tracer
+from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
@@ -139,7 +141,7 @@ class _Attempt(Tracer):
 
     def _reachable(self, roots: list[Any]) -> list[Any]:
         def is_leaf(x: Any) -> bool:
-            return isinstance(x, (Tensor, *SYMBOLIC, SymbolicEdges, Recorder, FrontEnd))
+            return isinstance(x, (FakeTensor, *SYMBOLIC, SymbolicEdges, Recorder, FrontEnd))
 
         return list(reachable(self, roots, self.front_end.modules, is_leaf))
 
@@ -167,7 +169,7 @@ class _Attempt(Tracer):
                 )
         refs = list(self._results(stretch, f"the result of the call at {stop.where}"))
         for x, ref in zip(objects, refs, strict=False):
-            if isinstance(x, Tensor):
+            if isinstance(x, FakeTensor):
                 self.inputs.like[ref.slot] = x.shape
                 self.inputs.candidates += [size for size in x.shape if isinstance(size, torch.SymInt)]
             if not self.front_end.adopt(x, ref):
@@ -202,11 +204,11 @@ class _Attempt(Tracer):
             effects += [builder.call(effect.function, *effect.args) for effect in self.state.effects]
             plan = builder.plan(last)
             for x in live if stop else ():
-                if isinstance(x, Tensor):
+                if isinstance(x, FakeTensor):
                     builder.place(x)
             if self.is_replaying:
                 return self._session.path[self.stretch], builder.objects
-            places = [place for place, x in enumerate(builder.objects) if isinstance(x, Tensor)]
+            places = [place for place, x in enumerate(builder.objects) if isinstance(x, FakeTensor)]
             trace = self._trace([builder.objects[place] for place in places])
         except Unbuildable as error:
             reason = f"a {self.type_of(error.args[0]).__name__} that the model made is passed out of it"
@@ -229,7 +231,7 @@ class _Attempt(Tracer):
         return stretch, builder.objects
 
     def _plan(self, builder: Builder, x: Any) -> Plan | None:
-        if isinstance(x, Tensor) and self.outside(x) is None:
+        if isinstance(x, FakeTensor) and self.outside(x) is None:
             place = builder.place(x)
             return lambda call, made: made[place]
         if isinstance(x, SYMBOLIC):

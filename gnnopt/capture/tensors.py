@@ -16,7 +16,7 @@ from gnnopt.capture.modes import Probability
 from gnnopt.capture.value_reads import real_number
 from gnnopt.compat import operators as private
 from gnnopt.compat.state import is_query
-from gnnopt.compat.tensors import pytree
+from gnnopt.compat.tensors import is_wrapper, pytree
 from gnnopt.graph.operators import accumulation_type
 
 if TYPE_CHECKING:
@@ -163,9 +163,15 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
         function, args, kwargs = _with_inputs(tracer, function, args, kwargs)
     result = tracer.run(function, args, kwargs)
     made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-    if not made and name not in _ANSWERS and result is not NotImplemented and not isinstance(result, list | tuple):
+    if (
+        not made
+        and not isinstance(result, Ref)
+        and name not in _ANSWERS
+        and result is not NotImplemented
+        and not isinstance(result, list | tuple)
+    ):
         raise Unsupported(f"{name_of(function)} needs real tensors")
-    if any(id(x) not in tracer.recorder.nodes for x in made):
+    if any(id(x) not in tracer.recorder.nodes and not is_wrapper(x) for x in made):
         raise Unsupported(f"{name_of(function)} makes a tensor outside torch's operators")
     return result
 

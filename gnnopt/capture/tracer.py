@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gnnopt.capture import numbers, tensors
+from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.inputs import Inputs, Numbers
 from gnnopt.capture.interpreter import containers, plain
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
 from gnnopt.capture.interpreter.script import NAMES, Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.location import Author, author_of_code, user_line
@@ -26,8 +26,10 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import FewRows, Sizes
 from gnnopt.compat.fakes import FakeTensor
+from gnnopt.compat.modules import BUFFERS
 from gnnopt.compat.tensors import storage_of
-from gnnopt.ir.program import Program
+from gnnopt.graph.structure import IdOutOfRange
+from gnnopt.log import logger
 
 NAMES["torch"] = torch
 
@@ -56,45 +58,6 @@ _INTERPRETED = (
 
 class Uninitialised(BaseException):
     """A lazy module takes its shapes from one eager call."""
-
-
-class FrontEnd(ABC):
-    """What capture needs of the ways in which people write message passing. There is one for each trace."""
-
-    modules: tuple[str, ...]
-    """Of its native code that may call back into the model."""
-
-    @abstractmethod
-    def type_of(self, x: Any) -> type | None:
-        """What one of its own objects passes for."""
-
-    @abstractmethod
-    def follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    @abstractmethod
-    def follow_function(self, module: str, name: str, args: Any, kwargs: dict[str, Any]) -> Any: ...
-
-    @abstractmethod
-    def to_host(self, x: Any) -> Any: ...
-
-    @abstractmethod
-    def roots(self) -> list[Any]:
-        """Its objects that hold changes to the outside."""
-
-    @abstractmethod
-    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
-        """Make those changes."""
-
-    @abstractmethod
-    def plan(self, builder: Builder, x: Any) -> Plan | None: ...
-
-    @abstractmethod
-    def adopt(self, x: Any, ref: Ref) -> bool:
-        """Learn the real counterpart of an object, if it is one of its own."""
-
-    @abstractmethod
-    def finish(self, program: Program) -> list[tuple[str, str]]:
-        """Give a fresh program its graph operators. Returns the line and reason of any message passing left without."""
 
 
 @dataclass
@@ -152,8 +115,6 @@ class Tracer(Machine, ABC):
         if target is checkpoint:
             self.pin(function)
             return self.call(self.constant(self.nested), *args, **kwargs)
-        if issubclass(type(target), torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            raise Unsupported("TorchScript runs as torch has it")
         if target is torch.device.__enter__ or target is torch.device.__exit__:
             raise Unsupported("the default device is changed")
         for follow in (
@@ -197,6 +158,13 @@ class Tracer(Machine, ABC):
             return x
         return super().special_value(x, may_vary=may_vary)
 
+    def is_keyed_by_identity(self, x: Any) -> bool:
+        """`parameters()` and `buffers()` keep a set of those that they have met."""
+        kind, ref = self.type_of(x), self.outside(x)
+        if ref is None or not (issubclass(kind, nn.Parameter) or (kind is Tensor and BUFFERS in ref.home)):
+            return False
+        return self.class_attribute(kind, "__hash__") is Tensor.__hash__
+
     def is_library(self, frame: Frame) -> bool:
         """Not one that holds or calls layers, as a package of models and a decorator's wrapper do."""
         module = frame.globals.get("__name__") or ""
@@ -228,11 +196,14 @@ class Tracer(Machine, ABC):
         args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs)
         try:
             with self.recorder.active():
-                return function(*args, **kwargs)
+                return self.front_end.from_host(function(*args, **kwargs))
+        except IdOutOfRange as error:
+            self.reject(error)
         except Exception as error:
             if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
                 self.lessons.few.exact = True
                 raise Restart from None
+            logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]
             raise Unsupported(f"{FAILED} {type(error).__name__}: {summary}") from None
 
@@ -243,9 +214,11 @@ class Tracer(Machine, ABC):
     def to_host(self, x: Any) -> Any:
         """The same value with stand-ins for tensors, graphs and sizes, and all else constant."""
         kind, ref = self.type_of(x), self.outside(x)
+        if issubclass(kind, Tensor) and not self.reader.is_recording:
+            raise Unsupported("the rest of the call is not recorded")
+        if (found := self.front_end.to_host(x)) is not MISSING:
+            return found
         if issubclass(kind, Tensor):
-            if not self.reader.is_recording:
-                raise Unsupported("the rest of the call is not recorded")
             return x if ref is None else self.tensor(ref)
         if isinstance(x, (*numbers.SYMBOLIC, Probability, Recorder)):
             return x
@@ -253,8 +226,6 @@ class Tracer(Machine, ABC):
             return self.sizes.integer(x)
         if isinstance(x, Ref) and issubclass(kind, float | np.floating) and self.inputs.varies(x):
             raise Unsupported(f"{x.path} changes from call to call")
-        if (found := self.front_end.to_host(x)) is not MISSING:
-            return found
         if kind is slice:
             return slice(*map(self.to_host, plain.bounds(self, x)))
         if kind is dict:

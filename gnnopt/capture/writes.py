@@ -59,6 +59,16 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
         return x
 
 
+def written_to(out: Any, result: Any) -> Any:
+    """`f(..., out=out)`, given the result of `f(...)`."""
+    for x, y in zip(pytree.tree_leaves(out), pytree.tree_leaves(result), strict=True):
+        is_cast = x.dtype != y.dtype and (x.is_floating_point() or y.is_floating_point())
+        if is_cast or y.requires_grad or x.requires_grad or x.shape != y.shape:
+            raise Unsupported("the tensor given as `out` is not of the result's shape and type")
+        x.copy_(y)
+    return out if isinstance(result, Tensor) else type(result)(out)
+
+
 def _is_ordinary(real: Tensor) -> bool:
     """Whether a copy back into it does what writing to it would."""
     return real.is_contiguous() and not (real.is_leaf and real.requires_grad)

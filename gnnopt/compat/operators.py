@@ -11,6 +11,7 @@ unsafe_view = torch.ops.aten._unsafe_view
 softmax = torch.ops.aten._softmax
 log_softmax = torch.ops.aten._log_softmax
 prelu = torch.ops.aten._prelu_kernel
+coo_to_csr = torch._convert_indices_from_coo_to_csr
 item = torch.ops.aten._local_scalar_dense
 
 
@@ -30,14 +31,7 @@ def unwrapped(target: Any) -> Callable[..., Any]:
 
 TensorBase = torch._C.TensorBase
 PACKETS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-_NAMESPACES = (
-    torch._C._VariableFunctions,
-    torch._C._nn,
-    torch._C._linalg,
-    torch._C._special,
-    torch._C._fft,
-    torch._C._sparse,
-)  # type: ignore[attr-defined]
+_NAMESPACES = [getattr(torch._C, f"_{x}") for x in ("VariableFunctions", "nn", "linalg", "special", "fft", "sparse")]
 _WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
 
 

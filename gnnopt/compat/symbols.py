@@ -20,6 +20,11 @@ def expr_of(size: Any) -> Any:
     return size.node.expr
 
 
+def example_of(size: Any) -> int:
+    """The value with which a size is being traced. This adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def recast(size: torch.SymInt, kind: type[torch.SymInt]) -> Any:
     """The same size as an instance of another class."""
     return kind(size.node)

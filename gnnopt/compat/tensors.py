@@ -10,6 +10,8 @@ pytree = _pytree
 is_zero_tensor = Tensor._is_zerotensor
 """Such a tensor has no memory."""
 assert_on_device = torch._assert_async
+make_wrapper = Tensor._make_wrapper_subclass
+"""A tensor of a given class and shape that has no memory."""
 int8_product = torch._int_mm
 has_vnni = torch.cpu._is_vnni_supported
 
@@ -28,6 +30,11 @@ def is_plain(tensor: Tensor) -> bool:
     functorch = torch._C._functorch
     is_wrapped = functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
     return type(tensor) in _PLAIN and not is_wrapped
+
+
+def is_wrapper(x: Any) -> bool:
+    """Whether it is a tensor that only holds others, and turns each operator into operators on those."""
+    return hasattr(type(x), "__tensor_flatten__")
 
 
 def is_shared(tensor: Any) -> bool:

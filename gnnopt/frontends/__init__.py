@@ -1,18 +1,75 @@
 """Each front end turns one way of writing message passing into graph operators."""
 
+from typing import Any
+
+from gnnopt.capture.front_end import FrontEnd
+from gnnopt.capture.interpreter.rebuild import Builder, Plan
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.state import without_autocast
 from gnnopt.frontends.canonical import canonicalise
 from gnnopt.frontends.dgl.mailbox import check_reducers, rewrite_mailboxes
 from gnnopt.frontends.dgl.objects import Graphs
 from gnnopt.frontends.indexing.graphs import find_graphs, uncompiled
+from gnnopt.frontends.indexing.segments import Segments
+from gnnopt.frontends.indexing.wrapped_ids import WrappedIds
+from gnnopt.frontends.layouts import flatten_rows
+from gnnopt.frontends.script.objects import Scripts
+from gnnopt.frontends.sparse.objects import SparseMatrices
 from gnnopt.ir.program import Program
 
 
-class FrontEnds(Graphs):
+class FrontEnds(FrontEnd):
+    """Puts each question to them in turn."""
+
+    _KINDS = (Graphs, Scripts, WrappedIds, SparseMatrices, Segments)
+    modules = tuple(module for kind in _KINDS for module in kind.modules)
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        self._all = [kind(tracer) for kind in self._KINDS]
+
+    def _first(self, question: str, no_answer: Any, *args: Any) -> Any:
+        for front_end in self._all:
+            if (answer := getattr(front_end, question)(*args)) is not no_answer:
+                return answer
+        return no_answer
+
+    def type_of(self, x: Any) -> type | None:
+        return self._first("type_of", None, x)
+
+    def follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._first("follow", MISSING, function, args, kwargs)
+
+    def follow_function(self, module: str, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._first("follow_function", MISSING, module, name, args, kwargs)
+
+    def to_host(self, x: Any) -> Any:
+        return self._first("to_host", MISSING, x)
+
+    def from_host(self, result: Any) -> Any:
+        for front_end in self._all:
+            result = front_end.from_host(result)
+        return result
+
+    def roots(self) -> list[Any]:
+        return [x for front_end in self._all for x in front_end.roots()]
+
+    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
+        return [plan for front_end in self._all for plan in front_end.settle(builder, live)]
+
+    def plan(self, builder: Builder, x: Any) -> Plan | None:
+        return self._first("plan", None, builder, x)
+
+    def adopt(self, x: Any, ref: Ref) -> bool:
+        return self._first("adopt", False, x, ref)
+
     def finish(self, program: Program) -> list[tuple[str, str]]:
         program.prune()
         with without_autocast():
             rewrite_mailboxes(program)
+            flatten_rows(program, self.tracer.recorder)
             find_graphs(program, self.tracer.recorder)
             left = uncompiled(program)
             canonicalise(program)

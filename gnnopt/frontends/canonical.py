@@ -2,10 +2,10 @@
 
 import operator
 
-import sympy
 import torch
 
 from gnnopt.compat import operators as private
+from gnnopt.frontends.contractions import as_products
 from gnnopt.frontends.indexing.accesses import fill_of
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
@@ -84,8 +84,8 @@ def _canonical(program: Program, node: Node) -> Node | None:
         and list(arguments(node).values())[2:] == [-1, False, False]
     ):
         return emit(ops.lookup, node.args[1], node.args[0])
-    if calls(node, aten.bmm.default) and not rows and all(calls(x, aten.reshape.default) for x in node.args):
-        return _product_by_row(program, node)
+    if calls(node, ops.contract):
+        return as_products(program, node)
     if calls(node, aten.add.Tensor) and arguments(node)["alpha"] == 1:
         # Passes take care of a difference, whose sides may cancel.
         for x, other in (node.args[:2], node.args[1::-1]):
@@ -98,7 +98,7 @@ def _canonical(program: Program, node: Node) -> Node | None:
         seed = emit(ops.draw_seed, value(node).device)
         seed.meta["effect"] = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
-    return _part(program, *node.args) if calls(node, operator.getitem) else None
+    return part_as_slice(program, *node.args) if calls(node, operator.getitem) else None
 
 
 def _negated(program: Program, node: Node) -> Node | None:
@@ -110,18 +110,6 @@ def _negated(program: Program, node: Node) -> Node | None:
     return None
 
 
-def _product_by_row(program: Program, node: Node) -> Node | None:
-    """A batch of several matrices for each row, as einsum makes, with the rows as an axis of their own."""
-    wholes = [x.args[0] for x in node.args]
-    if not all(map(program.rows, wholes)) or len({shape(x)[0] for x in wholes}) > 1:
-        return None
-    share = sympy.sympify(shape(node)[0]) / shape(wholes[0])[0]
-    if not share.is_Integer or not all(is_static(shape(x)[1:]) for x in node.args):
-        return None
-    parts = [program.emit(ops.reshape_rows, x.args[0], (int(share), *shape(x)[1:])) for x in node.args]
-    return program.emit(aten.reshape.default, program.emit(aten.matmul.default, *parts), [-1, *shape(node)[1:]])
-
-
 def _repeat(program: Program, x: Node, sizes: tuple[int, ...]) -> Node:
     pairs = list(zip(sizes, shape(x)[1:], strict=True))
     x = program.emit(ops.reshape_rows, x, tuple(n for _, size in pairs for n in (1, size)))
@@ -129,7 +117,7 @@ def _repeat(program: Program, x: Node, sizes: tuple[int, ...]) -> Node:
     return program.emit(aten.clone.default, program.emit(ops.reshape_rows, x, sizes))
 
 
-def _part(program: Program, whole: Node, position: int) -> Node | None:
+def part_as_slice(program: Program, whole: Node, position: int) -> Node | None:
     """One piece of a split as a slice."""
     if not has_role(whole, Role.SPLIT):
         return None

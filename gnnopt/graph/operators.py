@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gnnopt.graph.structure import Side, Structure
 
-Reduce = Literal["sum", "mean", "max", "min", "amax", "amin", "amax0", "amin0"]
+Reduce = Literal["sum", "mean", "max", "min", "amax", "amin", "amax0", "amin0", "first_max", "first_min"]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -43,6 +43,7 @@ def to_nodes(graph: Edges, e: Tensor, side: Side, reduce: Reduce) -> Tensor:
 
     As in DGL, max and min skip NaN and give the whole gradient to the first of several winners. As in torch, amax and
     amin pass NaN on and share the gradient among winners. With amax0 and amin0, a result of zero has one more winner.
+    first_max and first_min are torch's `max(dim)`: they pass NaN on, and the first winner takes the gradient.
     """
     if not isinstance(graph, Structure):
         return result_like(e, graph.counts[side])
@@ -52,6 +53,9 @@ def to_nodes(graph: Edges, e: Tensor, side: Side, reduce: Reduce) -> Tensor:
         return 0 - to_nodes(graph, -e, side, mirrored(reduce))
     if reduce == "amax0":
         return _scatter(graph, e, side, "amax", 0, include_self=False)
+    if reduce == "first_max":
+        loud = to_nodes(graph, e.detach(), side, "amax")
+        return torch.where(loud.isnan(), loud, to_nodes(graph, e, side, "max"))
     degrees = _column(graph.degree(side, e.dtype, e.device), e)
     if reduce in ("max", "amax"):
         best = _first_maximum(graph, e, side) if reduce == "max" else _scatter(graph, e, side, "amax", -torch.inf)

@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from gnnopt.compat.state import without_autocast
 from gnnopt.graph.cache import Cache, cache_of
 from gnnopt.graph.structure import Structure
-from gnnopt.ir.program import Node, closure, has_effect
+from gnnopt.ir.program import Node, closure, has_effect, value
 from gnnopt.ir.registry import entry_of
 from gnnopt.ir.runner import Runner
 
@@ -70,7 +70,10 @@ class Recipes:
             leaf = Recipe(None, (), {})
             leaf.slots, leaf.has_ids = (self._slots.setdefault(node.meta["source"], len(self._slots)),), kind == "ids"
             return _interned.setdefault((leaf.slots, kind), leaf)
-        if node.op != "call_function" or has_effect(node) or entry_of(node.target).is_uninitialised:
+        if node.op != "call_function" or has_effect(node):
+            return None
+        # Ids are often written into empty memory, a part at a time.
+        if entry_of(node.target).is_uninitialised and value(node).is_floating_point():
             return None
         if not all(known[x] for x in node.all_input_nodes):
             return None

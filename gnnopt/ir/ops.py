@@ -52,6 +52,26 @@ def lookup(ids: Tensor, table: Tensor) -> Tensor:
     return table.index_select(0, ids)
 
 
+def scatter_rows(start: Tensor, ids: Tensor, messages: Tensor, reduce: Any, include_self: bool) -> Tensor:
+    """`scatter_reduce` of whole rows. "first_max" and "first_min" are as in `to_nodes`, and need a `start` of zeros."""
+    if is_fake(messages):
+        return result_like(messages if messages.requires_grad else start, start.shape[0])
+    if reduce.startswith("first_"):
+        return to_nodes(Structure(ids, ids, len(start), len(start)), messages, "dst", reduce)
+    index = reshape_rows(ids.long(), (1,) * (messages.dim() - 1)).expand_as(messages)
+    return start.scatter_reduce(0, index, messages, reduce, include_self=include_self)
+
+
+def contract(equation: str, *operands: Tensor) -> Tensor:
+    """`einsum`, with every axis named once in each operand and none broadcast."""
+    if not is_fake(operands[0]):
+        return torch.einsum(equation, *operands)
+    given, wanted = equation.split("->")
+    sizes = dict(zip(given.replace(",", ""), (size for x in operands for size in x.shape), strict=True))
+    # Through the operands, so that it needs a gradient if they do.
+    return torch.stack([x.sum() for x in operands]).prod().expand([sizes[name] for name in wanted]).contiguous()
+
+
 def typed_linear(x: Tensor, types: Tensor, weights: Tensor) -> Tensor:
     """Each row of `x` times the matrix of its type, with one product for each type."""
     if is_fake(x) or not len(x):

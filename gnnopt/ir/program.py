@@ -11,7 +11,7 @@ import networkx as nx
 import torch
 from torch import Tensor, fx
 
-from gnnopt.compat.fakes import FakeTensorMode
+from gnnopt.compat.fakes import FakeTensorMode, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.symbols import expr_of
 from gnnopt.graph.structure import SIDES, Side
@@ -136,13 +136,16 @@ class Program:
         graph.output(graph.graph_copy(self.graph, {}))
         return Program(graph, self.fake_mode, self.recipes, copy.copy(self.rewrites), self.floating, self.carried)
 
-    def rows(self, node: Node) -> Rows | None:
-        """Which rows a value has, if its first dimension is a graph's count and the others are fixed."""
+    def rows(self, node: Node, *, is_made: bool = False) -> Rows | None:
+        """Which rows a value has, if its first dimension is a graph's count and the others are fixed.
+
+        With `is_made`, only the graphs that exist before the value are considered.
+        """
         if not is_tensor(node) or not (sizes := shape(node)) or not is_static(sizes[1:]):
             return None
         if own := declared_rows(node):
             return own
-        for graph in self.graphs:
+        for graph in (x for x in self.graphs if not is_made or x < node):
             for domain, size in value(graph).sizes().items():
                 if extent(size) == sizes[0]:
                     return Rows(graph, domain)
@@ -173,7 +176,7 @@ class Program:
     def evaluate(self, node: Node) -> Any:
         """Run a node on its arguments' fake values."""
         args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-        with self.fake_mode, torch.no_grad():
+        with self.fake_mode, torch.no_grad(), symbolic_shape_rules():
             return node.target(*args, **kwargs)
 
     def prune(self) -> None:
@@ -213,8 +216,16 @@ def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]])
 def sort_nodes(graph: fx.Graph) -> None:
     """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
     # Inputs are written back last, so that a program which stops half-way has not changed them.
+    # A graph is made as early as can be, since only what follows it can be fused on it.
+    early = closure(made := graph.find_nodes(op="call_function", target=ops.make_graph), "all_input_nodes") | set(made)
     position = {
-        node: (calls(node, torch.ops.aten.copy_.default) and has_effect(node), i) for i, node in enumerate(graph.nodes)
+        node: (
+            calls(node, torch.ops.aten.copy_.default) and has_effect(node),
+            node.op != "placeholder",
+            node not in early,
+            i,
+        )
+        for i, node in enumerate(graph.nodes)
     }
     order = nx.DiGraph((x, node) for node in position for x in node.all_input_nodes)
     output = graph.output_node()

@@ -19,7 +19,7 @@ def operand_rows(node: Node, rows: Rows) -> Rows:
 
 def assign_rows(program: Program) -> dict[Node, Rows]:
     """A row-wise operator follows its operands, or else its users, or else the first graph with its count."""
-    nodes = [node for node in program.graph.nodes if node.op == "call_function" and program.rows(node)]
+    nodes = [node for node in program.graph.nodes if node.op == "call_function" and program.rows(node, is_made=True)]
     operands = {node: streamed(node) or [] for node in nodes}
     rows: dict[Node, Any] = {}
     for node in nodes:
@@ -28,5 +28,5 @@ def assign_rows(program: Program) -> dict[Node, Rows]:
     for node in reversed(nodes):
         if node not in rows:
             wanted = (operand_rows(user, rows[user]) for user in node.users if user in rows and node in operands[user])
-            rows[node] = next(wanted, program.rows(node))
+            rows[node] = next((x for x in wanted if x.graph < node), program.rows(node, is_made=True))
     return rows

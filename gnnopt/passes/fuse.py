@@ -56,7 +56,7 @@ def fuse(program: Program) -> None:
         return is_open and rows[x] == operand_rows(node, rows[node])
 
     links = {node: [x for x in streamed(node) or () if can_read(node, x)] for node in homes}
-    levels = _levels(program, links)
+    levels = _levels(program, links, rows)
     results = _results(program, links, rows)
 
     # A result is computed once, by one region. Any other operator is copied into each region that needs it.
@@ -115,13 +115,14 @@ def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     }
 
 
-def _levels(program: Program, links: dict[Node, list[Node]]) -> dict[Node, int]:
+def _levels(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows]) -> dict[Node, int]:
     """Odd levels for fusable operators, even ones for the rest. No path leaves a level and returns to it."""
     levels: dict[Node, int] = {}
     last_effect = 0
     for node in program.graph.nodes:
         if node in links:
-            levels[node] = max((levels[x] if x in links[node] else levels[x] + 1) | 1 for x in node.all_input_nodes)
+            operands = [*node.all_input_nodes, rows[node].graph]
+            levels[node] = max((levels[x] if x in links[node] else levels[x] + 1) | 1 for x in operands)
             continue
         level = max((levels[x] + levels[x] % 2 for x in node.all_input_nodes), default=0)
         if has_effect(node):

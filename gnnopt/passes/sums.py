@@ -104,7 +104,7 @@ def extract_own_terms(program: Program, node: Node) -> Node | None:
     )
     sign, outer = _combine(program, [Summand(sign, x.args[1]) for sign, x in own])
     result = _signed(program, _combine(program, [reduced, Summand(sign, reduce_constant(program, node, outer))]))
-    if reduce in ("sum", "mean"):
+    if reduce not in ("max", "min"):
         return result
     # A maximum skips NaN, so where b is NaN nothing is left of it.
     nothing = -torch.inf if reduce == "max" else torch.inf

@@ -19,6 +19,7 @@ _REMEDIES = {
     "some of the graph's": "Pass a subgraph to the model instead.",
     "not a sum, mean, max or min": "A product can be written as the sum of logarithms.",
     "tensors can be compiled": "Pass the graph as a plain edge_index.",
+    "a dense gradient": "torch.sparse.mm gives one for its entries alone, and is compiled.",
     "is active": "Give it the original model, to say that this is meant.",
     "keeps changing": "",
     "plain torch": "",

@@ -48,6 +48,6 @@ class Watch(TorchDispatchMode):
             self._gathered.add(len(result))
         accumulates = role is Role.SCATTER and dense[1:] and ("index_put" not in func.__name__ or args[3:] == (True,))
         reduces = accumulates and (len(dense[-1]) in self._gathered or id(dense[-1]) in self._given)
-        multiplies = any(x.layout != torch.strided for x in floats) and "mm" in func.__name__
+        multiplies = dense and any(x.layout != torch.strided for x in floats) and "mm" in func.__name__
         self.saw_messages |= bool(in_kernel or reduces or multiplies)
         return result

@@ -347,3 +347,16 @@ def test_ids_that_are_derived_before_an_opaque_call_are_sorted_once(monkeypatch)
     monkeypatch.setattr(executable.ops.Structure, "__init__", lambda *args: made.append(args))
     assert_matches(model, *args, compiled=compiled)
     assert not made
+
+
+def test_walking_over_parameters_and_buffers_is_no_break():
+    def forward(self, x, index):
+        x = x.to(next(self.parameters()).dtype) * dict(self.named_buffers())["scale"]
+        return gather_and_sum(x, index), sum(weight.square().sum() for weight in self.parameters())
+
+    model, args = Plain(forward, a=(3,), b=(2, 2)), (randn(5, 3), torch.randint(5, (2, 9)))
+    model.register_buffer("scale", torch.rand(3))
+    compiled = assert_matches(model, *args)
+    model.scale, model.b = torch.rand(3), model.a
+    assert_matches(model, *args, compiled=compiled)
+    assert not gnnopt.explain(model, *args).breaks

@@ -243,11 +243,6 @@ def test_a_reduction_with_no_kernel_is_reported():
     assert_falls_back(pyg.SimpleConv("mul"), randn(20, 3), edges(), match="not a sum, mean, max or min")
 
 
-def test_a_sparse_adjacency_is_reported():
-    adjacency = torch.sparse_coo_tensor(edges(), torch.ones(90).double(), (20, 20), check_invariants=True).coalesce()
-    assert_falls_back(Plain(lambda self, x, a: a @ x), randn(20, 3), adjacency, match="dense tensors")
-
-
 def test_an_assertion_on_features_is_checked_at_each_call():
     def forward(self, x, index):
         if not (x < 50).all():

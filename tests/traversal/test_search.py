@@ -116,6 +116,7 @@ def test_an_interrupt_stops_a_search_and_its_workers(bulge, monkeypatch):
         time.sleep(30)
 
     monkeypatch.setattr(cpu, "start_thread", start)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits none.
     with pytest.raises(KeyboardInterrupt):
         traced(bulge[0], 60_000, policy=Policy(2, 10_000))
     threads[0].join(30)

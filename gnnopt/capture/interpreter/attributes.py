@@ -66,7 +66,9 @@ def bind(vm: "Machine", found: Any, instance: Any, kind: type) -> Any:
             return found
         if sort is property:
             return vm.call(vm.constant(found.fget), instance)
-        return vm.call(sort.__get__, found, instance) if sort in FIELDS else MethodType(found, instance)
+        if sort in FIELDS:
+            return vm.call(sort.__get__, found, instance)
+        return functools.partial(found, None) if instance is None else MethodType(found, instance)
     if (getter := class_attribute(vm, sort, "__get__")) is MISSING:
         return found
     return vm.call(getter, found, None if instance is MISSING else instance, kind)

@@ -65,6 +65,10 @@ class Machine(ABC):
         """A value of no built-in kind, as a constant; or, if it may vary, as a `Ref`."""
         raise Unsupported(f"native code would look at a {self.type_of(x).__name__}")
 
+    def is_keyed_by_identity(self, x: Any) -> bool:
+        """Although its class has methods of its own to hash and compare it."""
+        return False
+
     def is_library(self, frame: Frame) -> bool:
         """Whether a function is better made opaque as a whole than in parts."""
         return False

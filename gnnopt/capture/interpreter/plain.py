@@ -43,7 +43,8 @@ def as_key(vm: "Machine", x: Any) -> Any:
         return tuple(as_key(vm, item) for item in containers.contents(vm, x))
     if vm.is_atom(kind) or issubclass(kind, _CONSTANTS) or kind is frozenset:
         return plain(vm, x)
-    if any(vm.class_attribute(kind, name) is not vars(object)[name] for name in ("__hash__", "__eq__")):
+    is_plain = all(vm.class_attribute(kind, name) is vars(object)[name] for name in ("__hash__", "__eq__"))
+    if not is_plain and not vm.is_keyed_by_identity(x):
         raise Unsupported(f"a {kind.__name__} is used as a key")
     return vm.pin(x)
 

@@ -248,12 +248,7 @@ class _Rewriter:
         elif dims[1:]:
             self.refuse()
         elif calls(node, aten.max.dim, aten.min.dim):
-            # The first winner takes the gradient, as in DGL's maximum, but NaN is passed on.
-            nans = self._reduced(
-                emit(private.to_copy.default, emit(aten.isnan.default, e), dtype=value(e).dtype), "sum"
-            )
-            best = self._reduced(e, op_name(node))
-            result = emit(aten.masked_fill.Scalar, best, emit(aten.gt.Scalar, nans, 0), torch.nan)
+            result = self._reduced(e, f"first_{op_name(node)}")
         elif node.target in _SPREADS:
             result = self._spread(e, 1 if given["correction"] is None else given["correction"])
         elif calls(node, aten.logsumexp.default):

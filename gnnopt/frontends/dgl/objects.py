@@ -13,12 +13,13 @@ from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.objects import Items
 from gnnopt.capture.interpreter.rebuild import Builder, Plan
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
-from gnnopt.capture.tracer import FrontEnd, Tracer
+from gnnopt.capture.tracer import Tracer
 from gnnopt.frontends.dgl import features
 from gnnopt.frontends.dgl.features import Features
 from gnnopt.frontends.dgl.redirects import replacements

@@ -85,6 +85,8 @@ def _vector(ids: Node, axis: int) -> Node | None:
 
 def reduces(node: Node) -> Node | None:
     """The operand that an indexing operator accumulates, along any axis."""
+    if calls(node, ops.scatter_rows):
+        return node.args[2]
     packet, given = _call(node)
     name = getattr(packet, "__name__", "").rstrip("_")
     if (
@@ -102,6 +104,9 @@ def gathers(node: Node) -> bool:
 
 
 def match(node: Node) -> Access | None:
+    if calls(node, ops.scatter_rows):
+        start, ids, *rest = node.args
+        return Access(node, _vector(ids, 0) or ids, start, 0, *rest) if value(node).is_floating_point() else None
     packet, given = _call(node)
     messages = reduces(node)
     if not (messages or gathers(node)) or given.get("alpha", 1) != 1 or given.get("sparse_grad"):

@@ -14,6 +14,7 @@ import networkx as nx
 import torch
 
 from gnnopt.capture.recorder import Recorder
+from gnnopt.compat.symbols import assume
 from gnnopt.frontends.indexing.accesses import (
     Access,
     excluded_start_ties,
@@ -23,9 +24,8 @@ from gnnopt.frontends.indexing.accesses import (
     may_count_from_the_end,
     reduces,
 )
-from gnnopt.frontends.indexing.axes import keep_rows_first, rows_back, rows_first
 from gnnopt.graph.structure import SIDES, Side
-from gnnopt.ir import ops
+from gnnopt.ir import ids, ops
 from gnnopt.ir.derived import recipe
 from gnnopt.ir.program import (
     Node,
@@ -60,6 +60,7 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
         groups.append(defaultdict(list))
         for access in members:
             groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
+        _merge_segments(groups[-1], recipes, recorder)
     node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends}
     node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
     rewriter = _Rewriter(program, recorder, recipes)
@@ -68,7 +69,6 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
     for old, new in rewriter.replaced.items():
         old.replace_all_uses_with(new)
     sort_nodes(program.graph)
-    keep_rows_first(program)
     program.prune()
 
 
@@ -85,6 +85,23 @@ def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list
         for component in nx.connected_components(flow):
             if members := [own[node] for node in sorted(component) if node in own]:
                 yield members
+
+
+def _same_ids(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool((a == b).all())
+
+
+def _merge_segments(uses: dict[_End, list[Access]], recipes: dict[Node, Any], recorder: Recorder) -> None:
+    """Offsets often come beside the ids that they were made from. Where the two agree, they are one end."""
+    for end in [x for x in uses if calls(x.ids, ids.members, aten.repeat_interleave.Tensor) and recipes[x.ids]]:
+        for other in [x for x in uses if x != end and recipes[x.ids]]:
+            question = recipe(_same_ids, recipes[end.ids], recipes[other.ids])
+            counts = [uses[x][0].num_rows for x in (end, other)]
+            is_likely = recorder.sizes.actual(counts[0]) == recorder.sizes.actual(counts[1])
+            if is_likely and recorder.evaluate(question) and recorder.expect(question):
+                assume(counts[0] == counts[1])
+                uses[other] += uses.pop(end)
+                break
 
 
 def uncompiled(program: Program) -> list[tuple[str, str]]:
@@ -143,7 +160,7 @@ class _Rewriter:
                         self._rewrite(uses[end], self._graphs[ends], side)
         for end in others:
             if end not in paired and is_static((end.count,)):
-                for access in (access for access in uses[end] if access.axis == 0):
+                for access in uses[end]:
                     ids = self._ids(end, [access])
                     with self.program.replacing(access.node):
                         self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
@@ -174,18 +191,14 @@ class _Rewriter:
 
     def _rewrite(self, accesses: list[Access], graph: Node, side: Side) -> None:
         for access in accesses:
-            for axis, size in enumerate(value(access.rows).shape):
-                if axis != access.axis:
-                    int(size)  # Kernels are specialised on widths.
+            for size in value(access.rows).shape[1:]:
+                int(size)  # Kernels are specialised on widths.
             with self.program.replacing(access.node):
-                rows = rows_first(self.program, access.rows, access.axis)
                 if access.messages is None:
-                    result = self.program.emit(ops.to_edges, graph, rows, side)
+                    result = self.program.emit(ops.to_edges, graph, access.rows, side)
                 else:
-                    result = self._reduction(access, rows, graph, side)
-                self.replaced[access.node] = (
-                    self.program.emit(rows_back, result, access.axis) if access.axis else result
-                )
+                    result = self._reduction(access, access.rows, graph, side)
+                self.replaced[access.node] = result
 
     def _reduction(self, access: Access, rows: Node, graph: Node, side: Side) -> Node:
         emit, start, reduce, result = self.program.emit, fill_of(access.rows), access.reduce, value(access.node)
@@ -201,8 +214,7 @@ class _Rewriter:
         if reduce == "sum" and fill_of(access.messages) == 1:
             reduced = emit(aten.clone.default, emit(ops.expand_rows, degree(), shape(rows)[1:]))
         else:
-            messages = rows_first(self.program, access.messages, access.axis)
-            reduced = emit(ops.to_nodes, graph, messages, side, "sum" if is_added else reduce)
+            reduced = emit(ops.to_nodes, graph, access.messages, side, "sum" if is_added else reduce)
         if is_added:
             total = reduced if start == 0 else emit(aten.add.Tensor, rows, reduced)
             return total if reduce == "sum" else emit(aten.div.Tensor, total, emit(aten.add.Tensor, degree(), 1))

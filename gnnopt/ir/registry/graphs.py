@@ -12,6 +12,10 @@ from gnnopt.ir.values import Op, Value
 
 
 def _to_nodes(e: Value, side: Any, nodes: Domain, reduce: Reduce) -> Value:
+    if reduce.startswith("first_"):
+        plain: Any = reduce.removeprefix("first_")
+        loud = V.detach(_to_nodes(e, side, nodes, "amax" if plain == "max" else "amin"))
+        return V.where(V.apply(Op.NE, loud, loud), loud, _to_nodes(e, side, nodes, plain))
     if reduce not in ("sum", "mean"):
         op = Op(f"edge_{reduce.replace('min', 'max')}")
         best = M.edge_max(e, side, nodes, op) if "max" in reduce else -M.edge_max(-e, side, nodes, op)

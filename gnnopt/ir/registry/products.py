@@ -47,7 +47,27 @@ def _rows(node: Node) -> list[Node]:
     return [x] if other is not x and len(shape(x)) >= 2 and len(shape(other)) <= 2 else []
 
 
+def _contracted_rows(node: Node) -> list[Node]:
+    given, wanted = node.args[0].split("->")
+    having = {x: names for x, names in zip(node.args[1:], given.split(","), strict=True) if wanted[0] in names}
+    return list(having) if len(node.args) == 3 and all(x[0] == wanted[0] for x in having.values()) else []
+
+
+def _contract(out: V.Shape, equation: str, *operands: Value) -> Value:
+    given, wanted = equation.split("->")
+    if any(x.domain is Domain.NONE and x.size > MAX_FUSED_WEIGHT for x in operands):
+        raise NotFusable
+    order = list(dict.fromkeys(wanted + given.replace(",", "")))[1:]
+    factors = []
+    for x, names in zip(operands, given.replace(wanted[0], "").split(","), strict=True):
+        sizes = dict(zip(names, x.shape, strict=True))
+        x = V.permute(x, [names.index(name) for name in order if name in names])
+        factors.append(V.reshape(x, tuple(sizes.get(name, 1) for name in order)))
+    return sum_over(factors[0] * factors[1], range(len(wanted), len(order) + 1))
+
+
 register(aten.linear.default, role=Role.PRODUCT, rows=_rows, lower=_linear)
 register(aten.matmul.default, aten.bmm.default, role=Role.PRODUCT, rows=_rows, lower=_matmul)
 register(ops.typed_linear, role=Role.PRODUCT, rows=lambda node: list(node.args[:2]))
+register(ops.contract, role=Role.PRODUCT, rows=_contracted_rows, lower=_contract)
 register(aten.addmm.default, role=Role.PRODUCT)

@@ -1,0 +1,60 @@
+"""What capture asks of each way in which people write message passing."""
+
+from typing import TYPE_CHECKING, Any
+
+from gnnopt.capture.interpreter.rebuild import Builder, Plan
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.ir.program import Program
+
+if TYPE_CHECKING:
+    from gnnopt.capture.tracer import Tracer
+
+
+class FrontEnd:
+    """There is one for each trace. `MISSING` and None pass a question on."""
+
+    modules: tuple[str, ...] = ()
+    """Of its native code that may call back into the model."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        self.tracer = tracer
+
+    def type_of(self, x: Any) -> type | None:
+        """What one of its own objects passes for."""
+        return None
+
+    def follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a call."""
+        return MISSING
+
+    def follow_function(self, module: str, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a Python function, in place of its code."""
+        return MISSING
+
+    def to_host(self, x: Any) -> Any:
+        return MISSING
+
+    def from_host(self, result: Any) -> Any:
+        """What the model gets for the result of native code."""
+        return result
+
+    def roots(self) -> list[Any]:
+        """Its objects that hold changes to the outside."""
+        return []
+
+    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
+        """Make those changes."""
+        return []
+
+    def plan(self, builder: Builder, x: Any) -> Plan | None:
+        """How one of its own objects is made for real."""
+        return None
+
+    def adopt(self, x: Any, ref: Ref) -> bool:
+        """Learn the real counterpart of an object, if it is one of its own."""
+        return False
+
+    def finish(self, program: Program) -> list[tuple[str, str]]:
+        """Give a fresh program its graph operators. Returns the line and reason of any message passing left without."""
+        return []

@@ -1,0 +1,1 @@
+"""TorchScript, scripted or traced."""
