@@ -197,7 +197,8 @@ PYG = {
         for name in ("Max", "Mean", "Min", "Std", "Sum", "Var", "VariancePreserving")
     },
     **{name: Entry(partial(getattr(pyg, name), W), "x batch") for name in ("GraphNorm", "InstanceNorm", "LayerNorm")},
-    **{name: Entry(getattr(pyg, name), "x batch") for name in ("GraphSizeNorm", "MeanSubtractionNorm", "PairNorm")},
+    **{name: Entry(getattr(pyg, name), "x batch") for name in ("MeanSubtractionNorm", "PairNorm")},
+    "GraphSizeNorm": Entry(pyg.GraphSizeNorm, "x batch", fallback="no message"),
     "SAGPooling": Entry(lambda: pyg.SAGPooling(W), "x index None batch"),
     "TopKPooling, then GraphConv": Entry(_Pooled, "x index batch"),
     **{
