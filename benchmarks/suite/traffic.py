@@ -17,7 +17,7 @@ from gnnopt.compat.tensors import pytree
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.launch import CpuCode
-from gnnopt.kernels.schedule import edge_values
+from gnnopt.kernels.plan import edge_values
 from gnnopt.profiling.measure import Contender
 
 

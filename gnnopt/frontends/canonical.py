@@ -82,8 +82,9 @@ def _canonical(program: Program, node: Node) -> Node | None:
         calls(node, aten.embedding.default)
         and len(sizes) == 2
         and list(arguments(node).values())[2:] == [-1, False, False]
+        and is_static(shape(node.args[0]))
     ):
-        return emit(ops.lookup, node.args[1], node.args[0])
+        return emit(ops.lookup, node.args[1], node.args[0], shape(node.args[0])[0])
     if calls(node, ops.contract):
         return as_products(program, node)
     if calls(node, aten.add.Tensor) and arguments(node)["alpha"] == 1:

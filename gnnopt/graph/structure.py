@@ -13,8 +13,10 @@ from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids, group_edges
 from gnnopt.graph.grouping import Grouped, group, places
 from gnnopt.graph.tiles import Ordering, Tiles, best_ordering, build_tiles
 
-Side = Literal["src", "dst"]
+Side = Literal["src", "dst", "key1", "key2", "key3"]
 SIDES: tuple[Side, Side] = ("src", "dst")
+KEYS: tuple[Side, ...] = ("key1", "key2", "key3")
+"""The further ends that the edges of a `Keyed` graph may have."""
 MAX_COUNT = 2**31 - 1 - LOOKAHEAD
 _CPU = torch.device("cpu")
 
@@ -53,6 +55,22 @@ class Structure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (*self.ends.values(), *self.counts.values())
+
+    def locate(self, side: Side) -> "tuple[Structure, Side]":
+        """The graph and side whose formats group these edges by `side`."""
+        return self, side
+
+    def listed(self, side: Side, end: Side, device: torch.device) -> Tensor:
+        """The `end` of each edge, in the order in which the nodes on `side` list them, and padded for prefetching."""
+
+        def build() -> Tensor:
+            owner, own_side = self.locate(side)
+            found = owner.cache.find(("adjacency", own_side)) if device.type == "cpu" else None
+            order = torch.from_numpy(found.edge_ids) if found else owner.grouped(own_side, device).edge_ids
+            ids = self.ids(end, device).index_select(0, order[: self.num_edges])
+            return torch.nn.functional.pad(ids, (0, LOOKAHEAD))
+
+        return self.cache.get(("listed", side, end, device), build)
 
     def reversed(self) -> "Structure":
         ends, counts = self._on_device or self.ends, self.counts

@@ -30,6 +30,16 @@ _POINTWISE: dict[Op, Callable[..., Sequence[Value | None]]] = {
     Op.COS: lambda y, g, x: (-(g * V.apply(Op.SIN, x)),),
 }
 
+
+def _of_product(y: Value, g: Value, x: Value, matrix: Value) -> tuple[Value, Value]:
+    return V.product(g, matrix, transposed=not y.attr), V.outer(g, x) if y.attr else V.outer(x, g)
+
+
+def _of_outer(y: Value, g: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    (matrix,) = g.args
+    return V.product(b, matrix, transposed=True), V.product(a, matrix, transposed=False)
+
+
 # These rules read only the form of y and its operand, never their contents.
 _STRUCTURAL: dict[Op, Callable[..., Sequence[Value | None]]] = {
     Op.RESHAPE: lambda y, g, x: (V.reshape(g, x.shape),),
@@ -80,6 +90,8 @@ def gradients(
             continue
         if y.op in _POINTWISE:
             parts = _POINTWISE[y.op](renamed[y], found[y], *(renamed[x] for x in y.args))
+        elif y.op in V.CONTRACTIONS:
+            parts = (_of_product if y.op is Op.PRODUCT else _of_outer)(y, found[y], *(renamed[x] for x in y.args))
         else:
             parts = _STRUCTURAL[y.op](y, found[y], *y.args)
         for x, part in zip(y.args, parts, strict=True):

@@ -11,7 +11,11 @@ class Domain(Enum):
     SRC = "src"
     DST = "dst"
     EDGE = "edge"
+    KEY1 = "key1"
+    """The rows of a table that each edge names, such as the edge types."""
+    KEY2 = "key2"
+    KEY3 = "key3"
 
 
 def node_domain(side: str, bipartite: bool) -> Domain:
-    return Domain(side) if bipartite else Domain.NODE
+    return Domain(side) if bipartite or side not in ("src", "dst") else Domain.NODE

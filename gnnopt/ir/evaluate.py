@@ -22,7 +22,10 @@ _POINTWISE: dict[Op, Callable[..., Tensor]] = {
 
 def evaluate(region: Region, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Every value has an axis of rows here, of length one where all rows share it."""
-    device, counts = tensors[0].device, {Domain.NONE: 1, Domain.EDGE: graph.num_edges, Domain.SRC: graph.counts["src"]}
+    device, counts = (
+        tensors[0].device,
+        {"none": 1, "edge": graph.num_edges, "node": graph.counts["dst"], **graph.counts},
+    )
     known: dict[Value, Tensor] = {}
     for x, tensor in zip(region.inputs, tensors, strict=True):
         tensor = tensor.to(region.dtype) if x.kind == "real" else tensor != 0 if x.kind == "mask" else tensor
@@ -30,7 +33,7 @@ def evaluate(region: Region, graph: Structure, tensors: Sequence[Tensor]) -> lis
     for x in V.walk(region.outputs, known):
         if x not in known:
             result = _apply(x, [known[arg] for arg in x.args], graph, {"dtype": region.dtype, "device": device})
-            known[x] = result.expand(counts.get(x.domain, graph.counts["dst"]), *x.shape)
+            known[x] = result.expand(counts[x.domain.value], *x.shape)
     return [known[x][0] if x.domain is Domain.NONE else known[x].contiguous() for x in region.outputs]
 
 
@@ -51,6 +54,13 @@ def _apply(x: Value, args: list[Tensor], graph: Structure, options: dict[str, An
             return ops.survivors((graph.num_edges, *x.shape), x.attr, first[0])
         case Op.GATHER:
             return ops.to_edges(graph, first, x.attr)
+        case Op.PRODUCT:
+            return first @ (args[1][0].T if x.attr else args[1][0])
+        case Op.OUTER:
+            # It stands for its own total.
+            return first.reshape(-1, x.shape[0]).T @ args[1].reshape(-1, x.shape[1])
+        case Op.TOTAL if x.args[0].op is Op.OUTER:
+            return first[:1] if len(first) else first.sum(0, keepdim=True)
         case Op.TOTAL:
             return first.sum(0, keepdim=True)
         case Op.SUM:

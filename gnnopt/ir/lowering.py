@@ -47,6 +47,8 @@ def lower(node: Node, domain: Domain, read: Callable[[Node, bool], Value]) -> Va
     out = shape(node)[1:]
     given = arguments(node).values() if schema_of(node.target) else node.args
     args: Sequence[Any] = fx.map_arg(tuple(given), operand)
+    if entry_of(node.target).is_summary:
+        return rule(shape(node), *args)
     packet = getattr(node.target, "overloadpacket", node.target)
     if is_pointwise(node):
         args = [V.reshape(x, x.shape[1:]) if isinstance(x, Value) and len(x.shape) > len(out) else x for x in args]

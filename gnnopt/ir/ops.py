@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gnnopt.compat.fakes import FakeTensor, is_fake
 from gnnopt.compat.tensors import assert_on_device
+from gnnopt.graph.keyed import Keyed
 from gnnopt.graph.operators import Edges, result_like
 from gnnopt.graph.operators import degree as degree
 from gnnopt.graph.operators import edge_softmax as edge_softmax
@@ -19,10 +20,21 @@ from gnnopt.graph.operators import reshape_rows as reshape_rows
 from gnnopt.graph.operators import to_edges as to_edges
 from gnnopt.graph.operators import to_nodes as to_nodes
 from gnnopt.graph.structure import IdOutOfRange, Side, Structure
+from gnnopt.ir.ids import within
 
 
 def make_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Structure:
     return Structure(src, dst, num_src, num_dst)
+
+
+def with_keys(graph: Structure, *keys: tuple[Tensor, int]) -> Structure:
+    """The same edges with further ends, each given as its ids and its number of rows."""
+    return Keyed(graph, [(within(ids, count, "the index"), count) for ids, count in keys])
+
+
+def table_graph(ids: Tensor, count: int) -> Structure:
+    """An edge for each id, at that row of a table."""
+    return Structure(within(ids, count, "the index"), ids, count, count)
 
 
 def filled(
@@ -47,8 +59,8 @@ def per_degree(
     return torch.tensor([formula(max(degree, 1)) for degree in degrees.tolist()], dtype=dtype)[places].to(device)
 
 
-def lookup(ids: Tensor, table: Tensor) -> Tensor:
-    """`table[ids]`, as a row-wise function of the ids."""
+def lookup(ids: Tensor, table: Tensor, count: int | None) -> Tensor:
+    """`table[ids]`, as a row-wise function of the ids. With the number of its rows, the table can join a graph."""
     return table.index_select(0, ids)
 
 
@@ -183,6 +195,7 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return op(x.clone(), *args, **kwargs)
 
 
+GRAPH_MAKERS = (make_graph, with_keys, table_graph)
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
 _SAMPLED_EDGES = 32

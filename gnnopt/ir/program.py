@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from gnnopt.compat.fakes import FakeTensorMode, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.symbols import expr_of
-from gnnopt.graph.structure import SIDES, Side
+from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain, node_domain
 
@@ -31,6 +31,8 @@ class SymbolicEdges:
     bipartite: bool
     is_pooling: bool = False
     """Whether its edges are the members of groups, such as the nodes of a batch's graphs."""
+    is_table: bool = False
+    """Whether it is a pooling whose groups are the rows of a table that is only looked up."""
 
     def index(self, side: Side, device: torch.device) -> Tensor:
         return torch.empty(self.num_edges, dtype=torch.int64, device=device)
@@ -42,8 +44,12 @@ class SymbolicEdges:
         return None
 
     def sizes(self) -> dict[Domain, Any]:
-        nodes = {node_domain(side, self.bipartite): self.counts[side] for side in SIDES}
+        nodes = {node_domain(side, self.bipartite): count for side, count in self.counts.items()}
         return {Domain.EDGE: self.num_edges, **nodes}
+
+    def is_looked_up(self, side: str) -> bool:
+        """Whether the rows on that side are a table's. Their number is no sign that another value has them too."""
+        return self.is_table or side in KEYS
 
 
 class Rows(NamedTuple):
@@ -121,6 +127,8 @@ class Program:
     """After quantising: the name, reason and source line of each product that stays in floating point."""
     carried: list[int] = field(default_factory=list)
     """The slots, in a call, of the tensors that earlier stretches made."""
+    passed_on: int = 0
+    """The most numbers for each edge in a value that takes a product in a kernel, and so may be stored."""
     _where: str = ""
     _branch: int | None = None
 
@@ -129,7 +137,8 @@ class Program:
 
     def list_graphs(self) -> None:
         graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
-        self.graphs = sorted(graphs, key=lambda node: value(node).is_pooling)
+        graphs = [x for x in graphs if not x.users or not all(calls(user, ops.with_keys) for user in x.users)]
+        self.graphs = sorted(graphs, key=lambda x: (value(x).is_pooling, value(x).is_table, len(value(x).counts) == 2))
 
     def copy(self) -> "Program":
         graph = fx.Graph()
@@ -147,7 +156,7 @@ class Program:
             return own
         for graph in (x for x in self.graphs if not is_made or x < node):
             for domain, size in value(graph).sizes().items():
-                if extent(size) == sizes[0]:
+                if extent(size) == sizes[0] and (domain is Domain.EDGE or not value(graph).is_looked_up(domain.value)):
                     return Rows(graph, domain)
         return None
 
@@ -167,8 +176,8 @@ class Program:
         node.meta.update(val=self.evaluate(node), where=self._where, branch=self._branch)
         return node
 
-    def emit_graph(self, edges: SymbolicEdges, *args: Any) -> Node:
-        node = self.graph.call_function(ops.make_graph, args)
+    def emit_graph(self, edges: SymbolicEdges, *args: Any, maker: Callable[..., Any] = ops.make_graph) -> Node:
+        node = self.graph.call_function(maker, args)
         node.meta.update(val=edges, where=self._where)
         self.list_graphs()
         return node
@@ -217,7 +226,7 @@ def sort_nodes(graph: fx.Graph) -> None:
     """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
     # Inputs are written back last, so that a program which stops half-way has not changed them.
     # A graph is made as early as can be, since only what follows it can be fused on it.
-    early = closure(made := graph.find_nodes(op="call_function", target=ops.make_graph), "all_input_nodes") | set(made)
+    early = closure(made := [x for x in graph.nodes if calls(x, *ops.GRAPH_MAKERS)], "all_input_nodes") | set(made)
     position = {
         node: (
             calls(node, torch.ops.aten.copy_.default) and has_effect(node),

@@ -8,6 +8,7 @@ from typing import Any
 from gnnopt.ir import ops
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, rows_at
+from gnnopt.ir.registry import entry_of
 
 
 def operand_rows(node: Node, rows: Rows) -> Rows:
@@ -23,10 +24,13 @@ def assign_rows(program: Program) -> dict[Node, Rows]:
     operands = {node: streamed(node) or [] for node in nodes}
     rows: dict[Node, Any] = {}
     for node in nodes:
-        if found := declared_rows(node) or next((rows[x] for x in operands[node] if x in rows), None):
+        # A gather that is left out of its user's region is stored.
+        known = sorted((x for x in operands[node] if x in rows), key=lambda x: not calls(x, ops.to_edges))
+        if found := declared_rows(node) or (known and rows[known[0]]):
             rows[node] = found
     for node in reversed(nodes):
         if node not in rows:
             wanted = (operand_rows(user, rows[user]) for user in node.users if user in rows and node in operands[user])
             rows[node] = next((x for x in wanted if x.graph < node), program.rows(node, is_made=True))
-    return rows
+    summaries = (x for x in program.graph.nodes if x.op == "call_function" and entry_of(x.target).is_summary)
+    return rows | {x: rows[x.args[-1]] for x in summaries if x.args[-1] in rows}

@@ -28,6 +28,7 @@ class Op(StrEnum):
 
     # Leaves. The last five name what a derivative or an online softmax is given.
     INPUT, CONST, DEGREE, EDGE_ID = "input", "const", "degree", "edge_id"
+    ENDS = "ends"
     KEPT, GRADIENT, SHIFT, DECAY, THEIR_DECAY = "kept", "gradient", "shift", "decay", "their_decay"
     # Pointwise.
     ADD, SUB, MUL, DIV, NEG, ABS, WHERE, POW = "add", "sub", "mul", "div", "neg", "abs", "where", "pow"
@@ -38,6 +39,8 @@ class Op(StrEnum):
     # Within a row.
     EXPAND, SUM, SLICE, PAD, PERMUTE = "expand", "sum", "slice", "pad", "permute"
     RESHAPE, DETACH, SPREAD = "reshape", "detach", "spread"
+    # With a matrix that all rows share. An outer product stands only beneath a total.
+    PRODUCT, OUTER = "product", "outer"
     # Between domains.
     GATHER, TOTAL = "gather", "total"
     EDGE_SUM, EDGE_MAX, EDGE_ARGMAX = "edge_sum", "edge_max", "edge_argmax"
@@ -50,6 +53,8 @@ FUNCTIONS = frozenset({Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.TANH, Op.
 POINTWISE = PREDICATES | FUNCTIONS | {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.ABS, Op.WHERE, Op.POW}
 LAYOUT = frozenset({Op.EXPAND, Op.SUM, Op.SLICE, Op.PAD, Op.PERMUTE})
 IDENTITIES = frozenset({Op.RESHAPE, Op.DETACH, Op.SPREAD})
+CONTRACTIONS = frozenset({Op.PRODUCT, Op.OUTER})
+"""They are computed for a block of rows at once."""
 AMAXIMA = frozenset({Op.EDGE_AMAX, Op.EDGE_AMAX0})
 """Maxima as torch takes them: see `ops.to_nodes`. They differ only in their derivatives."""
 REDUCTIONS = AMAXIMA | {Op.EDGE_SUM, Op.EDGE_MAX, Op.EDGE_ARGMAX}
@@ -203,6 +208,16 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     return reshape(x, shape) if moved == sorted(moved) else _like(Op.PERMUTE, x, shape, tuple(order))
+
+
+def product(x: Value, matrix: Value, *, transposed: bool) -> Value:
+    """The last axis of `x` times a shared matrix, or times its transpose."""
+    return make(Op.PRODUCT, (x, matrix), x.domain, (*x.shape[:-1], matrix.shape[not transposed]), attr=transposed)
+
+
+def outer(a: Value, b: Value) -> Value:
+    """Of their last axes, summed over the others."""
+    return make(Op.OUTER, (a, b), a.domain, (a.shape[-1], b.shape[-1]))
 
 
 def walk(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:

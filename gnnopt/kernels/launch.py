@@ -9,14 +9,15 @@ from torch import Tensor
 
 from gnnopt.compat.tensors import is_zero_tensor
 from gnnopt.graph.operators import FLOATS
-from gnnopt.graph.structure import Side, Structure
+from gnnopt.graph.structure import KEYS, SIDES, Side, Structure
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.memory import empty
-from gnnopt.kernels.schedule import Kernel, schedule
+from gnnopt.kernels.plan import Kernel
+from gnnopt.kernels.schedule import schedule
 
-_COUNTS = {Domain.NONE: 0, Domain.EDGE: 1, Domain.SRC: 2, Domain.DST: 3, Domain.NODE: 3}
+_COUNTS = {domain: i for i, domain in enumerate(map(Domain, ("none", "edge", *SIDES, *KEYS)))} | {Domain.NODE: 3}
 
 
 class KernelSummary(NamedTuple):
@@ -25,6 +26,8 @@ class KernelSummary(NamedTuple):
     walks: str
     sweeps: int
     source: str
+    passed_on: tuple[Value, ...] = ()
+    """The edge values that it stores only for later kernels."""
 
 
 class Choice(NamedTuple):
@@ -52,7 +55,7 @@ class Code(ABC):
             (
                 kernel.side,
                 _COUNTS[kernel.domain],
-                [x for x in kernel.reads if x.op is Op.DEGREE],
+                [x for x in kernel.reads if x.op in (Op.DEGREE, Op.ENDS)],
                 kernel.writes,
                 kernel.reads + kernel.writes,
                 [x for x in spent if spent[x] is kernel],
@@ -78,10 +81,13 @@ class Code(ABC):
     def summaries(self, graph: Structure) -> list[KernelSummary]:
         def walks(kernel: Kernel) -> str:
             rows = "parameters" if kernel.domain is Domain.NONE else f"{kernel.domain.value} rows"
-            return {"dst": "CSR", "src": "CSC", None: rows}[kernel.side]
+            return {"dst": "CSR", "src": "CSC", None: rows}.get(kernel.side, "a table's rows")
+
+        def passed_on(kernel: Kernel) -> tuple[Value, ...]:
+            return tuple(x for x in kernel.writes if x.domain is Domain.EDGE and x not in self.schedule.outputs)
 
         return [
-            KernelSummary(walks(kernel), self.sweeps(i), self.sources[i])
+            KernelSummary(walks(kernel), self.sweeps(i), self.sources[i], passed_on(kernel))
             for i, kernel in enumerate(self.schedule.kernels)
         ]
 
@@ -90,16 +96,18 @@ class Code(ABC):
 
     def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, which may share memory with inputs or with each other."""
-        sources, targets = graph.counts.values()
-        if not self.region.bipartite and sources != targets:
+        rows, counts, device = [(), (graph.num_edges,), *zip(graph.counts.values())], self._counts, self.device
+        if not self.region.bipartite and rows[2] != rows[3]:
             raise ValueError("a kernel for one set of nodes was given a bipartite graph")
-        rows, counts, device = ((), (graph.num_edges,), (sources,), (targets,)), self._counts, self.device
         memory = {x: self._checked(x, t, rows[counts[x]]) for x, t in zip(self.region.inputs, tensors, strict=True)}
-        for position, (side, count, degrees, writes, buffers, dead) in enumerate(self._launches):
-            if side and degrees:
-                self.prepare(graph, side)  # Degrees then come from its offsets.
-            for x in degrees:
-                memory[x] = graph.degree(x.attr, self.region.dtype, device)
+        for position, (side, count, derived, writes, buffers, dead) in enumerate(self._launches):
+            if side and derived:
+                self.prepare(*graph.locate(side))  # Degrees and ends then come from its format.
+            for x in derived:
+                is_degree = x.op is Op.DEGREE
+                memory[x] = (
+                    graph.degree(x.attr, self.region.dtype, device) if is_degree else graph.listed(*x.attr, device)
+                )
             for x in writes:
                 memory[x] = empty(rows[counts[x]] + x.shape, self._types[x], device)
             self.call(position, graph, (*rows[count], 1)[0], [memory[x] for x in buffers])

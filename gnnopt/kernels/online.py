@@ -10,7 +10,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.movement import has_edges
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.schedule import Sweep, stored_as
+from gnnopt.kernels.plan import Sweep, stored_as
 
 
 class Running(NamedTuple):

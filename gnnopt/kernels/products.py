@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gnnopt.graph.structure import Side, Structure
+from gnnopt.graph.structure import SIDES, Side, Structure
 from gnnopt.ir import values as V
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode, may_wait
-from gnnopt.kernels.schedule import stored_as
+from gnnopt.kernels.plan import stored_as
 
 METHODS = ("auto", "csr", "tiles")
 MIN_DENSITY = 2.5
@@ -41,7 +41,7 @@ class Product(NamedTuple):
             weight = scale.args[0] if scale is not None and scale.op is Op.EXPAND else scale
             if (
                 stored_as(x).op is Op.GATHER
-                and stored_as(x).attr != total.attr
+                and {stored_as(x).attr, total.attr} == set(SIDES)
                 and (weight is None or weight.size == 1)
             ):
                 return cls(total, stored_as(x), weight and V.spread(weight, term.domain))

@@ -2,7 +2,8 @@
 
 A worker owns one node and streams its edges, in several sweeps if one reduction feeds another. Reductions by
 destination walk CSR and those by source walk CSC, so no two workers write one row and nothing needs an atomic.
-Edge values are computed again wherever they are needed, and reach memory only as outputs.
+Edge values are computed again wherever they are needed. They reach memory only as outputs, or where two kernels would
+both take a matrix product for them. A total that rows go on to use, such as a batch's mean, ends a stage of kernels.
 
 Attention, `sum(exp(s - max(s)[dst]) * x[src]) / sum(exp(s - max(s)[dst]))`, becomes one kernel over destinations:
 
@@ -11,74 +12,20 @@ Attention, `sum(exp(s - max(s)[dst]) * x[src]) / sum(exp(s - max(s)[dst]))`, bec
     row       store a / b
 """
 
+import itertools
 import math
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
 
-from gnnopt.graph.structure import SIDES, Side, opposite
+from gnnopt.graph.structure import KEYS, SIDES, Side, opposite
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain, node_domain
 from gnnopt.ir.movement import gather
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
+from gnnopt.kernels.plan import Kernel, Schedule, Sweep, edge_values, stored_as
 
 _MAX_STASHED = 32
 _SWEEP_COST = 8
-
-
-@dataclass(eq=False)
-class Sweep:
-    """One pass over a node's edges."""
-
-    reductions: list[Value] = field(default_factory=list)
-    stores: list[Value] = field(default_factory=list)
-    totals: list[Value] = field(default_factory=list)
-    stash: list[Value] = field(default_factory=list)
-    """Narrow, costly edge values that a later sweep needs too. A back end may hold them for the length of a row."""
-
-    def roots(self) -> list[Value]:
-        return [x.args[0] for x in self.reductions + self.totals] + self.stores
-
-
-@dataclass(eq=False)
-class Kernel:
-    """For each row of `domain`: the sweeps over its edges, and then `stores` and the terms of `totals`."""
-
-    domain: Domain
-    side: Side | None = None
-    """The endpoint that the rows are; None for a kernel without sweeps."""
-    sweeps: list[Sweep] = field(default_factory=list)
-    stores: list[Value] = field(default_factory=list)
-    totals: list[Value] = field(default_factory=list)
-    reads: list[Value] = field(default_factory=list)
-    """Inputs, degrees and the stores of earlier kernels."""
-
-    @property
-    def reductions(self) -> list[Value]:
-        return [x for sweep in self.sweeps for x in sweep.reductions]
-
-    @property
-    def all_totals(self) -> list[Value]:
-        return [x for sweep in self.sweeps for x in sweep.totals] + self.totals
-
-    @property
-    def writes(self) -> list[Value]:
-        return [x for sweep in self.sweeps for x in sweep.stores] + self.stores + self.all_totals
-
-    def roots(self) -> list[Value]:
-        return [x for sweep in self.sweeps for x in sweep.roots()] + self.stores + [x.args[0] for x in self.totals]
-
-
-@dataclass
-class Schedule:
-    kernels: list[Kernel]
-    outputs: list[Value]
-    """For each output of the region, the input or stored value that has its contents."""
-
-
-def stored_as(x: Value) -> Value:
-    """The value whose memory `x` shares."""
-    return V.beneath(x, (Op.RESHAPE, Op.DETACH))
 
 
 def schedule(region: Region) -> Schedule:
@@ -118,14 +65,18 @@ def _next_scale(outputs: list[Value]) -> dict[Value, Value]:
     return {}
 
 
-def edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
-    roots = list(roots)
-    ends = {x for x in V.walk(roots) if x.domain is not Domain.EDGE or x in stop}
-    return [x for x in V.walk(roots, ends) if x.domain is Domain.EDGE]
-
-
 def _cost(values: Iterable[Value]) -> int:
-    return sum(x.size for x in values if x.op not in V.IDENTITIES)
+    return sum(x.size * (x.args[0].shape[-1] if x.op is Op.PRODUCT else 1) for x in values if x.op not in V.IDENTITIES)
+
+
+def _costly(order: list[Value], given: Container[Value]) -> set[Value]:
+    """The values that cannot be computed again within their row without a matrix product."""
+    found: set[Value] = set()
+    for x in order:
+        follows = any(arg in found and arg.domain is x.domain for arg in x.args)
+        if x not in given and x.op is not Op.OUTER and (x.op is Op.PRODUCT or follows):
+            found.add(x)
+    return found
 
 
 class _Planner:
@@ -135,25 +86,44 @@ class _Planner:
         self.order = V.walk(self.outputs)
         self.kernels: list[Kernel] = []
         self.home: dict[Value, Kernel] = {}
+        self.costly = _costly(self.order, ())
+        self.first_open = 0
+        """The first kernel of the present stage."""
 
     def plan(self, side: Side) -> Schedule:
-        self._place_reductions(side)
-        totals = [x for x in self.order if x.op is Op.TOTAL]
-        sinks = [x for x in dict.fromkeys(totals + self.outputs) if x.op is not Op.INPUT]
-        for x in sinks:
-            if _summand(x).domain is Domain.EDGE:
-                self._place_on_edges(x)
+        for sinks in self._stages():
+            self.first_open = len(self.kernels)
+            self._place_reductions(side, V.walk(sinks))
+            for x in sinks:
+                if _summand(x).domain is Domain.EDGE:
+                    self._place_on_edges(x)
+            self._share_products()
+            for kernel in self.kernels[self.first_open :]:
+                for x in kernel.indexed(self._stored_before(kernel)):
+                    if not _is_given(source := stored_as(x.args[0])):
+                        self._place_on_rows(source, before=kernel)
+            for x in sinks:
+                if _summand(x).domain is not Domain.EDGE:
+                    self._place_on_rows(x)
+            self._share_products()
         for kernel in list(self.kernels):
-            for x in edge_values(kernel.roots()):
-                if x.op is Op.GATHER and x.attr != kernel.side and not _is_given(source := stored_as(x.args[0])):
-                    self._place_on_rows(source, before=kernel)
-        for x in sinks:
-            if _summand(x).domain is not Domain.EDGE:
-                self._place_on_rows(x)
+            for x in V.walk(kernel.roots(), self._stored_before(kernel)):
+                if x.op is Op.PRODUCT and not _is_given(matrix := stored_as(x.args[1])):
+                    self._place_on_rows(matrix, before=kernel)
         self._connect()
         for kernel in self.kernels:
             _choose_stash(kernel)
         return Schedule(self.kernels, self.outputs)
+
+    def _stages(self) -> list[list[Value]]:
+        """What each stage must leave in memory: the totals that rows go on to use, and at last all the rest."""
+        depth: dict[Value, int] = {}
+        for x in self.order:
+            depth[x] = max((depth[arg] + (arg.op is Op.TOTAL) for arg in x.args), default=0)
+        inner = [x for x in V.walk(x for x in self.order if x.domain is not Domain.NONE) if x.op is Op.TOTAL]
+        totals = [x for x in self.order if x.op is Op.TOTAL]
+        rest = [x for x in dict.fromkeys(totals + self.outputs) if x.op is not Op.INPUT and x not in inner]
+        return [*([x for x in inner if depth[x] == level] for level in sorted({depth[x] for x in inner})), rest]
 
     def _sweeps_before(self, side: Side, earlier: list[Kernel]) -> dict[Value, float]:
         """How many sweeps of a kernel on `side` must precede each value; infinite if it needs a later kernel."""
@@ -162,12 +132,14 @@ class _Planner:
             wait[x] = max((wait[arg] for arg in x.args), default=0)
             if x.op in V.REDUCTIONS:
                 wait[x] = 0 if self.home.get(x) in earlier else wait[x] + 1 if x.attr == side else math.inf
-            elif x.op is Op.GATHER and x.attr != side and wait[x]:
+            elif wait[x] and (x.op in V.CONTRACTIONS or (x.op is Op.GATHER and x.attr != side)):
                 wait[x] = math.inf
         return wait
 
-    def _place_reductions(self, side: Side) -> None:
-        while pending := [x for x in self.order if x.op in V.REDUCTIONS and x not in self.home]:
+    def _place_reductions(self, first: Side, needed: list[Value]) -> None:
+        sides = itertools.cycle([first, opposite(first), *KEYS])
+        while pending := [x for x in needed if x.op in V.REDUCTIONS and x not in self.home]:
+            side = next(side for side in sides if any(x.attr == side for x in pending))
             wait = self._sweeps_before(side, self.kernels)
             if ready := [x for x in pending if wait[x] < math.inf]:
                 kernel = Kernel(node_domain(side, self.bipartite), side)
@@ -175,15 +147,43 @@ class _Planner:
                     kernel.sweeps.append(Sweep([x for x in ready if wait[x] == count]))
                 self.home.update(dict.fromkeys(ready, kernel))
                 self.kernels.append(kernel)
-            side = opposite(side)
+
+    def _stored_before(self, kernel: Kernel) -> set[Value]:
+        """What the kernel loads and need not compute."""
+        earlier = self.kernels[: self.kernels.index(kernel)]
+        made = (x for other in earlier for x in other.writes + other.reductions)
+        return {x for x in made if x.domain is not Domain.EDGE or x in self.costly}
+
+    def _share_products(self) -> None:
+        """A value that takes a product is stored by the first kernel that computes it, and loaded by later ones."""
+        first: dict[Value, Kernel | Sweep] = {}
+        for kernel in list(self.kernels) if self.costly else ():
+            given, own = self._stored_before(kernel), {}
+            costly = _costly(V.walk(kernel.roots(), given), given)
+            for x in V.walk(kernel.roots(), given | (costly & first.keys())):
+                if x in costly and x in first and stored_as(x) not in first[x].stores:
+                    first[x].stores.append(stored_as(x))
+            given = self._stored_before(kernel)
+            for part in (kernel, *kernel.sweeps):
+                part.stores[:] = [x for x in part.stores if x not in given]
+            while kernel.sweeps and not kernel.sweeps[-1].roots():
+                kernel.sweeps.pop()
+            if not kernel.roots():
+                self.kernels.remove(kernel)
+            for sweep in kernel.sweeps:
+                own |= {x: sweep for x in edge_values(sweep.roots(), given) if x not in own}
+            flat = {x: kernel for x in V.walk(kernel.roots(), given) if x.domain is kernel.domain}
+            first |= {x: part for x, part in (own if kernel.sweeps else flat).items() if x in costly and x not in first}
 
     def _place_on_edges(self, x: Value) -> None:
         """An edge output or a total over edges joins the sweep that already computes most of it."""
+        if any(x in kernel.writes for kernel in self.kernels):
+            return
         cone = edge_values([_summand(x)])
         fresh = Kernel(node_domain("dst", self.bipartite), "dst")
         choices: list[tuple[int, Kernel, Sweep]] = []
         for position, kernel in enumerate([*self.kernels, fresh]):
-            if kernel.side is not None:
+            if kernel.side is not None and position >= self.first_open:
                 wait = self._sweeps_before(kernel.side, self.kernels[:position])[_summand(x)]
                 for count, sweep in enumerate([*kernel.sweeps, Sweep()]):
                     if count >= wait:
@@ -208,7 +208,9 @@ class _Planner:
         if any(x in kernel.writes for kernel in self.kernels[:end]):
             return
         reduced = {y for y in self.home if y.op in V.REDUCTIONS or y.op is Op.TOTAL}
-        start = max((self.kernels.index(self.home[y]) for y in V.walk([term], reduced) if y in reduced), default=0)
+        needed = [y for y in V.walk([term], reduced) if y in reduced]
+        start = max((self.kernels.index(self.home[y]) + (y.op is Op.TOTAL) for y in needed), default=0)
+        start = max(start, self.first_open * (x.op is Op.TOTAL))
         kernel = next((k for k in self.kernels[start:end] if k.domain is term.domain), None)
         if kernel is None:
             kernel = Kernel(term.domain)
@@ -224,7 +226,9 @@ class _Planner:
             for x in kernel.reads:
                 if x.op in V.REDUCTIONS and x not in self.home[x].stores:
                     self.home[x].stores.append(x)
-            available.update(x for x in kernel.writes + kernel.reductions if x.domain is not Domain.EDGE)
+            kernel.reads += kernel.further_ends()
+            made = kernel.writes + kernel.reductions
+            available.update(x for x in made if x.domain is not Domain.EDGE or x in self.costly)
 
 
 def _summand(x: Value) -> Value:
@@ -233,13 +237,14 @@ def _summand(x: Value) -> Value:
 
 def _choose_stash(kernel: Kernel) -> None:
     computed_in: dict[Value, Sweep] = {}
+    given = set(kernel.reads)
     for sweep in kernel.sweeps:
         worthwhile = {
             x
             for x in computed_in
-            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and _cost(edge_values([x])) > 4 * x.size
-        }
-        for x in edge_values(sweep.roots(), worthwhile):
+            if x.op not in V.IDENTITIES and x.size <= _MAX_STASHED and _cost(edge_values([x], given)) > 4 * x.size
+        } - given
+        for x in edge_values(sweep.roots(), worthwhile | given):
             if x not in worthwhile:
                 computed_in.setdefault(x, sweep)
             elif x not in computed_in[x].stash:

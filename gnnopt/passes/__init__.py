@@ -8,26 +8,39 @@ from gnnopt.ir.verify import signature, verify
 from gnnopt.log import timed
 from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
+from gnnopt.passes.keys import attach_keys
 from gnnopt.passes.pieces import pieces
+from gnnopt.passes.products import NO_PRODUCTS, Limits, choose_products
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.reorder import reorder
+from gnnopt.passes.statistics import split_batch_norms
 
 Pass = Callable[[Program], None]
-
-# Each stage: the name that switches it, what it does, and what takes its place when it is switched off.
-_STAGES: tuple[tuple[str, Pass, Pass | None], ...] = (
-    ("reorder", reorder, None),
-    ("fold", fold, fold),
-    ("recompute", pieces, None),
-    ("fuse", fuse, isolate),
-    ("recompute", recompute, None),
-)
 PASSES = ("reorder", "fuse", "recompute")
+
+
+def _stages(limits: Limits) -> list[tuple[str, Pass, Pass | None]]:
+    """Each stage: the name that switches it, what it does, and what takes its place when it is switched off."""
+
+    def products(program: Program) -> None:
+        choose_products(program, limits)
+
+    return [
+        ("fuse", attach_keys, attach_keys),
+        ("reorder", split_batch_norms, None),
+        ("reorder", reorder, None),
+        ("fuse", products, products),
+        ("fold", fold, fold),
+        ("recompute", pieces, None),
+        ("fuse", fuse, isolate),
+        ("recompute", recompute, None),
+    ]
 
 
 def optimise(
     captured: Program,
     passes: Collection[str],
+    limits: Limits = NO_PRODUCTS,
     *,
     is_piece: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
@@ -38,8 +51,8 @@ def optimise(
     program = captured.copy()
     program.prune()
     observe("capture", program)
-    for name, enabled, disabled in _STAGES:
-        if (stage := enabled if name in passes else disabled) and not (is_piece and stage is pieces):
+    for name, enabled, disabled in _stages(limits if "fuse" in passes else NO_PRODUCTS):
+        if (stage := enabled if name in passes else disabled) and not (is_piece and stage in (attach_keys, pieces)):
             with timed(stage.__name__):
                 stage(program)
             verify(program, name, expected)

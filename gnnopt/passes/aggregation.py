@@ -32,6 +32,8 @@ def _propagated(program: Program, message: Node) -> tuple[Node, Callable[[Node],
     if not calls(gathered, ops.to_edges) or len(message.users) > 1 or len(gathered.users) > 1:
         return None
     graph, x, side = gathered.args
+    if value(graph).is_looked_up(side):
+        return None
 
     def rebuild(other: Node) -> Node:
         edges = program.emit(ops.to_edges, graph, other, side)

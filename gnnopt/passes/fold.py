@@ -6,7 +6,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import Role, has_role
-from gnnopt.passes.fuse import fusable_type
+from gnnopt.passes.fusable import fusable_type
 
 
 def fold(program: Program) -> None:

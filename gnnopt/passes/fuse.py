@@ -15,19 +15,14 @@ import networkx as nx
 import torch
 
 from gnnopt.graph.operators import accumulation_type
-from gnnopt.ir import ops
-from gnnopt.ir import values as V
+from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.lowering import lower, streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, is_static, is_tensor, shape, value
-from gnnopt.ir.registry import NotFusable, Role, has_role
+from gnnopt.ir.lowering import streamed
+from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, value
+from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rows import assign_rows, operand_rows
-from gnnopt.ir.values import Op
-from gnnopt.passes.outline import Group, input_value, outline
-
-_DTYPES = (torch.float32, torch.float64)
-# torch has faster versions, so these are fused only where that saves an edge tensor.
-_SLOW = frozenset({Op.LOG, Op.LOG1P, Op.ERF, Op.SIN, Op.COS, Op.POW})
+from gnnopt.passes.fusable import DTYPES, fusable_type
+from gnnopt.passes.outline import Group, outline
 
 
 class _Home(NamedTuple):
@@ -57,7 +52,7 @@ def fuse(program: Program) -> None:
 
     links = {node: [x for x in streamed(node) or () if can_read(node, x)] for node in homes}
     levels = _levels(program, links, rows)
-    results = _results(program, links, rows)
+    results = _results(program, links, rows, levels)
 
     # A result is computed once, by one region. Any other operator is copied into each region that needs it.
     related = nx.Graph()
@@ -84,29 +79,10 @@ def fuse(program: Program) -> None:
     outline(program, groups, rows)
 
 
-def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
-    """The type in which a kernel would compute the operator, if one can."""
-    if (operands := streamed(node)) is None or not all(is_static(shape(x)[1:]) for x in [node, *operands]):
-        return None
-    tensors = [node, *(x for x in node.all_input_nodes if is_tensor(x) and not calls(x, ops.draw_seed))]
-    dtype, *others = {accumulation_type(value(x).dtype) for x in tensors} - {torch.bool} or {torch.bool}
-    if others or dtype not in (*_DTYPES, torch.bool):
-        return None
-    if any(0 in shape(x) or value(x).device != value(node).device for x in tensors):
-        return None
-    try:
-        domain = operand_rows(node, rows).domain
-        result = lower(node, rows.domain, lambda x, by_row: input_value(x, domain if by_row else Domain.NONE, 0))
-    except NotFusable:
-        return None
-    is_slow = rows.domain is not Domain.EDGE and any(x.op in _SLOW for x in V.walk([result]))
-    return None if is_slow else dtype
-
-
 def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     """The operators that can be fused."""
     moved = [accumulation_type(value(node).dtype) for node in rows if calls(node, *ops.GRAPH_OPS)]
-    usual = next((dtype for dtype in moved if dtype in _DTYPES), torch.float32)
+    usual = next((dtype for dtype in moved if dtype in DTYPES), torch.float32)
     types = {node: fusable_type(node, rows[node]) for node in program.graph.nodes if node in rows}
     return {
         x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype, x.meta.get("branch"))
@@ -131,15 +107,25 @@ def _levels(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Ro
     return levels
 
 
-def _results(program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows]) -> dict[Node, None]:
-    """Values needed outside any region, reductions, and node values with several users. A view is never one."""
+def _results(
+    program: Program, links: dict[Node, list[Node]], rows: dict[Node, Rows], levels: dict[Node, int]
+) -> dict[Node, None]:
+    """Values needed outside any region, reductions, and node values with several users. A view is never one.
+
+    Nor is anything computed again in a later region if it takes a large product or a pass over all rows.
+    """
+    costly: set[Node] = set()
+    for node, operands in links.items():
+        follows = any(x in costly and levels[x] == levels[node] for x in operands) and not calls(node, ops.to_nodes)
+        costly |= {node} if follows or node.meta.get("is_costly") else set()
     exposed: set[Node] = set()
     uses: dict[Node, int] = defaultdict(int)
     for node in reversed(program.graph.nodes):
         is_view = has_role(node, Role.ROW_VIEW)
         for x in node.all_input_nodes:
-            uses[x] += uses[node] if is_view else 1
-            if x not in links.get(node, ()) or (is_view and node in exposed):
+            uses[x] += uses[node] if is_view else not calls(node, statistics.moments)
+            is_left_behind = x in costly and levels[x] < levels[node]
+            if x not in links.get(node, ()) or (is_view and node in exposed) or is_left_behind:
                 exposed.add(x)
     return dict.fromkeys(
         node

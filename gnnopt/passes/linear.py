@@ -126,8 +126,8 @@ def distribute_over_terms(program: Program, node: Node) -> Node | None:
 def _centred(linear: LinearMap) -> list[Node]:
     """Both products of W (a[src] - b[dst]), about a common centre: far from the origin they would cancel."""
     program = linear.program
-    (graph, first, _), (other, second, _) = (term.args for term in linear.x.args)
-    once = first is second and graph is other and not value(graph).bipartite
+    (graph, first, one_side), (other, second, other_side) = (term.args for term in linear.x.args)
+    once = first is second and graph is other and not value(graph).bipartite and {one_side, other_side} <= set(SIDES)
     terms = [
         (graph, only_touched(program, graph, x, SIDES if once else (side,)), side)
         for graph, x, side in (y.args for y in linear.x.args)

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from gnnopt.graph.structure import Side
+from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.piecewise import Piecewise, Whose
 from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
-from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.rows import assign_rows, operand_rows
-from gnnopt.passes.fuse import fusable_type
+from gnnopt.passes.fusable import fusable_type
 
 aten = torch.ops.aten
 
@@ -41,6 +41,8 @@ def pieces(program: Program) -> None:
         # A float16 sum could overflow where its mean does not.
         if means := [x for x in reductions if x.args[3] == "mean" and value(x).dtype != torch.float16]:
             _divide_afterwards(program, min(means))
+        elif keyed := [x for x in group.members if calls(x, ops.to_edges) and x.args[2] in KEYS]:
+            _look_up(program, min(keyed))
         else:
             _outline(program, group, search.rows, search.unique)
 
@@ -56,6 +58,15 @@ def _divide_afterwards(program: Program, mean: Node) -> None:
         total = emit(ops.to_nodes, graph, messages, side, "sum")
         mean.replace_all_uses_with(emit(aten.div.Tensor, total, emit(aten.clamp.default, degree, 1)))
     program.graph.erase_node(mean)
+
+
+def _look_up(program: Program, gather: Node) -> None:
+    """A piece has two ends, and takes a table whole."""
+    graph, table, side = gather.args
+    with program.replacing(gather):
+        ids = program.emit(ops.ends, graph, side, torch.int64, value(table).device)
+        gather.replace_all_uses_with(program.emit(ops.lookup, ids, table, None))
+    program.graph.erase_node(gather)
 
 
 class _Search:
@@ -74,7 +85,7 @@ class _Search:
                 self.unique.add(node)
 
     def _operands(self, node: Node) -> list[Node] | None:
-        if node not in self.rows or value(self.rows[node].graph).is_pooling:
+        if node not in self.rows or value(self.rows[node].graph).is_pooling or entry_of(node.target).takes_all_rows:
             return None
         shared = [x for x in node.all_input_nodes if not is_tensor(x) and x is not self.rows[node].graph]
         return None if shared else streamed(node)

@@ -6,7 +6,10 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Program
 from gnnopt.ir.region import FREE, ROOTS, Region
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
+
+_KEPT_DEPTH = 96
+"""A product of longer rows takes several times as long to compute as to store and load."""
 
 
 def recompute(program: Program) -> None:
@@ -24,8 +27,9 @@ def keep_checkpoints(region: Region, needed: Sequence[Value]) -> list[Value]:
     """
     keep: set[Value] = set()
     sources: dict[Value, frozenset[Value]] = {}
-    for x in V.walk(needed, {x for x in V.walk(needed) if x.op in ROOTS}):
-        if x.op not in ROOTS:
+    roots = {x for x in V.walk(needed) if x.op in ROOTS or (x.op is Op.PRODUCT and x.args[0].shape[-1] >= _KEPT_DEPTH)}
+    for x in V.walk(needed, roots):
+        if x not in roots:
             sources[x] = frozenset().union(*(sources[arg] for arg in x.args if arg.domain is x.domain))
             paid = (y for y in sources[x] if not (y.domain is Domain.EDGE and y in region.resident))
             if x.op in FREE or x.domain is Domain.NONE or 2 * x.size > sum(y.size for y in paid):

@@ -158,9 +158,9 @@ class _Observer:
             self._report.recomputed += map(describe, rebuilt)
         for direction, function in directions.items():
             graph, code = self.env[node.args[0]], function.code
-            self._report.kernels += [
-                KernelInfo(direction, x.walks, x.sweeps, where, x.source) for x in code.summaries(graph)
-            ]
+            for kernel in code.summaries(graph):
+                self._report.kernels.append(KernelInfo(direction, kernel.walks, kernel.sweeps, where, kernel.source))
+                self._report.passed_on += [] if renamed else map(describe, kernel.passed_on)
             self._report.aggregations += [Aggregation(direction, *choice, where) for choice in code.choices(graph)]
         return kept
 
@@ -171,7 +171,8 @@ class _Observer:
                 return
             for x in V.walk(region.outputs):
                 if x.op in V.REDUCTIONS or (x.domain is Domain.EDGE and x.op not in FREE | {Op.INPUT}):
-                    report.edge_work += x.args[0].size if x.op is Op.SUM else x.size
+                    depth = 2 * x.args[0].shape[-1] if x.op is Op.PRODUCT else 1
+                    report.edge_work += x.args[0].size if x.op is Op.SUM else x.size * depth
             edges = [x for x in region.outputs if x.domain is Domain.EDGE]
             report.materialised += [ValueInfo(x.op.value, x.domain, x.shape, where) for x in edges]
         elif isinstance(node.target, Piecewise):

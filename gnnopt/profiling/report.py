@@ -98,6 +98,8 @@ class Report:
     breaks: list[Fallback] = field(default_factory=list)
     """The calls that are made for real between compiled stretches."""
     passes_messages: bool = False
+    passed_on: list[ValueInfo] = field(default_factory=list)
+    """Edge values that one kernel stores for the next, forward or backward, and that are freed at once."""
 
     def extend(self, part: "Report") -> None:
         for name in (name for name in vars(self) if name != "passes_messages"):
@@ -124,6 +126,8 @@ class Report:
             "Edge values in memory": self.materialised,
             "Fallbacks": self.fallbacks,
         }
+        if self.passed_on:
+            sections["Edge values passed between kernels"] = self.passed_on
         if self.breaks:
             sections["Calls made between compiled stretches"] = self.breaks
         if self.floating:

@@ -15,10 +15,12 @@ from gnnopt.errors import FallbackWarning
 from gnnopt.graph.devices import common_device as common_device
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu.dense import MAX_TRANSPOSED
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.kernels.launch import MakeCode
 from gnnopt.kernels.products import TileKernel, TilesOrCsr
+from gnnopt.passes.products import NO_PRODUCTS, Limits
 from gnnopt.runtime import dense, dropout
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
@@ -40,6 +42,7 @@ class Backend:
     operators: dict[Any, Callable[..., Tensor]] = field(default_factory=dict)
     """What runs in place of some of ATen's."""
     refusal: Callable[[Region], str | None] = lambda region: None
+    limits: Limits = NO_PRODUCTS
 
     def __call__(self, region: Region) -> TilesOrCsr:
         return TilesOrCsr(region, self.code, self.tiles, self.method)
@@ -90,7 +93,8 @@ def _cpu(method: str) -> Backend:
     operators: dict[Any, Any] = {
         operator: partial(function, toolchain) for operator, function in _CPU_OPERATORS.items()
     }
-    return Backend(partial(CpuCode, toolchain=toolchain), None, method, toolchain, operators)
+    limits = Limits(MAX_TRANSPOSED, (torch.float32, torch.float64))
+    return Backend(partial(CpuCode, toolchain=toolchain), None, method, toolchain, operators, limits=limits)
 
 
 def _triton(device: torch.device, method: str) -> Backend:
@@ -104,4 +108,7 @@ def _triton(device: torch.device, method: str) -> Backend:
             "GPU, use backend='auto', or set TRITON_INTERPRET=1 before starting Python to run Triton's slow interpreter"
         )
     tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
-    return Backend(partial(launch.TritonCode, device=device), tiles, method, None, refusal=blocks.refusal)
+    limits = Limits(blocks.MAX_MATRIX, (torch.float32,))
+    return Backend(
+        partial(launch.TritonCode, device=device), tiles, method, None, refusal=blocks.refusal, limits=limits
+    )

@@ -20,8 +20,12 @@ from gnnopt.ir.program import Program, calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.passes import optimise
+from gnnopt.passes.products import NO_PRODUCTS
 from gnnopt.runtime.backends import Backend
 from gnnopt.runtime.fused import Fused
+
+MAX_PASSED_ON = 2**24
+"""The most numbers that a kernel with products may store for another. A larger graph is taken in pieces."""
 
 
 class Runnable:
@@ -112,13 +116,18 @@ class Executable:
                 self.uncompiled.append((user_line(), fault(error)))
         self.uncompiled += self.optimised.refusals
 
-    def _bind(self, program: Program, passes: Collection[str]) -> Runnable:
+    def _bind(self, program: Program, passes: Collection[str], *, in_pieces: bool = False) -> Runnable:
+        limits = self.backend.limits if self.backend and not in_pieces else NO_PRODUCTS
         with LOCK, without_autocast(), without_dispatch_modes():
-            return Runnable(optimise(program, passes), self.backend)
+            return Runnable(optimise(program, passes, limits), self.backend)
+
+    @cached_property
+    def _in_pieces(self) -> Runnable:
+        return self._bind(self.trace.program, self.passes, in_pieces=True)
 
     @cached_property
     def _in_order(self) -> Runnable:
-        return self._bind(self.trace.program, set(self.passes) - {"reorder"})
+        return self._bind(self.trace.program, set(self.passes) - {"reorder"}, in_pieces=True)
 
     @cached_property
     def _with_eager_masks(self) -> "Executable":
@@ -134,7 +143,8 @@ class Executable:
         """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
         counts = [count(call) for count in self.trace.edge_counts]
         if all(counts) or self.optimised is self._captured:
-            return self.optimised
+            is_large = max(counts, default=0) * self.optimised.program.passed_on > MAX_PASSED_ON
+            return self._in_pieces if is_large and "recompute" in self.passes else self.optimised
         return self._in_order if any(counts) else self._captured
 
     def __call__(self, call: Call, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:

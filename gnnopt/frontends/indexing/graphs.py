@@ -146,8 +146,8 @@ class _Rewriter:
         dst = max(uses, key=lambda end: (scatters(end), not is_static((end.count,)), len(uses[end])))
         others = [end for end in uses if end != dst]
         others.sort(key=lambda end: (end.count != dst.count, is_static((end.count,)), -len(uses[end])))
-        # Rows of fixed number beside the graph's own two ends are a table, such as a weight for each edge type.
-        paired = [x for i, x in enumerate(others) if scatters(x) or not is_static((x.count,)) or not (i or is_pooling)]
+        # Rows that are only read, beside the graph's own two ends, are a table, such as a weight for each edge type.
+        paired = [x for i, x in enumerate(others) if scatters(x) or not (i or (is_pooling and is_static((x.count,))))]
         if not paired and not scatters(dst):
             others, paired = list(uses), []
         else:
@@ -158,12 +158,12 @@ class _Rewriter:
                 for end, side in dict(zip(ends, SIDES, strict=True)).items():
                     if end != dst or i == 0:
                         self._rewrite(uses[end], self._graphs[ends], side)
-        for end in others:
-            if end not in paired and is_static((end.count,)):
-                for access in uses[end]:
-                    ids = self._ids(end, [access])
+        for end in [end for end in others if end not in paired]:
+            for access in uses[end]:
+                if is_static(shape(access.rows)[1:]):
+                    ids, count = self._ids(end, [access]), self.recorder.node(access.num_rows)
                     with self.program.replacing(access.node):
-                        self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows)
+                        self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows, count)
 
     def _graph_with(self, end: _End, accesses: list[Access]) -> tuple[Node, Side] | None:
         """A graph that has this end, and that does not itself depend on these uses of it."""

@@ -54,6 +54,10 @@ class Operator:
     only_repeats: bool = False
     """Whether its result is free in a kernel and a large tensor elsewhere, so that moving it to nodes would lose."""
     is_uninitialised: bool = False
+    takes_all_rows: bool = False
+    """Whether its result depends on a total over the rows that it streams."""
+    is_summary: bool = False
+    """Whether that result has no rows itself."""
 
 
 _entries: dict[Any, Operator] = {}

@@ -15,12 +15,20 @@ aten = torch.ops.aten
 
 
 MAX_FUSED_WEIGHT = 512
-"""The largest matrix, in elements, that is multiplied inside a kernel; the library GEMM is faster beyond it."""
+"""The largest matrix, in elements, whose product is written out for one row. A larger one takes a block of rows."""
+
+
+def _takes_blocks(w: Value) -> bool:
+    if w.domain is not Domain.NONE or w.size <= MAX_FUSED_WEIGHT:
+        return False
+    if len(w.shape) != 2:
+        raise NotFusable
+    return True
 
 
 def _matmul(out: V.Shape, x: Value, w: Value) -> Value:
-    if x.domain is not Domain.EDGE or (w.domain is Domain.NONE and w.size > MAX_FUSED_WEIGHT):
-        raise NotFusable
+    if _takes_blocks(w):
+        return V.product(x, w, transposed=False)
     if len(w.shape) == 1:
         return sum_over(x * w, [-1])
     if w.shape[-1] < w.shape[-2]:
@@ -35,7 +43,10 @@ def _per_matrix_row(w: Value) -> Value:
 
 
 def _linear(out: V.Shape, x: Value, w: Value, bias: Value | None) -> Value:
-    product = V.reshape(_matmul(out, x, V.permute(w, range(len(w.shape))[::-1])), out)
+    if _takes_blocks(w):
+        product = V.product(x, w, transposed=True)
+    else:
+        product = V.reshape(_matmul(out, x, V.permute(w, range(len(w.shape))[::-1])), out)
     return product if bias is None else product + bias
 
 

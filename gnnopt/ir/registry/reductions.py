@@ -8,7 +8,6 @@ import torch
 
 from gnnopt.compat import operators as private
 from gnnopt.ir import values as V
-from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, shape
 from gnnopt.ir.registry.entry import NotFusable, as_real, register, row_axis, unless_along_rows
 from gnnopt.ir.values import Op, Value
@@ -33,8 +32,6 @@ def _norm(out: V.Shape, x: Value, order: float, dims: Sequence[int], *_: Any) ->
 
 
 def _layer_norm(out: V.Shape, x: Value, over: V.Shape, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
-    if x.domain is not Domain.EDGE:
-        raise NotFusable
     dims, count = range(-len(over), 0), math.prod(over)
     x = x - sum_over(x, dims) / count
     x = x / V.apply(Op.SQRT, sum_over(x * x, dims) / count + eps) * (weight or 1)

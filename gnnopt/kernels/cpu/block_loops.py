@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from gnnopt.ir import values as V
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.schedule import edge_values
+from gnnopt.kernels.plan import edge_values
 
 _NARROW = 16
 _MAX_HELD = 256

@@ -1,9 +1,10 @@
-/* Products of a tall matrix, a row for each node or edge, with a small one of DEPTH rows and WIDTH columns.
- * Those two, REAL_BITS and VECTOR_BYTES are defined first.
+/* Products of a tall matrix, a row for each node or edge, with a small one of `depth` rows and `width` columns.
+ * REAL_BITS and VECTOR_BYTES are defined first.
  *
  * A general GEMM copies both operands into tiles. Here the tall one is read once, where it lies, and fetched a block
  * ahead. The order of every sum follows from the shapes alone, so the number of threads changes no bit. */
 #include "vector.h"
+#include "dense.h"
 
 /* A tile of the result stays in registers: 12 of AVX2's 16, or 24 of the 32 in AVX-512 and NEON. */
 #if VECTOR_BYTES == 64 || __aarch64__
@@ -18,7 +19,6 @@ enum { BLOCK = 8 * TILE, SUMMED = 64, STRIP = 16 * TILE, GROUP_ROWS = 512, MAX_G
 
 INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t columns_from(int64_t first) { return WIDTH % PANEL && first + PANEL > WIDTH ? WIDTH % PANEL : PANEL; }
 static real *allocate(int64_t count) { return aligned_alloc(64, pieces(count, LINE) * 64); }
 
 /* Part of a matrix, to be prefetched a few lines at a time between tiles. */
@@ -66,55 +66,82 @@ INLINE void multiply_vectors(const tile_t t, const int vectors) {
     }
 }
 
-/* Writes whole vectors, as few as cover `columns`. With all its rows, a tile needs but one pointer to them. */
+/* Any tile that is not whole. A last vector that is not whole either goes through spare memory. */
+APART void multiply_part(const tile_t *part, int64_t columns) {
+    real spare[TILE * PANEL];
+    tile_t t = *part;
+    if (columns % LANES) {
+        for (int64_t i = 0; i < t.rows; i++) {
+            store(spare + i * PANEL + columns / LANES * LANES, splat(0));
+            memcpy(spare + i * PANEL, t.start + i * t.start_row, columns * sizeof(real));
+        }
+        t.start = t.result = spare, t.start_row = t.result_row = PANEL;
+    }
+    for (int64_t left = pieces(columns, LANES); left > 0; left -= 2) {
+        if (left > 1) multiply_vectors(t, 2);
+        else multiply_vectors(t, 1);
+        t.panel += 2 * LANES, t.start += 2 * LANES, t.result += 2 * LANES;
+    }
+    for (int64_t i = 0; columns % LANES && i < t.rows; i++)
+        memcpy(part->result + i * part->result_row, spare + i * PANEL, columns * sizeof(real));
+}
+
 INLINE void multiply(tile_t t, int64_t columns) {
-    enum { LAST = (WIDTH - 1) % PANEL / LANES + 1 };
-    if (WIDTH < PANEL || (LAST < VECTORS && columns < PANEL)) multiply_vectors(t, LAST);
-    else if (t.rows < TILE) multiply_vectors(t, VECTORS);
-    else t.rows = TILE, multiply_vectors(t, VECTORS);
+    if (t.rows == TILE && columns == PANEL) t.rows = TILE, multiply_vectors(t, VECTORS);
+    else multiply_part(&(tile_t[]){t}[0], columns);
+}
+
+/* A panel is PANEL columns of the matrix, and then a row that its products start from. */
+static void pack_panel(int64_t depth, int64_t columns, int64_t depth_stride, int64_t width_stride, const real *matrix, real *panel) {
+    memset(panel, 0, (depth + 1) * PANEL * sizeof(real));
+    for (int64_t p = 0; p < depth; p++)
+        for (int64_t c = 0; c < columns; c++) panel[p * PANEL + c] = matrix[p * depth_stride + c * width_stride];
+}
+
+static void pack(int64_t depth, int64_t width, int64_t depth_stride, int64_t width_stride, const real *matrix, real *packed) {
+    for (int64_t first = 0; first < width; first += PANEL)
+        pack_panel(depth, least(PANEL, width - first), depth_stride, width_stride, matrix + first * width_stride,
+                   packed + first * (depth + 1));
+}
+
+/* `next` has three parts to prefetch, or is null. */
+APART void multiply_block(int64_t rows, int64_t depth, int64_t width, const real *x, const real *packed,
+                          const real *addend, real *y, ahead_t *next) {
+    for (int64_t first = 0; first < width; first += PANEL) {
+        const real *const panel = packed + first * (depth + 1);
+        for (int64_t row = 0; row < rows; row += TILE) {
+            const real *const start = addend ? addend + row * width + first : panel + depth * PANEL;
+            if (next) fetch(next), fetch(next + 1), fetch(next + 2);
+            multiply((tile_t){least(TILE, rows - row), depth, depth, 1, addend ? width : 0, width, x + row * depth, panel,
+                              start, y + row * width + first}, least(PANEL, width - first));
+        }
+    }
 }
 
 /* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
  * Returns nonzero if out of memory. */
-int product(int64_t threads, int64_t rows, int64_t depth_stride, int64_t width_stride,
+int product(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride, int64_t width_stride,
             const real *x, const real *matrix, const real *bias, const real *addend, real *y) {
-    const int64_t panels = pieces(WIDTH, PANEL), panel_size = (DEPTH + 1) * PANEL, steps = panels * BLOCK / TILE;
-    real *const packed = allocate(panels * panel_size);
+    const int64_t panels = pieces(width, PANEL), steps = panels * BLOCK / TILE;
+    real *const packed = allocate(panels * (depth + 1) * PANEL);
     if (!packed) return 1;
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
-        for (int64_t panel = 0; panel < panels; panel++) {
-            real *const into = memset(packed + panel * panel_size, 0, panel_size * sizeof(real));
-            const int64_t first = panel * PANEL, columns = columns_from(first);
-            for (int64_t p = 0; p < DEPTH; p++)
-                for (int64_t c = 0; c < columns; c++)
-                    into[p * PANEL + c] = matrix[p * depth_stride + (first + c) * width_stride];
-            if (bias) memcpy(into + DEPTH * PANEL, bias + first, columns * sizeof(real));
+        for (int64_t first = 0; first < width; first += PANEL) {
+            real *const panel = packed + first * (depth + 1);
+            const int64_t columns = least(PANEL, width - first);
+            pack_panel(depth, columns, depth_stride, width_stride, matrix + first * width_stride, panel);
+            if (bias) memcpy(panel + depth * PANEL, bias + first, columns * sizeof(real));
         }
 #pragma omp for schedule(guided, 2) nowait
         for (int64_t block = 0; block < rows; block += BLOCK) {
             const int64_t end = least(block + BLOCK, rows), later = least(BLOCK, rows - end);
-            ahead_t next_x = ahead(x + end * DEPTH, later, DEPTH, DEPTH, steps);
-            ahead_t next_y = ahead(y + end * WIDTH, later, WIDTH, WIDTH, steps);
-            ahead_t next_addend = ahead(addend ? addend + end * WIDTH : y, addend ? later : 0, WIDTH, WIDTH, steps);
-            for (int64_t first = 0; first < WIDTH; first += PANEL) {
-                const real *const panel = packed + first / PANEL * panel_size;
-                const int64_t columns = columns_from(first), ragged = columns < PANEL && WIDTH % LANES;
-                for (int64_t row = block; row < end; row += TILE) {
-                    real spare[TILE * PANEL], *const into = y + row * WIDTH + first;
-                    tile_t tile = {least(TILE, end - row), DEPTH, DEPTH, 1, 0, ragged ? PANEL : WIDTH,
-                                   x + row * DEPTH, panel, panel + DEPTH * PANEL, ragged ? spare : into};
-                    const real *const onto = addend ? addend + row * WIDTH + first : 0;
-                    if (onto && !ragged) tile.start = onto, tile.start_row = WIDTH;
-                    fetch(&next_x), fetch(&next_y), fetch(&next_addend);
-                    multiply(tile, columns);
-                    for (int64_t i = 0; ragged && i < tile.rows; i++) {
-                        for (int c = 0; onto && c < WIDTH % PANEL; c++) spare[i * PANEL + c] += onto[i * WIDTH + c];
-                        memcpy(into + i * WIDTH, spare + i * PANEL, WIDTH % PANEL * sizeof(real));
-                    }
-                }
-            }
+            ahead_t next[] = {ahead(x + end * depth, later, depth, depth, steps),
+                              ahead(y + end * width, later, width, width, steps),
+                              ahead(addend ? addend + end * width : y, addend ? later : 0, width, width, steps)};
+            multiply_block(end - block, depth, width, x + block * depth, packed, addend ? addend + block * width : 0,
+                           y + block * width, next);
         }
     }
     free(packed);
@@ -122,12 +149,12 @@ int product(int64_t threads, int64_t rows, int64_t depth_stride, int64_t width_s
 }
 
 /* Copies the rows of a panel together, padded with zeros, and adds them to `sum` if there is one. */
-INLINE void pack(real *panel, const real *from, int64_t rows, int64_t columns, real *sum) {
+INLINE void gather_panel(real *panel, const real *from, int64_t rows, int64_t columns, int64_t width, real *sum) {
     if (columns < PANEL) memset(panel, 0, rows * PANEL * sizeof(real));
     vec sums[VECTORS] = {0};
     for (int64_t p = 0; p < rows; p++) {
-        if (columns < PANEL) memcpy(panel + p * PANEL, from + p * WIDTH, WIDTH % PANEL * sizeof(real));
-        else UNROLLED for (int c = 0; c < PANEL; c += LANES) store(panel + p * PANEL + c, load(from + p * WIDTH + c));
+        if (columns < PANEL) memcpy(panel + p * PANEL, from + p * width, columns * sizeof(real));
+        else UNROLLED for (int c = 0; c < PANEL; c += LANES) store(panel + p * PANEL + c, load(from + p * width + c));
     }
     if (!sum) return;
     for (int64_t p = 0; p < rows; p++)
@@ -135,17 +162,34 @@ INLINE void pack(real *panel, const real *from, int64_t rows, int64_t columns, r
     UNROLLED for (int v = 0; v < VECTORS; v++) store(sum + v * LANES, load(sum + v * LANES) + sums[v]);
 }
 
+/* Adds x' y to `sums`, for `strip` of the columns of x and at most SUMMED rows, and y's rows to `bias` if there is one.
+ * Sums whose rows are longer than `width` are padded to whole panels. `next` has two parts, or is null. */
+APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, const real *x, const real *y,
+                     real *sums, int64_t sums_row, real *bias, ahead_t *next) {
+    real panel[SUMMED * PANEL] __attribute__((aligned(64)));
+    for (int64_t first = 0; first < width; first += PANEL) {
+        const int64_t columns = least(PANEL, width - first);
+        gather_panel(panel, y + first, rows, columns, width, bias ? bias + first : 0);
+        for (int64_t p = 0; p < strip; p += TILE) {
+            real *const into = sums + p * sums_row + first;
+            if (next) fetch(next), fetch(next + 1);
+            multiply((tile_t){least(TILE, strip - p), rows, 1, depth, sums_row, sums_row, x + p, panel, into, into},
+                     sums_row > width ? pieces(columns, LANES) * LANES : columns);
+        }
+    }
+}
+
 /* The gradients of `product`'s matrix and bias, from that of y. The bias may be null.
  *
  * A task takes a group of rows and a strip of x's columns. Its sums go to the group's own copy of the result, in which
  * a last row is the bias. There are few enough groups for those copies to be far smaller than the operands. */
-int transposed(int64_t threads, int64_t rows, int64_t depth_stride, int64_t width_stride,
+int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride, int64_t width_stride,
                const real *x, const real *y, real *matrix, real *bias) {
-    const int64_t padded = pieces(WIDTH, PANEL) * PANEL, copy = (DEPTH + 1) * padded, strips = pieces(DEPTH, STRIP);
-    const int64_t affordable = pieces(rows * (DEPTH + WIDTH), 16 * copy);
+    const int64_t padded = pieces(width, PANEL) * PANEL, copy = (depth + 1) * padded, strips = pieces(depth, STRIP);
+    const int64_t affordable = pieces(rows * (depth + width), 16 * copy);
     const int64_t groups = least(least(pieces(rows, GROUP_ROWS), MAX_GROUPS), affordable);
     const int64_t group_rows = pieces(pieces(rows, groups), SUMMED) * SUMMED;
-    const int64_t strip_columns = pieces(pieces(DEPTH, strips), TILE) * TILE;
+    const int64_t strip_columns = pieces(pieces(depth, strips), TILE) * TILE;
     real *const copies = allocate(groups * copy);
     if (!copies) return 1;
 #pragma omp parallel num_threads(threads)
@@ -153,37 +197,40 @@ int transposed(int64_t threads, int64_t rows, int64_t depth_stride, int64_t widt
 #pragma omp for schedule(dynamic)
         for (int64_t task = 0; task < groups * strips; task++) {
             const int64_t group = task / strips, last_row = least((group + 1) * group_rows, rows);
-            const int64_t left = task % strips * strip_columns, right = least(left + strip_columns, DEPTH);
-            const int64_t steps = padded / PANEL * pieces(right - left, TILE), with_bias = right == DEPTH;
-            real *const sums = copies + group * copy, panel[SUMMED * PANEL] __attribute__((aligned(64)));
+            const int64_t left = task % strips * strip_columns, right = least(left + strip_columns, depth);
+            const int64_t steps = padded / PANEL * pieces(right - left, TILE), with_bias = right == depth;
+            real *const sums = copies + group * copy;
             memset(sums + left * padded, 0, (right - left + with_bias) * padded * sizeof(real));
             for (int64_t block = group * group_rows; block < last_row; block += SUMMED) {
                 const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
-                ahead_t next_x = ahead(x + end * DEPTH + left, later, right - left, DEPTH, steps);
-                ahead_t next_y = ahead(y + end * WIDTH, later, WIDTH, WIDTH, steps);
-                for (int64_t first = 0; first < WIDTH; first += PANEL) {
-                    const int64_t columns = columns_from(first);
-                    real *const bias_sum = bias && with_bias ? sums + DEPTH * padded + first : 0;
-                    pack(panel, y + block * WIDTH + first, end - block, columns, bias_sum);
-                    for (int64_t p = left; p < right; p += TILE) {
-                        real *const into = sums + p * padded + first;
-                        fetch(&next_x), fetch(&next_y);
-                        multiply((tile_t){least(TILE, right - p), end - block, 1, DEPTH, padded, padded,
-                                          x + block * DEPTH + p, panel, into, into}, columns);
-                    }
-                }
+                ahead_t next[] = {ahead(x + end * depth + left, later, right - left, depth, steps),
+                                  ahead(y + end * width, later, width, width, steps)};
+                add_block(end - block, right - left, depth, width, x + block * depth + left, y + block * width,
+                          sums + left * padded, padded, bias && with_bias ? sums + depth * padded : 0, next);
             }
         }
 #pragma omp for nowait
-        for (int64_t p = 0; p < DEPTH + (bias != 0); p++) {
+        for (int64_t p = 0; p < depth + (bias != 0); p++) {
             real *const sum = copies + p * padded;
             for (int64_t group = 1; group < groups; group++)
                 for (int64_t c = 0; c < padded; c += LANES)
                     store(sum + c, load(sum + c) + load(sum + group * copy + c));
-            if (p == DEPTH) memcpy(bias, sum, WIDTH * sizeof(real));
-            else for (int64_t c = 0; c < WIDTH; c++) matrix[p * depth_stride + c * width_stride] = sum[c];
+            if (p == depth) memcpy(bias, sum, width * sizeof(real));
+            else for (int64_t c = 0; c < width; c++) matrix[p * depth_stride + c * width_stride] = sum[c];
         }
     }
     free(copies);
     return 0;
 }
+
+static void multiply_rows(int64_t rows, int64_t depth, int64_t width, const real *x, const real *packed, real *y) {
+    multiply_block(rows, depth, width, x, packed, 0, y, 0);
+}
+
+static void add_outer(int64_t rows, int64_t depth, int64_t width, const real *x, const real *y, real *total) {
+    const int64_t step = pieces(rows, pieces(rows, SUMMED));
+    for (int64_t row = 0; row < rows; row += step)
+        add_block(least(step, rows - row), depth, depth, width, x + row * depth, y + row * width, total, width, 0, 0);
+}
+
+const dense_t routines = {pack, multiply_rows, add_outer};

@@ -1,5 +1,7 @@
 """Calls dense.c."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
@@ -54,9 +56,14 @@ def transposed(
     return matrix, total
 
 
+def routines(toolchain: Toolchain, dtype: torch.dtype) -> int:
+    """The address of the `dense_t` of dense.h."""
+    return ctypes.addressof(ctypes.c_char.in_dll(shipped_for(toolchain, "dense.c", dtype), "routines"))
+
+
 def _run(
     toolchain: Toolchain, name: str, dtype: torch.dtype, shape: tuple[int, int], *args: int | Tensor | None
 ) -> None:
-    library = shipped_for(toolchain, "dense.c", dtype, DEPTH=shape[0], WIDTH=shape[1])
-    if call(getattr(library, name), torch.get_num_threads(), *(0 if x is None else x for x in args)):
+    library = shipped_for(toolchain, "dense.c", dtype)
+    if call(getattr(library, name), torch.get_num_threads(), *shape, *(0 if x is None else x for x in args)):
         raise MemoryError("a matrix product could not allocate its working memory")

@@ -31,12 +31,12 @@ void group(int64_t edges, int64_t num_rows, const int32_t *rows, const int32_t *
  *   hubs    [row, first chunk, last chunk + 1] of each row with more than CHUNK_EDGES edges
  *   chunks  [row, the hub's first chunk, first edge, last edge + 1] of each piece of a hub
  * `counts` gets the number of entries in each. */
-void divide(int64_t num_rows, const int32_t *offsets, int32_t *counts, int32_t *ranges,
+void divide(int64_t num_rows, int64_t range_cost, const int32_t *offsets, int32_t *counts, int32_t *ranges,
             int32_t *hubs, int32_t *chunks) {
     int64_t num_ranges = 0, num_hubs = 0, num_chunks = 0, first = 0;
     for (int64_t r = 0; r <= num_rows; r++) {
         const int is_hub = r < num_rows && offsets[r + 1] - offsets[r] > CHUNK_EDGES;
-        const int is_full = offsets[r] - offsets[first] + ROW_COST * (r - first) >= RANGE_COST;
+        const int is_full = offsets[r] - offsets[first] + ROW_COST * (r - first) >= range_cost;
         if (r > first && (r == num_rows || is_hub || is_full)) {
             memcpy(ranges + 2 * num_ranges, (int32_t[]){first, r}, 8);
             num_ranges++, first = r;

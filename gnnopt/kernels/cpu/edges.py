@@ -13,6 +13,7 @@ from gnnopt.kernels.cpu.toolchain import Toolchain
 CHUNK_EDGES = 1024
 _ROW_COST, _RANGE_COST = 4, 4096
 """A task's cost counts its edges, and a few more for each row."""
+_HEAVY_TASKS, _LEAST_HEAVY_COST = 32, 256
 
 
 class Work(NamedTuple):
@@ -24,7 +25,7 @@ class Work(NamedTuple):
 
 
 def library(toolchain: Toolchain) -> ctypes.CDLL:
-    return shipped(toolchain, "edges.c", CHUNK_EDGES=CHUNK_EDGES, ROW_COST=_ROW_COST, RANGE_COST=_RANGE_COST)
+    return shipped(toolchain, "edges.c", CHUNK_EDGES=CHUNK_EDGES, ROW_COST=_ROW_COST)
 
 
 def adjacency(toolchain: Toolchain, graph: Structure, side: Side) -> Adjacency:
@@ -40,13 +41,15 @@ def adjacency(toolchain: Toolchain, graph: Structure, side: Side) -> Adjacency:
     return graph.cache.get(("adjacency", side), build)
 
 
-def divide(toolchain: Toolchain, offsets: Ids) -> Work:
+def divide(toolchain: Toolchain, offsets: Ids, *, is_heavy: bool = False) -> Work:
+    """A heavy kernel takes matrix products. Its tasks may be short, but not many, as each has a copy of the totals."""
     rows, count = len(offsets) - 1, int(offsets[-1])
+    cost = max((count + _ROW_COST * rows) // _HEAVY_TASKS, _LEAST_HEAVY_COST) if is_heavy else _RANGE_COST
     # A hub has more than a chunk's edges. A range ends at its full cost, at a hub, or at the last row.
     hubs = count // CHUNK_EDGES
-    ranges = (count + _ROW_COST * rows) // _RANGE_COST + hubs + 1
+    ranges = (count + _ROW_COST * rows) // cost + hubs + 1
     memory = np.empty(3 + 2 * ranges + 3 * hubs + 4 * 2 * hubs, np.int32)
     start = memory.ctypes.data
     tables = start + 4 * 3, start + 4 * (3 + 2 * ranges), start + 4 * (3 + 2 * ranges + 3 * hubs)
-    call(library(toolchain).divide, rows, offsets, start, *tables)
+    call(library(toolchain).divide, rows, cost, offsets, start, *tables)
     return Work(memory[:3].tolist(), tables, memory)

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gnnopt.graph.structure import Side, opposite
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes, nests
-from gnnopt.kernels.schedule import Kernel, stored_as
+from gnnopt.kernels.plan import Kernel, stored_as
 
 _MAX_VECTORS = 128
 """In a narrow value. Written-out vectors run up to twice as fast as loops, but take the C compiler longer."""
@@ -44,6 +45,8 @@ def _spell(x: Value, operands: list[str]) -> str:
 class Expressions:
     def __init__(self, kernel: Kernel, buffers: dict[Value, str], width: int, block: int) -> None:
         self.kernel, self.buffers, self.width, self._block = kernel, buffers, width, block
+        self.own_side = kernel.side
+        """The end whose values the present row has. None in code that runs ahead of the rows."""
         self.task, self.row, self.edge = Scope(), Scope(), Scope()
         self.located: dict[Value, str] = {}
         """Values that this kernel has left in memory."""
@@ -87,20 +90,35 @@ class Expressions:
             self.streams[x, index] = None
         return f"{self.buffers[x]} + {index} * {x.size}"
 
-    def _address(self, x: Value) -> str | None:
+    def _index(self, end: Side) -> str:
+        assert self.kernel.side
+        return "neighbour" if end == opposite(self.kernel.side) else f"{end}_id"
+
+    def index_arrays(self) -> dict[str, str]:
+        """The array from which an edge takes each of its ids."""
+        further = {self._index(x.attr[1]): self.buffers[x] for x in self.kernel.reads if x.op is Op.ENDS}
+        return {"neighbour": "neighbours", "edge": "edge_ids"} | further
+
+    def ahead(self) -> "Expressions":
+        """For another function of the kernel, which shares its scratch memory but has no present row."""
+        other = Expressions(self.kernel, self.buffers, self.width, self._block)
+        other.own_side, other.scratch_size = None, self.scratch_size
+        return other
+
+    def address(self, x: Value) -> str | None:
         """Where the value already lies in memory, if it does."""
         if x in self.located:
             return self.located[x]
         if x in self._reads:
             return self.row_of(x)
-        if x.op is Op.GATHER and x.attr != self.kernel.side:
-            return self.row_of(stored_as(x.args[0]), "neighbour")
-        return self._address(x.args[0]) if self._is_alias(x) else None
+        if x.op is Op.GATHER and x.attr != self.own_side:
+            return self.row_of(stored_as(x.args[0]), self._index(x.attr))
+        return self.address(x.args[0]) if self._is_alias(x) else None
 
     def _is_alias(self, x: Value) -> bool:
         if x in self.located or x in self._reads:
             return False
-        return x.op in V.IDENTITIES or (x.op is Op.GATHER and x.attr == self.kernel.side)
+        return x.op in V.IDENTITIES or (x.op is Op.GATHER and x.attr == self.own_side)
 
     def resolve(self, x: Value) -> Value:
         while self._is_alias(x):
@@ -109,7 +127,7 @@ class Expressions:
 
     def _survives(self, x: Value, columns: str) -> str:
         edge = "edge" if self.kernel.sweeps else "row"
-        return f"survives({self._address(x.args[0])}, {edge}, {columns}, {x.attr})"
+        return f"survives({self.address(x.args[0])}, {edge}, {columns}, {x.attr})"
 
     def vector(self, x: Value, k: int) -> str:
         """Vector k of a narrow value."""
@@ -122,7 +140,7 @@ class Expressions:
     @shallow
     def _vector(self, x: Value, k: int, scope: Scope) -> str:
         elements = lanes.layout(x.size, self.width)[k]
-        if pointer := self._address(x):
+        if pointer := self.address(x):
             return lanes.load(pointer, x.size, self.width, k)
         if x.op is Op.CONST:
             return _literal(x.attr)
@@ -144,7 +162,7 @@ class Expressions:
         sources = [scope.known[x, "sources"].get(element) for element in elements]
         if operand.size == 1 and None not in sources:
             return self.vector(operand, 0)
-        if None not in sources and (pointer := self._address(operand)):
+        if None not in sources and (pointer := self.address(operand)):
             if len(set(sources)) == 1:
                 return f"load_one({lanes.at(pointer, sources[0])})"
             if sources == list(range(sources[0], sources[0] + self.width)):
@@ -180,7 +198,7 @@ class Expressions:
     def summands(self, x: Value) -> list[Value]:
         """Two products that are added can each be fused into a running sum."""
         whole = self.resolve(x)
-        if whole.op is Op.ADD and self._address(whole) is None and all(stored_as(y).op is Op.MUL for y in whole.args):
+        if whole.op is Op.ADD and self.address(whole) is None and all(stored_as(y).op is Op.MUL for y in whole.args):
             return list(whole.args)
         return [x]
 
@@ -188,7 +206,7 @@ class Expressions:
     def array(self, x: Value) -> str:
         """The address of a value, which is put in scratch memory if need be."""
         x = self.resolve(x)
-        if pointer := self._address(x):
+        if pointer := self.address(x):
             return pointer
         scope = self.scope(x)
         if (x, "array") not in scope.known:
@@ -229,10 +247,10 @@ class Expressions:
     def _in_loop(self, x: Value, loop: Scope, scope: Scope) -> str:
         x = self.resolve(x)
         if x not in loop.known:
-            computed_here = self._address(x) is None and self.scope(x) is scope
+            computed_here = self.address(x) is None and self.scope(x) is scope
             if x.op is Op.CONST:
                 expression = _literal(x.attr)
-            elif x.op is Op.EXPAND and x.args[0].size == 1 and self._address(x) is None:
+            elif x.op is Op.EXPAND and x.args[0].size == 1 and self.address(x) is None:
                 expression = self.vector(x.args[0], 0)
             elif x.op is Op.SURVIVES and computed_here:
                 expression = self._survives(x, f"(uvec){{{', '.join(map(str, range(self.width)))}}} + (word)column")

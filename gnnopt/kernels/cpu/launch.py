@@ -10,7 +10,7 @@ from torch import Tensor
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
-from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu import dense, edges
 from gnnopt.kernels.cpu.cache import load_libraries
 from gnnopt.kernels.cpu.printer import print_kernel
 from gnnopt.kernels.cpu.toolchain import Toolchain
@@ -27,25 +27,33 @@ class CpuCode(Code):
         self._toolchain = toolchain
 
     @cached_property
-    def _entries(self) -> list[Callable[..., int]]:
-        return [library.kernel for library in load_libraries(self._toolchain, self.sources)]
+    def _entries(self) -> list[tuple[Callable[..., int], int]]:
+        """Each kernel, and the address of dense.c's routines if it takes products."""
+        kernels = zip(load_libraries(self._toolchain, self.sources), self.schedule.kernels, strict=True)
+        return [
+            (library.kernel, dense.routines(self._toolchain, self.region.dtype) if kernel.contractions() else 0)
+            for library, kernel in kernels
+        ]
 
     def integer_type(self, x: Value) -> torch.dtype:
         """As wide as the numbers, so that all share one vector type."""
         return _BITS[self.region.dtype]
 
-    def prepare(self, graph: Structure, side: Side) -> tuple[int, ...]:
-        return graph.cache.get(("c", side), lambda: self._describe(graph, side))[0]
+    def prepare(self, graph: Structure, side: Side) -> None:
+        edges.adjacency(self._toolchain, graph, side)
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         """Fill a `call_t` of driver.h."""
-        side = self.schedule.kernels[position].side
-        tables = _NO_EDGES if side is None else self.prepare(graph, side)
-        words = (torch.get_num_threads(), rows, *tables, *[buffer.data_ptr() for buffer in buffers])
-        if self._entries[position]((ctypes.c_int64 * len(words))(*words)):
+        side, (entry, routines) = self.schedule.kernels[position].side, self._entries[position]
+        tables = _NO_EDGES if side is None else self._tables(*graph.locate(side), bool(routines))
+        words = (torch.get_num_threads(), rows, *tables, routines, *[buffer.data_ptr() for buffer in buffers])
+        if entry((ctypes.c_int64 * len(words))(*words)):
             raise MemoryError("a kernel could not allocate its working memory")
 
-    def _describe(self, graph: Structure, side: Side) -> tuple[tuple[int, ...], edges.Work]:
-        adjacency = edges.adjacency(self._toolchain, graph, side)
-        work = edges.divide(self._toolchain, adjacency.offsets)
-        return (*work.counts, *(array.ctypes.data for array in adjacency), *work.addresses), work
+    def _tables(self, graph: Structure, side: Side, is_heavy: bool) -> tuple[int, ...]:
+        def describe() -> tuple[tuple[int, ...], edges.Work]:
+            adjacency = edges.adjacency(self._toolchain, graph, side)
+            work = edges.divide(self._toolchain, adjacency.offsets, is_heavy=is_heavy)
+            return (*work.counts, *(array.ctypes.data for array in adjacency), *work.addresses), work
+
+        return graph.cache.get(("c", side, is_heavy), describe)[0]

@@ -9,13 +9,19 @@ from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
 from gnnopt.kernels.cpu.block_loops import BlockLoop, block_loops
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
-from gnnopt.kernels.schedule import Sweep
+from gnnopt.kernels.plan import Sweep
 
 _BLOCK = LOOKAHEAD
 """The edges that several loops take in turn. Each prefetches for the next block, so that memory is never idle."""
 _LINE_BYTES = 64
 _MAX_PREFETCHED_LINES = 16
-_INDEX_ARRAYS = {"neighbour": "neighbours", "edge": "edge_ids"}
+
+
+class Supply(NamedTuple):
+    """What is computed ahead for a loop: the lines that see to it at each turn, and where each value then lies."""
+
+    lines: list[str]
+    located: dict[Value, str]
 
 
 class _Loop(NamedTuple):
@@ -24,12 +30,21 @@ class _Loop(NamedTuple):
 
 
 def edge_loops(
-    code: Expressions, sweep: Sweep, accumulators: list[Accumulator], stash: dict[Value, str], real_bytes: int
+    code: Expressions,
+    sweep: Sweep,
+    accumulators: list[Accumulator],
+    stash: dict[Value, str],
+    real_bytes: int,
+    supply: Supply,
 ) -> list[str]:
     """C for the edges from `first` to `end`. `stash` has the address of each value that later sweeps will load."""
     code.streams, lasting = {}, dict(code.located)
-    loops = [_printed(code, loop) for loop in block_loops(sweep.roots(), lasting, code.width)]
-    code.edge = Scope()
+    code.located |= supply.located
+    in_memory = [*lasting, *code.kernel.reads]
+    loops = (
+        [_printed(code, loop) for loop in block_loops(sweep.roots(), in_memory, code.width)] if not supply.lines else []
+    )
+    code.edge = Scope(list(supply.lines))
     for accumulator in accumulators:
         accumulator.update(code.edge)
     for x in sweep.stores:
@@ -38,10 +53,10 @@ def edge_loops(
         code.store(x, pointer, code.edge)
     code.located = lasting | stash
     if not loops:
-        return _each_edge("j = first; j < end", _prefetches(code, LOOKAHEAD // 2, real_bytes) + code.edge.lines)
+        return each_edge(code, "j = first; j < end", prefetches_of(code, LOOKAHEAD // 2, real_bytes) + code.edge.lines)
 
     loops.append(_Loop(code.edge.lines, []))
-    prefetches = _prefetches(code, _BLOCK, real_bytes)
+    prefetches = prefetches_of(code, _BLOCK, real_bytes)
     lengths = [0, *itertools.accumulate(len(loop.body) for loop in loops)]
     shares = itertools.pairwise(round(len(prefetches) * length / lengths[-1]) for length in lengths)
     lines = [
@@ -49,17 +64,13 @@ def edge_loops(
         f"const int64_t stop = block + {_BLOCK} < end ? block + {_BLOCK} : end;",
     ]
     for loop, (first, end) in zip(loops, shares, strict=True):
-        lines += _each_edge("j = block; j < stop", prefetches[first:end] + loop.body) + loop.after
+        lines += each_edge(code, "j = block; j < stop", prefetches[first:end] + loop.body) + loop.after
     return [*lines, "}"]
 
 
-def _each_edge(bounds: str, body: list[str]) -> list[str]:
-    return [
-        f"for (int64_t {bounds}; j++) {{",
-        "const int64_t neighbour = neighbours[j], edge = edge_ids[j];",
-        *body,
-        "}",
-    ]
+def each_edge(code: Expressions, bounds: str, body: list[str]) -> list[str]:
+    ids = ", ".join(f"{name} = {array}[j]" for name, array in code.index_arrays().items())
+    return [f"for (int64_t {bounds}; j++) {{", f"const int64_t {ids};", *body, "}"]
 
 
 def _printed(code: Expressions, loop: BlockLoop) -> _Loop:
@@ -78,10 +89,10 @@ def _printed(code: Expressions, loop: BlockLoop) -> _Loop:
     return _Loop(code.edge.lines, after)
 
 
-def _prefetches(code: Expressions, distance: int, real_bytes: int) -> list[str]:
+def prefetches_of(code: Expressions, distance: int, real_bytes: int) -> list[str]:
     lines = []
     for x, index in code.streams:
-        ahead = f"{code.buffers[x]} + (int64_t){_INDEX_ARRAYS[index]}[j + {distance}] * {x.size}"
+        ahead = f"{code.buffers[x]} + (int64_t){code.index_arrays()[index]}[j + {distance}] * {x.size}"
         offsets = range(0, x.size, _LINE_BYTES // real_bytes)[:_MAX_PREFETCHED_LINES]
         lines += [f"__builtin_prefetch({lanes.at(ahead, offset)});" for offset in offsets]
     return lines

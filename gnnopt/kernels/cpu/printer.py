@@ -1,14 +1,17 @@
 """Prints one scheduled kernel as a C file. Nothing in it comes from the user's text."""
 
 from collections import defaultdict
+from itertools import accumulate
 
+from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES
 from gnnopt.kernels.cpu.expressions import Expressions
 from gnnopt.kernels.cpu.loops import edge_loops
-from gnnopt.kernels.schedule import Kernel, Sweep
+from gnnopt.kernels.cpu.producers import Producers
+from gnnopt.kernels.plan import Kernel, Sweep
 
 
 def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int) -> str:
@@ -22,7 +25,13 @@ class _Printer:
         self.reads = {x: f"in{i}" for i, x in enumerate(kernel.reads)}
         self.writes = {x: f"out{i}" for i, x in enumerate(kernel.writes)}
         self.code = Expressions(kernel, self.writes | self.reads, vector_bytes // real_bytes, 16 // real_bytes)
-        self.totals = {x: Accumulator(self.code, [x], self.code.task) for x in kernel.all_totals}
+        # A task's sums lie in the order of the buffers. dense.c adds an outer product to them directly.
+        self.places = dict(
+            zip(kernel.all_totals, accumulate((x.size for x in kernel.all_totals), initial=0), strict=False)
+        )
+        plain = [x for x in kernel.all_totals if x.args[0].op is not Op.OUTER]
+        self.totals = {x: Accumulator(self.code, [x], self.code.task) for x in plain}
+        self.producers = Producers(self.code, real_bytes, self.places)
         self.merges: list[str] = []
         self.partial_size = 0
         self.stash_size = sum(x.size for sweep in kernel.sweeps for x in sweep.stash)
@@ -32,13 +41,17 @@ class _Printer:
         kernel, code = self.kernel, self.code
         for number, sweep in enumerate(kernel.sweeps):
             self._sweep(number, sweep)
+        if not kernel.sweeps:
+            lines, code.located = self.producers.supply(kernel.roots(), kernel.domain)
+            code.row.lines += lines
         for x in kernel.stores:
             code.store(x, f"{self.writes[x]} + row * {x.size}", code.row)
-        for x in kernel.totals:
+        for x in filter(self.totals.__contains__, kernel.totals):
             self.totals[x].update(code.row)
         flush = self._flush_totals()
         body = [
             *self._declarations(),
+            *self._task_range(),
             *code.task.lines,
             "for (int64_t row = task->first_row; row < task->end_row; row++) {",
             *(self._edge_range() if kernel.sweeps else []),
@@ -49,6 +62,7 @@ class _Printer:
         return _indent(
             [
                 *self._header(),
+                *self._producers(),
                 "",
                 "static void run_rows(const call_t *call, const task_t *task) {",
                 *body,
@@ -60,14 +74,23 @@ class _Printer:
             ]
         )
 
+    def _producers(self) -> list[str]:
+        lines = ["", "static void pack_matrices(const call_t *call, real *packed) {", *self.producers.packing, "}"]
+        for number, body in enumerate(self.producers.bodies):
+            head = f"APART void produce{number}(const call_t *call, const task_t *task, int64_t block, int64_t stop) {{"
+            lines += ["", head, *self._declarations(), *body, "}"]
+        return lines
+
     def _header(self) -> list[str]:
-        sizes = [x.size for x in self.totals]
+        sizes = [x.size for x in self.places]
         settings = {
             "REAL_BITS": 8 * self.real_bytes,
             "VECTOR_BYTES": self.vector_bytes,
             "CHUNK_EDGES": CHUNK_EDGES,
             "SWEEPS": len(self.kernel.sweeps),
             "SCRATCH": self.code.scratch_size,
+            "PACKED": self.producers.packed_size,
+            "HAS_PRODUCTS": int(bool(self.producers.bodies)),
             "STASH": self.stash_size,
             "PARTIAL": self.partial_size,
             "TOTALS": sum(sizes),
@@ -75,11 +98,11 @@ class _Printer:
             "FIRST_TOTAL": len(self.reads) + len(self.writes) - len(sizes),
         }
         defines = [f"#define {name} {setting}" for name, setting in settings.items()]
-        return [*defines, '#include "vector.h"', '#include "driver.h"']
+        return [*defines, '#include "vector.h"', '#include "dense.h"', '#include "driver.h"']
 
     def _declarations(self) -> list[str]:
-        buffers = [("const real", *item) for item in self.reads.items()]
-        buffers += [("real", *item) for item in self.writes.items() if item[0] not in self.totals]
+        buffers = [("const int32_t" if x.op is Op.ENDS else "const real", x, name) for x, name in self.reads.items()]
+        buffers += [("real", *item) for item in self.writes.items() if item[0] not in self.places]
         lines = [
             f"{kind} *const restrict {name} = call->buffer[{i}]; /* {x.domain.value} x {x.size} */"
             for i, (kind, x, name) in enumerate(buffers)
@@ -90,8 +113,13 @@ class _Printer:
             lines.append("real *const restrict stash = task->stash;")
         if self.kernel.sweeps:
             lines.append("const int32_t *const neighbours = call->neighbours, *const edge_ids = call->edge_ids;")
-            lines.append("const int phase = task->phase;")
         return lines
+
+    def _task_range(self) -> list[str]:
+        if not self.kernel.sweeps:
+            return ["const int64_t last = task->end_row;"] * bool(self.producers.bodies)
+        last = "const int64_t last = phase == WHOLE_ROWS ? call->offsets[task->end_row] : task->end_edge;"
+        return ["const int phase = task->phase;", *[last] * bool(self.producers.bodies)]
 
     def _edge_range(self) -> list[str]:
         return [
@@ -110,7 +138,9 @@ class _Printer:
         for x in sweep.stash:
             stashed[x] = lanes.at(f"stash + (j - first) * {self.stash_size}", self.stash_used)
             self.stash_used += x.size
-        loops = edge_loops(code, sweep, accumulators + [self.totals[x] for x in sweep.totals], stashed, self.real_bytes)
+        totals = [self.totals[x] for x in sweep.totals if x in self.totals]
+        supply = self.producers.supply(sweep.roots(), Domain.EDGE)
+        loops = edge_loops(code, sweep, accumulators + totals, stashed, self.real_bytes, supply)
 
         saves, restores = [], []
         for accumulator in accumulators:
@@ -137,11 +167,10 @@ class _Printer:
 
     def _flush_totals(self) -> list[str]:
         """A hub's chunk is one task in several phases, so a task adds to its totals."""
-        lines, offset = [], 0
+        lines = []
         for x, total in self.totals.items():
             spare = self.code.allocate(x)
-            lines += [*total.settle(), *total.save(spare), total.merge(lanes.at("task->totals", offset), spare)]
-            offset += x.size
+            lines += [*total.settle(), *total.save(spare), total.merge(lanes.at("task->totals", self.places[x]), spare)]
         return lines
 
 

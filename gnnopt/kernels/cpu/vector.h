@@ -13,6 +13,7 @@
 #define __has_builtin(name) 0
 #endif
 #define INLINE static inline __attribute__((always_inline, unused))
+#define APART static __attribute__((noinline, unused))
 
 #if REAL_BITS == 32
 typedef float real;
@@ -156,11 +157,6 @@ INLINE vec v_fma(vec a, vec b, vec c) {
         return x;                                                 \
     }
 BY_LANE(sqrt)
-BY_LANE(log)
-BY_LANE(log1p)
-BY_LANE(erf)
-BY_LANE(sin)
-BY_LANE(cos)
 
 INLINE vec v_pow(vec x, vec power) {
     for (int i = 0; i < LANES; i++) x[i] = LIBM(pow)(x[i], power[i]);
@@ -220,6 +216,8 @@ INLINE vec v_tanh(vec x) {
     const vec e = v_expm1(v_min(splat(40), x + x));
     return e / (e + 2);
 }
+
+#include "functions.h"
 
 /* The dropout hash, equal to the one in ir/ops.py. It works on 32 bits even in 64-bit lanes. */
 #define MIX(x)                                        \

@@ -5,7 +5,7 @@ import math
 from gnnopt.ir import values as V
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.online import OnlineSweep
-from gnnopt.kernels.schedule import stored_as
+from gnnopt.kernels.plan import stored_as
 from gnnopt.kernels.triton.blocks import padded, per_row, tuple_of
 from gnnopt.kernels.triton.expressions import Expressions, Scope, literal
 
@@ -31,11 +31,15 @@ def _maximum_of(winner: Value) -> Value:
 def declare(code: Expressions, x: Value, scope: Scope) -> str:
     stem, initial = _INITIAL[x.op]
     name, dtype = code.fresh(stem), "tl.int32" if x.kind == "id" else code.real
-    scope.lines.append(f"{name} = tl.full({tuple_of(['ROWS', *padded(x.shape)])}, {initial}, {dtype})")
+    rows = 1 if x.op is Op.TOTAL and x.args[0].op is Op.OUTER else "ROWS"
+    scope.lines.append(f"{name} = tl.full({tuple_of([rows, *padded(x.shape)])}, {initial}, {dtype})")
     return name
 
 
 def add(code: Expressions, name: str, term: Value, scope: Scope, factor: str | None = None) -> None:
+    if term.op is Op.OUTER:
+        scope.lines.append(f"{name} += {code.outer(term, scope)}")
+        return
     before, product = f"{name} * {factor}" if factor else name, stored_as(term)
     if product.op is Op.MUL and product.shape == term.shape and product not in code.kernel.reads:
         operands = (code.value(V.spread(x, term.domain)) for x in product.args)

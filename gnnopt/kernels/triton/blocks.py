@@ -13,6 +13,10 @@ from gnnopt.ir.values import Shape, Value
 
 MAX_ROW = 2**16
 """The most numbers in one padded row, which a block holds whole."""
+MAX_MATRIX = 2**12
+"""The most numbers in a matrix that `tl.dot` multiplies by, which lies in shared memory with its gradient."""
+MIN_DOT = 16
+"""The least length of each axis of a `tl.dot`."""
 
 
 def padded(shape: Shape) -> Shape:

@@ -5,12 +5,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from gnnopt.graph.structure import opposite
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.values import Op, Shape, Value
-from gnnopt.kernels.schedule import Kernel, stored_as
-from gnnopt.kernels.triton.blocks import block, padded, padded_size, per_row, same_padding, strides, tuple_of
+from gnnopt.kernels.plan import Kernel, stored_as
+from gnnopt.kernels.triton.blocks import MIN_DOT, block, padded, padded_size, per_row, same_padding, strides, tuple_of
 
 _INFIX = {
     **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|"},
@@ -45,7 +46,7 @@ class Expressions:
         self.kernel, self.buffers, self.real = kernel, buffers, real
         self.program, self.row, self.edge = Scope(), Scope("has_row"), Scope("has_edge")
         self.indices: set[str] = set()
-        """Which of "neighbour" and "edge" the present sweep reads."""
+        """Which of an edge's ids the present sweep reads."""
         self.calls: set[str] = set()
         self._reads = set(kernel.reads)
         self._numbers = itertools.count()
@@ -113,7 +114,8 @@ class Expressions:
         if x in self._reads:
             return x, None, self.scope(x)
         if x.op is Op.GATHER and x.attr != self.kernel.side:
-            return stored_as(x.args[0]), "neighbour", self.edge
+            is_further = self.kernel.side and x.attr != opposite(self.kernel.side)
+            return stored_as(x.args[0]), f"{x.attr}_id" if is_further else "neighbour", self.edge
         return self._in_memory(x.args[0]) if x.op in (Op.RESHAPE, Op.DETACH, Op.GATHER) else None
 
     def _read(self, place: tuple[Value, str | None, Scope], whole: Value, shape: Shape, start: int = 0) -> str:
@@ -174,6 +176,25 @@ class Expressions:
         # A sum starts from zero, so it is never -0, which atan2 and division would tell apart.
         return f"{text} + 0"
 
+    def _matrix(self, x: Value, live: str | None = None) -> str:
+        """A value with one row for each vector along its last axis, and zeros wherever it has no numbers."""
+        text, inside = self.value(x), [*([per_row(live, x.shape)] if live else []), *self._inside(x.shape)]
+        text = f"tl.where({' & '.join(inside)}, {text}, 0)" if inside else text
+        *others, last = padded(x.shape)
+        rows = math.prod(others) if x.domain is Domain.NONE else _scaled("ROWS", math.prod(others))
+        return text if len(x.shape) == 1 else f"tl.reshape({text}, ({rows}, {last}))"
+
+    def _product(self, x: Value, operand: Value) -> str:
+        matrix = self._matrix(x.args[1])
+        matrix = self.let(self.program, f"tl.trans({matrix})" if x.attr else matrix, "matrix")
+        text = _dot(self._matrix(operand), matrix, x.args[1].shape)
+        return text if len(x.shape) == 1 else f"tl.reshape({text}, {block(x)})"
+
+    def outer(self, x: Value, scope: Scope) -> str:
+        """Its total over the rows of a block."""
+        first, second = (self._matrix(operand, scope.live) for operand in x.args)
+        return f"{_dot(f'tl.trans({first})', second, x.shape)}[None, :, :]"
+
     def _permute(self, x: Value, operand: Value) -> str:
         return f"tl.permute({self.value(operand)}, {(0, *(axis + 1 for axis in x.attr))})"
 
@@ -202,6 +223,13 @@ class Expressions:
         if operand.shape[axis] > 1:
             part = _picked(x, part, f"tl.where({inside}, {position}, 0)", block(x), axis + 1)
         return f"tl.where({inside}, {part}, 0)"
+
+
+def _dot(a: str, b: str, sizes: Shape) -> str:
+    """Three passes through the tensor cores give float32's accuracy."""
+    if min(padded(sizes)) >= MIN_DOT:
+        return f'tl.dot({a}, {b}, input_precision="tf32x3")'
+    return f"tl.sum({a}[:, :, None] * {b}[None, :, :], 1)"
 
 
 def _picked(x: Value, source: str, positions: str, shape: str, axis: int) -> str:

@@ -12,7 +12,7 @@ from gnnopt.graph.tasks import divide
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
 from gnnopt.kernels.launch import Code
-from gnnopt.kernels.schedule import Kernel
+from gnnopt.kernels.plan import Kernel
 from gnnopt.kernels.triton import modules, tuning
 from gnnopt.kernels.triton.printer import Printed
 from gnnopt.kernels.triton.settings import Footprint, Settings, block_for
@@ -123,7 +123,7 @@ class _Launcher:
     def run(self, variant: _Variant, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         functions, totals, block, warps, window = variant
         side = self._kernel.side
-        of_chunks, of_rows = self._tables(graph, side, window) if side else ((0,), (rows,))
+        of_chunks, of_rows = self._tables(*graph.locate(side), window) if side else ((0,), (rows,))
         if of_chunks[-1]:
             partials, walks = self._partials(of_chunks[-1]), [of_chunks] * (len(functions) - 1) + [of_rows]
         else:

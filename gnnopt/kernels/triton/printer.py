@@ -8,8 +8,9 @@ import textwrap
 
 from gnnopt.graph.tasks import TASK_FIELDS
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.values import Op
 from gnnopt.kernels.online import OnlineSweep, merge_sweeps
-from gnnopt.kernels.schedule import Kernel
+from gnnopt.kernels.plan import Kernel
 from gnnopt.kernels.triton.accumulators import Accumulators, add, declare, state_of
 from gnnopt.kernels.triton.expressions import Expressions, Scope
 
@@ -110,6 +111,7 @@ class _Function:
         """A step loads for all its edges and then takes them in order, so unrolling changes no result."""
         code, unroll = self.code, self.module.unroll
         code.indices = set()
+        further = {f"{x.attr[1]}_id": name for x, name in self.reads.items() if x.op is Op.ENDS}
         ids: list[str] = []
         loads: list[str] = []
         work: list[str] = []
@@ -124,7 +126,7 @@ class _Function:
             # Each step fetches the next one's ids, so that a gather never waits for its own address.
             ids.append(f"has_edge{suffix} = {_plus('step', copy)} < edges")
             ahead = f"step + {unroll + copy}"
-            for kind, array in _INDEX_ARRAYS.items():
+            for kind, array in (_INDEX_ARRAYS | further).items():
                 if kind in code.indices:
                     index, start = kind + suffix, f"{array} + first_edge"
                     code.row.lines.append(f"next_{index} = tl.load({_plus(start, copy)}, mask=edges > {copy}, other=0)")

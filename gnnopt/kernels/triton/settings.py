@@ -9,8 +9,8 @@ from typing import NamedTuple
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op
-from gnnopt.kernels.schedule import Kernel
-from gnnopt.kernels.triton.blocks import padded_size
+from gnnopt.kernels.plan import Kernel
+from gnnopt.kernels.triton.blocks import MIN_DOT, padded_size
 
 _WARP, _MAX_WARPS = 32, 16
 _MAX_PER_THREAD = 32
@@ -47,11 +47,15 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel) -> "Footprint":
+        matrices = {x.args[1] if x.op is Op.PRODUCT else x for x in kernel.contractions()}
         values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op is not Op.CONST]
+        values = [x for x in values if x not in matrices]
         loaded = [x for x in values if x in kernel.reads or x.op is Op.GATHER]
         streamed = [x for x in loaded if x.domain is Domain.EDGE and (x.op is not Op.GATHER or x.attr != kernel.side)]
         widest = max(map(padded_size, values), default=1)
-        held = sum(map(padded_size, loaded + kernel.reductions + kernel.all_totals))
+        held = sum(
+            map(padded_size, loaded + kernel.reductions + [x for x in kernel.all_totals if x.args[0] not in matrices])
+        )
         return cls(widest, max(map(padded_size, streamed), default=widest), held)
 
 
@@ -66,6 +70,8 @@ def block_for(kernel: Kernel, footprint: Footprint, settings: Settings) -> Block
     warps = min(max(widest // (_WARP * per_thread), 1 if kernel.sweeps else 4) * settings.warps, _MAX_WARPS)
     if kernel.domain is Domain.NONE:
         return Block(1, warps)
+    if kernel.contractions():
+        return Block(2 * MIN_DOT * settings.warps, min(8 * settings.warps, _MAX_WARPS))
     if settings.vector:
         per_thread = min(settings.vector * widest // gathered, _MAX_PER_THREAD)
     return Block(min(max(_WARP * warps * per_thread // widest, 1), _WARP * warps), warps)

@@ -1,0 +1,40 @@
+"""Batch norm on nodes or edges becomes operators that fuse with what comes before it and after.
+
+y = batch_norm(x, w, b, mean, var)   ->   y = normalise(x, w, b); track(mean, var, moments(x, y))
+"""
+
+import operator
+
+import torch
+
+from gnnopt.ir import statistics
+from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_tensor, value
+from gnnopt.passes.fusable import DTYPES
+
+aten = torch.ops.aten
+
+
+def split_batch_norms(program: Program) -> None:
+    for node in [x for x in program.graph.nodes if calls(x, aten.native_batch_norm.default) and _suits(program, x)]:
+        x, weight, bias, mean, variance, _, momentum, eps = arguments(node).values()
+        with program.replacing(node):
+            y = program.emit(statistics.normalise, x, weight, bias, eps)
+            y.meta["is_costly"] = True
+            if has_effect(node):
+                tracked = program.graph.call_function(statistics.track, (mean, variance, None, momentum))
+                tracked.meta.update(node.meta, val=None)
+                with program.graph.inserting_before(tracked):
+                    tracked.update_arg(2, program.emit(statistics.moments, x, y))
+        for item in list(node.users):
+            item.replace_all_uses_with(y)
+            program.graph.erase_node(item)
+        program.graph.erase_node(node)
+        program.rewrites.append(("reorder", "batch statistics as totals", y.meta["where"]))
+
+
+def _suits(program: Program, node: Node) -> bool:
+    given, types = arguments(node), {value(x).dtype for x in node.all_input_nodes if is_tensor(x)}
+    is_plain = all(calls(user, operator.getitem) and user.args[1] == 0 for user in node.users)
+    is_tracked = {given[name] is not None for name in ("running_mean", "running_var")} == {has_effect(node)}
+    has_rows = program.rows(given["input"]) is not None
+    return given["training"] and is_plain and is_tracked and has_rows and len(types) == 1 and types <= set(DTYPES)
