@@ -11,6 +11,7 @@ unsafe_view = torch.ops.aten._unsafe_view
 softmax = torch.ops.aten._softmax
 log_softmax = torch.ops.aten._log_softmax
 prelu = torch.ops.aten._prelu_kernel
+attention_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 coo_to_csr = torch._convert_indices_from_coo_to_csr
 item = torch.ops.aten._local_scalar_dense
 

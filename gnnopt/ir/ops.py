@@ -37,11 +37,16 @@ def table_graph(ids: Tensor, count: int) -> Structure:
     return Structure(within(ids, count, "the index"), ids, count, count)
 
 
+def num_rows(graph: Edges, side: Side | None) -> int:
+    """The nodes on `side`, or the edges."""
+    return graph.counts[side] if side else graph.num_edges
+
+
 def filled(
     graph: Edges, side: Side | None, shape: Sequence[int], number: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """One number in a row for each node on `side`, or for each edge."""
-    return torch.full((graph.counts[side] if side else graph.num_edges, *shape), number, dtype=dtype, device=device)
+    return torch.full((num_rows(graph, side), *shape), number, dtype=dtype, device=device)
 
 
 def mailbox(graph: Edges, e: Tensor, side: Side, degree: Any) -> Tensor:
@@ -117,7 +122,11 @@ def touched(graph: Edges, x: Tensor, sides: tuple[Side, ...]) -> Tensor:
     return x if rows is None else x.index_select(0, rows)
 
 
-class WouldCancel(Exception):
+class Unsuited(Exception):
+    """These operands break what some rewrite took for granted. The program without rewrites runs instead."""
+
+
+class WouldCancel(Unsuited):
     """A difference of rows was rewritten as one of their products, which these rows are too far out for."""
 
 
@@ -153,6 +162,11 @@ def _sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
         return graph.ids(side, device).index_select(0, torch.from_numpy(places).to(device))
 
     return graph.cache.get(("sampled ends", side, device), build)
+
+
+def rows_first(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """These axes as one axis of rows."""
+    return x.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
 
 
 def expand_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -195,7 +209,6 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return op(x.clone(), *args, **kwargs)
 
 
-GRAPH_MAKERS = (make_graph, with_keys, table_graph)
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
 _SAMPLED_EDGES = 32

@@ -20,6 +20,8 @@ from gnnopt.ir.domain import Domain, node_domain
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.
 Node = Any
+Probe = Callable[[Node], Any]
+"""The value, on the first call, of a node that graphs, ids and sizes decide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +131,8 @@ class Program:
     """The slots, in a call, of the tensors that earlier stretches made."""
     passed_on: int = 0
     """The most numbers for each edge in a value that takes a product in a kernel, and so may be stored."""
+    may_not_suit: bool = False
+    """Whether a rewrite rests on something that each run checks, by raising `Unsuited`."""
     _where: str = ""
     _branch: int | None = None
 
@@ -176,9 +180,23 @@ class Program:
         node.meta.update(val=self.evaluate(node), where=self._where, branch=self._branch)
         return node
 
+    def emit_as(self, result: Any, target: Callable[..., Any], *args: Any) -> Node:
+        """For an operator that has no shape rule."""
+        node = self.graph.call_function(target, args)
+        node.meta.update(val=result, where=self._where)
+        return node
+
+    def new_size(self, example: int) -> Any:
+        """A number of rows that only a run decides."""
+        symbols: Any = self.fake_mode.shape_env
+        return symbols.at_least_two(f"rows{len(symbols.var_to_range)}", max(example, 2))
+
+    def stand_in(self, sizes: Iterable[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+        with self.fake_mode:
+            return torch.empty(tuple(sizes), dtype=dtype, device=device)
+
     def emit_graph(self, edges: SymbolicEdges, *args: Any, maker: Callable[..., Any] = ops.make_graph) -> Node:
-        node = self.graph.call_function(maker, args)
-        node.meta.update(val=edges, where=self._where)
+        node = self.emit_as(edges, maker, *args)
         self.list_graphs()
         return node
 
@@ -226,7 +244,9 @@ def sort_nodes(graph: fx.Graph) -> None:
     """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
     # Inputs are written back last, so that a program which stops half-way has not changed them.
     # A graph is made as early as can be, since only what follows it can be fused on it.
-    early = closure(made := [x for x in graph.nodes if calls(x, *ops.GRAPH_MAKERS)], "all_input_nodes") | set(made)
+    early = closure(
+        made := [x for x in graph.nodes if isinstance(x.meta.get("val"), SymbolicEdges)], "all_input_nodes"
+    ) | set(made)
     position = {
         node: (
             calls(node, torch.ops.aten.copy_.default) and has_effect(node),

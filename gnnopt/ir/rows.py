@@ -3,11 +3,12 @@
 A block's destinations are the next block's sources, and a graph's nodes are the edges of its pooling.
 """
 
+import math
 from typing import Any
 
 from gnnopt.ir import ops
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, rows_at
+from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, rows_at, shape, value
 from gnnopt.ir.registry import entry_of
 
 
@@ -18,14 +19,18 @@ def operand_rows(node: Node, rows: Rows) -> Rows:
     return rows
 
 
+def _claim(x: Node, rows: Rows) -> tuple[int, bool, bool]:
+    """An operand that is left out of its user's region is stored, which costs most for a wide one or a gather."""
+    return math.prod(shape(x)[1:]), calls(x, ops.to_edges), not value(rows.graph).is_pooling
+
+
 def assign_rows(program: Program) -> dict[Node, Rows]:
     """A row-wise operator follows its operands, or else its users, or else the first graph with its count."""
     nodes = [node for node in program.graph.nodes if node.op == "call_function" and program.rows(node, is_made=True)]
     operands = {node: streamed(node) or [] for node in nodes}
     rows: dict[Node, Any] = {}
     for node in nodes:
-        # A gather that is left out of its user's region is stored.
-        known = sorted((x for x in operands[node] if x in rows), key=lambda x: not calls(x, ops.to_edges))
+        known = sorted((x for x in operands[node] if x in rows), key=lambda x: _claim(x, rows[x]), reverse=True)
         if found := declared_rows(node) or (known and rows[known[0]]):
             rows[node] = found
     for node in reversed(nodes):

@@ -180,7 +180,7 @@ class LocalProgram:
         has_edges = all(x.num_edges for x in parts if isinstance(x, Structure))
         try:
             return self._run(parts, has_edges)
-        except ops.WouldCancel:
+        except ops.Unsuited:
             return self._run(parts, False)
 
     def _run(self, parts: list[Any], may_reorder: bool) -> Tensor:

@@ -3,29 +3,45 @@
 from collections.abc import Callable, Collection
 
 from gnnopt.ir.piecewise import Piecewise
-from gnnopt.ir.program import Program
+from gnnopt.ir.program import Probe, Program
 from gnnopt.ir.verify import signature, verify
 from gnnopt.log import timed
 from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
 from gnnopt.passes.keys import attach_keys
+from gnnopt.passes.padding import skip_padding
 from gnnopt.passes.pieces import pieces
 from gnnopt.passes.products import NO_PRODUCTS, Limits, choose_products
 from gnnopt.passes.recompute import recompute
+from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.statistics import split_batch_norms
+from gnnopt.passes.typed import multiply_pairs
+from gnnopt.passes.used_rows import keep_used_rows
 
 Pass = Callable[[Program], None]
 PASSES = ("reorder", "fuse", "recompute")
 
 
-def _stages(limits: Limits) -> list[tuple[str, Pass, Pass | None]]:
+def _stages(limits: Limits, probe: Probe | None) -> list[tuple[str, Pass, Pass | None]]:
     """Each stage: the name that switches it, what it does, and what takes its place when it is switched off."""
 
     def products(program: Program) -> None:
         choose_products(program, limits)
 
+    def real_rows(program: Program) -> None:
+        if probe:
+            skip_padding(program, probe)
+
+    def used_rows(program: Program) -> None:
+        if probe:
+            keep_used_rows(program, probe)
+
     return [
+        ("reorder", roll_relations, None),
+        ("reorder", real_rows, None),
+        ("reorder", used_rows, None),
+        ("reorder", multiply_pairs, None),
         ("fuse", attach_keys, attach_keys),
         ("reorder", split_batch_norms, None),
         ("reorder", reorder, None),
@@ -42,6 +58,7 @@ def optimise(
     passes: Collection[str],
     limits: Limits = NO_PRODUCTS,
     *,
+    probe: Probe | None = None,
     is_piece: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
@@ -51,7 +68,7 @@ def optimise(
     program = captured.copy()
     program.prune()
     observe("capture", program)
-    for name, enabled, disabled in _stages(limits if "fuse" in passes else NO_PRODUCTS):
+    for name, enabled, disabled in _stages(limits if "fuse" in passes else NO_PRODUCTS, probe):
         if (stage := enabled if name in passes else disabled) and not (is_piece and stage in (attach_keys, pieces)):
             with timed(stage.__name__):
                 stage(program)

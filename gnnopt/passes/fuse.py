@@ -48,6 +48,7 @@ def fuse(program: Program) -> None:
     def can_read(node: Node, x: Node) -> bool:
         """What belongs to no branch may be computed in each."""
         is_open = x in homes and homes[x] in (homes[node], homes[node]._replace(branch=None))
+        is_open &= x.meta.get("is_dense") == node.meta.get("is_dense")
         return is_open and rows[x] == operand_rows(node, rows[node])
 
     links = {node: [x for x in streamed(node) or () if can_read(node, x)] for node in homes}

@@ -2,10 +2,11 @@
 
     to_edges(g, h, "src") * lookup(kind, table)   ->   to_edges(k, h, "src") * to_edges(k, table, "key1")
 
-Here k is g with `kind` as a third end of each edge. A lookup on other rows than a graph's edges gets a graph of its own.
+Here k is g with `kind` as a third end of each edge. A lookup on any other rows gets a graph of its own.
 """
 
 import dataclasses
+import math
 
 from gnnopt.graph.structure import KEYS
 from gnnopt.ir import ops
@@ -15,11 +16,12 @@ from gnnopt.ir.rows import assign_rows
 
 Key = tuple[Node, Node | int]
 """Ids, and the number of rows that they may name."""
+_MAX_ROW = 2**12
+_TAKE_KEYED = (*ops.GRAPH_OPS, ops.degree, ops.filled, ops.touched)
 
 
 def attach_keys(program: Program) -> None:
-    lookups = [x for x in program.graph.nodes if calls(x, ops.lookup) and value(x).is_floating_point()]
-    if not (lookups := [x for x in lookups if is_static(shape(x)[1:]) and value(x.args[0]).device == value(x).device]):
+    if not (lookups := [x for x in program.graph.nodes if calls(x, ops.lookup) and _suits(x)]):
         return
     rows = assign_rows(program)
     keys: dict[Node, list[Key]] = {}
@@ -46,6 +48,17 @@ def attach_keys(program: Program) -> None:
     program.list_graphs()
 
 
+def _suits(lookup: Node) -> bool:
+    ids, _, count = lookup.args
+    is_narrow = is_static(row := shape(lookup)[1:]) and math.prod(row) <= _MAX_ROW
+    return (
+        is_narrow
+        and count is not None
+        and value(lookup).is_floating_point()
+        and value(ids).device == value(lookup).device
+    )
+
+
 def _key(lookup: Node) -> Key:
     return lookup.args[0], lookup.args[2]
 
@@ -58,7 +71,7 @@ def _can_take(graph: Node, key: Key, keys: dict[Node, list[Key]]) -> bool:
     """Ids that are made from work on some graph come too late."""
     sources = closure([x for x in key if not isinstance(x, int)], "all_input_nodes")
     is_late = any(calls(x, *ops.GRAPH_OPS, ops.lookup) for x in sources)
-    return not (value(graph).is_pooling or is_late or len(keys.get(graph, ())) == len(KEYS))
+    return not is_late and len(keys.get(graph, ())) < len(KEYS)
 
 
 def _keyed(program: Program, graph: Node, keys: list[Key]) -> Node:
@@ -67,6 +80,3 @@ def _keyed(program: Program, graph: Node, keys: list[Key]) -> Node:
     early = closure([keyed], "all_input_nodes") | {keyed}
     graph.replace_all_uses_with(keyed, lambda user: user not in early and user.target in _TAKE_KEYED)
     return keyed
-
-
-_TAKE_KEYED = (*ops.GRAPH_OPS, ops.degree, ops.filled, ops.touched)

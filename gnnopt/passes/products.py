@@ -6,15 +6,25 @@ The choice follows from shapes and from the size of the graph, never from a timi
 import math
 from typing import NamedTuple
 
+import networkx as nx
 import torch
 
+from gnnopt.compat.symbols import example_of
+from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, is_tensor, shape, value
-from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.lowering import streamed
+from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, is_tensor, shape, value
+from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.rows import assign_rows
 from gnnopt.ir.values import Op
-from gnnopt.passes.fusable import lowered
+from gnnopt.passes.fusable import fusable_type, lowered
+
+aten = torch.ops.aten
+
+MIN_NUMBERS = 2**18
+"""In a product's operand and result on nodes. Fewer stay in the cache between operators, and are not worth a build."""
+_CHEAP = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, aten.clone.default)
 
 
 class Limits(NamedTuple):
@@ -29,21 +39,60 @@ NO_PRODUCTS = Limits()
 
 
 def choose_products(program: Program, limits: Limits) -> None:
-    """Sets `meta["in_kernel"]`, and `program.passed_on`."""
-    rows = assign_rows(program)
+    """Sets `meta["in_kernel"]` on products, `meta["is_dense"]` round those on nodes, and `program.passed_on`."""
+    rows, on_nodes = assign_rows(program), []
     for node in [x for x in rows if has_role(x, Role.PRODUCT)]:
         if (result := lowered(node, rows[node])) is None:
             continue
         is_on_edges = rows[node].domain is Domain.EDGE and not value(rows[node].graph).is_pooling
         if not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
             node.meta["in_kernel"] = rows[node].domain is Domain.EDGE
-            continue
-        reason = _obstacle(node, matrices[0].size, limits) if is_on_edges else "it is on nodes"
-        node.meta["in_kernel"] = node.meta["is_costly"] = reason is None
-        if reason is None:
-            program.passed_on = max(program.passed_on, *(math.prod(shape(x)[1:]) for x in (node, node.args[0])))
+        elif reason := _obstacle(node, matrices[0].size, limits):
+            note = ("fuse", f"a product is left to the library: {reason}", node.meta.get("where", ""))
+            program.rewrites += [note] * is_on_edges
         elif is_on_edges:
-            program.rewrites.append(("fuse", f"a product is left to the library: {reason}", node.meta.get("where", "")))
+            node.meta["in_kernel"] = node.meta["is_costly"] = True
+            program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
+        elif example_of(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
+            on_nodes.append(node)
+    for chain in _dense_chains(program, on_nodes, rows):
+        # Alone or with a scale, a product is as fast by itself, and the scale rides in the next gather.
+        if any(x not in on_nodes and not has_role(x, Role.ROW_VIEW) and not calls(x, *_CHEAP) for x in chain):
+            for x in chain:
+                x.meta["is_dense"] = True
+                x.meta.update({"in_kernel": True, "is_costly": True} if x in on_nodes else {})
+
+
+def _width(node: Node) -> int:
+    return math.prod(shape(node)[1:])
+
+
+def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]) -> list[set[Node]]:
+    """Products on nodes, with the row-wise work after them and the work before them that saves a tensor.
+
+    They make regions of their own, with no work on edges, so that a region never grows to hold a whole model.
+    """
+    if not products:
+        return []
+    nodes = [x for x in program.graph.nodes if x in rows and not declared_rows(x)]
+    operands = {x: streamed(x) or [] for x in nodes if x in products or fusable_type(x, rows[x])}
+    dense, reduced = set(products), {x for x in rows if calls(x, ops.to_nodes)}
+    for x, given in operands.items():
+        if x not in dense and not reduced.isdisjoint(given):
+            reduced.add(x)
+        elif not dense.isdisjoint(given):
+            dense.add(x)
+    for x, given in reversed(operands.items()):
+        merges = len(given) > 1 and sum(map(_width, given)) >= 2 * _width(x)
+        if dense.issuperset(x.users) and not (merges and x in reduced):
+            dense.add(x)
+            continue
+        # A last step costs nothing where it is used, if its operands are in memory anyway.
+        is_last = x not in products and dense.isdisjoint(x.users) and not entry_of(x.target).takes_all_rows
+        if is_last and all(y not in dense or not dense.issuperset(y.users) for y in given):
+            dense.discard(x)
+    links = nx.Graph((x, y) for x in dense for y in operands[x] if y in dense)
+    return list(nx.connected_components(links))
 
 
 def _obstacle(node: Node, size: int, limits: Limits) -> str | None:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 from gnnopt.ir.program import Node, Program, is_tensor
 from gnnopt.ir.worklist import Worklist
-from gnnopt.passes import aggregation, hoist, linear, sums
+from gnnopt.passes import aggregation, hoist, linear, parts, sums
 
 Rule = Callable[[Program, Node], Node | None]
 
 RULES: tuple[Rule, ...] = (
     hoist.hoist_rowwise,
+    parts.take_from_parts,
+    parts.undo_repetition,
     linear.cast_parts,
     linear.split_concatenation,
     linear.distribute_over_terms,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gnnopt.errors import FallbackWarning
 from gnnopt.graph.devices import common_device as common_device
+from gnnopt.ir import hops
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.dense import MAX_TRANSPOSED
@@ -29,6 +30,7 @@ _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten.matmul.default: dense.matmul,
     torch.ops.aten.addmm.default: dense.addmm,
     torch.ops.aten.dropout.default: dropout.dropout,
+    hops.dropout_rows: dropout.dropout_rows,
 }
 
 

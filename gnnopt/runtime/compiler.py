@@ -183,7 +183,7 @@ class Compiler:
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
             backend = self._backend(tensors) if trace.program.graphs else None
-            stretch.executable = Executable(trace, self.options.passes, backend)
+            stretch.executable = Executable(trace, self.options.passes, backend, call)
         for where, reason in stretch.executable.uncompiled:
             self.fall_back(where, reason, "That part runs in plain torch.")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import is_plain
+from gnnopt.ir import hops
 from gnnopt.kernels.cpu.cache import call, shipped_for
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import checked
@@ -19,23 +20,33 @@ from gnnopt.kernels.memory import empty
 
 MIN_NUMBERS = 2**14
 _STATE_BYTES = 5056
+_ONE_ROW = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
 def dropout(toolchain: Toolchain, x: Tensor, p: float, train: bool) -> Tensor:
-    suits = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.is_contiguous() and x.numel() >= MIN_NUMBERS
-    if (
-        suits
-        and train
-        and 0 < p < 1
-        and draws_as_torch(library := shipped_for(toolchain, "dropout.c", x.dtype), x.dtype)
-    ):
-        before = torch.get_rng_state()
-        kept, after = _draw(library, before, x.shape, p)
-        # If another thread has drawn meanwhile, these numbers are no longer ours.
-        if torch.equal(torch.get_rng_state(), before):
-            torch.set_rng_state(after)
-            return _Scaled.apply(library, x, kept, _factor(p, x.dtype))
-    return torch.dropout(x, p, train)
+    y = _dropped(toolchain, x, p, _ONE_ROW) if train and x.is_contiguous() and x.numel() >= MIN_NUMBERS else None
+    return torch.dropout(x, p, train) if y is None else y
+
+
+def dropout_rows(toolchain: Toolchain, x: Tensor, p: float, ids: Tensor, count: int) -> Tensor:
+    places = ids.new_full((count,), -1).index_copy_(0, ids, torch.arange(len(ids), device=ids.device))
+    y = _dropped(toolchain, x, p, places) if len(x) == len(ids) > 0 else None
+    return hops.dropout_rows(x, p, ids, count) if y is None else y
+
+
+def _dropped(toolchain: Toolchain, x: Tensor, p: float, places: Tensor) -> Tensor | None:
+    """None where torch must do it."""
+    if not (x.is_cpu and x.dtype in (torch.float32, torch.float64) and 0 < p < 1):
+        return None
+    if not draws_as_torch(library := shipped_for(toolchain, "dropout.c", x.dtype), x.dtype):
+        return None
+    before = torch.get_rng_state()
+    kept, after = _draw(library, before, x.shape, p, places)
+    # If another thread has drawn meanwhile, these numbers are no longer ours.
+    if not torch.equal(torch.get_rng_state(), before):
+        return None
+    torch.set_rng_state(after)
+    return _Scaled.apply(library, x, kept, _factor(p, x.dtype))
 
 
 @functools.cache
@@ -45,16 +56,17 @@ def draws_as_torch(library: ctypes.CDLL, dtype: torch.dtype) -> bool:
         before, x = torch.get_rng_state(), torch.ones(4 * MIN_NUMBERS + 1, dtype=dtype, device="cpu")
         if len(before) != _STATE_BYTES:
             return False
-        kept, after = _draw(library, before, x.shape, 0.3)
+        kept, after = _draw(library, before, x.shape, 0.3, _ONE_ROW)
         return torch.equal(torch.dropout(x, 0.3, True), kept * _factor(0.3, dtype)) and torch.equal(
             torch.get_rng_state(), after
         )
 
 
-def _draw(library: ctypes.CDLL, state: Tensor, shape: torch.Size, p: float) -> tuple[Tensor, Tensor]:
+def _draw(library: ctypes.CDLL, state: Tensor, shape: torch.Size, p: float, places: Tensor) -> tuple[Tensor, Tensor]:
     """The mask, and the generator's next state."""
     kept, state = empty(shape, torch.uint8, state.device), state.clone()
-    call(library.draw, state, kept.numel(), math.ceil((1 - p) * 2**53), kept)
+    width = kept.numel() if places is _ONE_ROW else kept[0].numel()
+    call(library.draw, state, len(places), width, places, math.ceil((1 - p) * 2**53), kept)
     return kept, state
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from gnnopt.capture.recorder import LOCK, draws
 from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast, without_dispatch_modes
 from gnnopt.compat.tensors import is_shared
-from gnnopt.ir import ops
+from gnnopt.ir import hops, ops
 from gnnopt.ir.piecewise import Piecewise
-from gnnopt.ir.program import Program, calls, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, extent, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.passes import optimise
@@ -54,12 +54,12 @@ class Runnable:
         }
         """The inputs that eager does not keep for backward, and whether this program does, once that is known."""
         self._carried = program.carried
-        self.may_stop = ops.centre in targets or ops.check in targets
+        self.may_stop = program.may_not_suit or ops.centre in targets or ops.check in targets
         self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
         self._generators = {
             value(x).device
             for x in program.graph.nodes
-            if is_tensor(x) and (draws(x.target) or calls(x, ops.draw_seed))
+            if is_tensor(x) and (draws(x.target) or calls(x, ops.draw_seed, hops.dropout_rows))
         }
 
     def inputs(self, call: Call) -> list[Any]:
@@ -105,63 +105,83 @@ class Runnable:
 
 
 class Executable:
-    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None) -> None:
+    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None, call: Call) -> None:
+        """Sizes on this first call decide what is worth doing."""
         self.trace, self.passes, self.backend = trace, passes, backend
         self._captured = self.optimised = Runnable(trace.program, None)
         self.uncompiled = list(trace.uncompiled)
         if trace.program.graphs and not trace.exact:
             try:
-                self.optimised = self._bind(trace.program, passes)
+                self.optimised = self._bind(passes, call)
             except Exception as error:
                 self.uncompiled.append((user_line(), fault(error)))
         self.uncompiled += self.optimised.refusals
+        self._others: dict[bool, Runnable] = {}
+        self._masked: Executable | None = None
+        # A graph that a rewrite makes sees to its own edges.
+        remaining = {extent(value(graph).num_edges) for graph in self.optimised.program.graphs}
+        given = [extent(value(graph).num_edges) for graph in trace.program.graphs if graph.users]
+        self._need_edges = [i for i, edges in enumerate(given) if edges in remaining]
 
-    def _bind(self, program: Program, passes: Collection[str], *, in_pieces: bool = False) -> Runnable:
+    def _bind(self, passes: Collection[str], call: Call, *, in_pieces: bool = False) -> Runnable:
+        program = self.trace.program
+
+        def probe(node: Node) -> Any:
+            recipe = program.recipes.of(list(node.graph.nodes), {})[node]
+            return program.recipes.source(recipe)(call)
+
         limits = self.backend.limits if self.backend and not in_pieces else NO_PRODUCTS
         with LOCK, without_autocast(), without_dispatch_modes():
-            return Runnable(optimise(program, passes, limits), self.backend)
+            return Runnable(optimise(program, passes, limits, probe=probe), self.backend)
 
-    @cached_property
-    def _in_pieces(self) -> Runnable:
-        return self._bind(self.trace.program, self.passes, in_pieces=True)
+    def _other(self, call: Call, *, in_order: bool) -> Runnable:
+        """The program for a large graph, whose products run over pieces; or that with no work moved."""
+        if in_order not in self._others:
+            passes = set(self.passes) - ({"reorder"} if in_order else set())
+            self._others[in_order] = self._bind(passes, call, in_pieces=True)
+        return self._others[in_order]
 
-    @cached_property
-    def _in_order(self) -> Runnable:
-        return self._bind(self.trace.program, set(self.passes) - {"reorder"}, in_pieces=True)
-
-    @cached_property
-    def _with_eager_masks(self) -> "Executable":
-        program = self.trace.program.copy()
-        dropouts = [node for node in program.graph.nodes if calls(node, ops.edge_dropout)]
-        for node in dropouts:
-            messages, rate, seed = node.args
-            node.target, node.args, node.meta["effect"] = torch.ops.aten.dropout.default, (messages, rate, True), True
-            program.graph.erase_node(seed)
-        return Executable(replace(self.trace, program=program), self.passes, self.backend) if dropouts else self
+    def _with_eager_masks(self, call: Call) -> "Executable":
+        if self._masked is None:
+            program = self.trace.program.copy()
+            dropouts = [node for node in program.graph.nodes if calls(node, ops.edge_dropout)]
+            for node in dropouts:
+                messages, rate, seed = node.args
+                node.target, node.args = torch.ops.aten.dropout.default, (messages, rate, True)
+                node.meta["effect"] = True
+                program.graph.erase_node(seed)
+            trace = replace(self.trace, program=program)
+            self._masked = Executable(trace, self.passes, self.backend, call) if dropouts else self
+        return self._masked
 
     def runnable_for(self, call: Call) -> Runnable:
         """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
+        if self.optimised is self._captured:
+            return self.optimised
         counts = [count(call) for count in self.trace.edge_counts]
-        if all(counts) or self.optimised is self._captured:
-            is_large = max(counts, default=0) * self.optimised.program.passed_on > MAX_PASSED_ON
-            return self._in_pieces if is_large and "recompute" in self.passes else self.optimised
-        return self._in_order if any(counts) else self._captured
+        if not any(counts) and counts:
+            return self._captured
+        if not all(counts[i] for i in self._need_edges):
+            return self._other(call, in_order=True)
+        is_large = max(counts, default=0) * self.optimised.program.passed_on > MAX_PASSED_ON
+        return self._other(call, in_order=False) if is_large and "recompute" in self.passes else self.optimised
 
     def __call__(self, call: Call, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:
-        if call.eager_masks and (other := self._with_eager_masks) is not self:
+        if call.eager_masks and (other := self._with_eager_masks(call)) is not self:
             return other(call, run)
         runnable, run = self.runnable_for(call), run or Runnable.run_protected
         # The program holds the casts that autocast made during the trace.
         with without_autocast():
-            inputs = runnable.inputs(call)
             if not runnable.may_stop:
-                return run(runnable, inputs)
-            undo = runnable.snapshot(inputs)
+                return run(runnable, runnable.inputs(call))
+            undo = None
             try:
+                undo = runnable.snapshot(inputs := runnable.inputs(call))
                 return run(runnable, inputs)
-            except ops.CheckFailed:
-                undo()
-                raise
-            except ops.WouldCancel:
-                undo()
-            return run(self._in_order, self._in_order.inputs(call))
+            except (ops.CheckFailed, ops.Unsuited) as stop:
+                if undo:
+                    undo()
+                if isinstance(stop, ops.CheckFailed):
+                    raise
+            runnable = self._other(call, in_order=True)
+            return run(runnable, runnable.inputs(call))

@@ -7,7 +7,7 @@ Two vectors of ids whose gathers and scatters feed each other are the ends of on
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -55,6 +55,7 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
     # Ids that pick other ids are how a graph is derived, not work on it.
     nodes = [x for x in program.graph.nodes if is_tensor(x) and (value(x).is_floating_point() or not recipes[x])]
     accesses = {node: access for node in nodes if (access := match(node))}
+    _share_counts(accesses.values(), recorder)
     groups: list[dict[_End, list[Access]]] = []
     for members in _connected(nodes, accesses):
         groups.append(defaultdict(list))
@@ -85,6 +86,15 @@ def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list
         for component in nx.connected_components(flow):
             if members := [own[node] for node in sorted(component) if node in own]:
                 yield members
+
+
+def _share_counts(accesses: Iterable[Access], recorder: Recorder) -> None:
+    """Tensors that the same ids index, and that are equally long now, are taken to have the same rows."""
+    first: dict[tuple[Node, int], Any] = {}
+    for access in (x for x in accesses if not is_static((extent(x.num_rows),))):
+        count = first.setdefault((access.ids, recorder.sizes.actual(access.num_rows)), access.num_rows)
+        if extent(count) != extent(access.num_rows):
+            assume(count == access.num_rows)
 
 
 def _same_ids(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -10,16 +10,13 @@ from torch import Tensor
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ids, ops
+from gnnopt.ir.ops import rows_first
 from gnnopt.ir.program import Node, Program, calls, extent, has_effect, shape, value
 from gnnopt.ir.registry import Role, has_role
 
 aten = torch.ops.aten
 
 Axes = tuple[int, ...]
-
-
-def rows_first(x: Tensor, axes: Axes) -> Tensor:
-    return x.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
 
 
 def rows_back(x: Tensor, sizes: Sequence[int], axes: Axes, order: Axes, on_edges: bool) -> Tensor:

@@ -32,11 +32,9 @@ INLINE uint32_t temper(uint32_t y) {
     return y ^ (y >> 18);
 }
 
-/* Two words make a number of 53 bits, and an element is kept if that is below the threshold. */
-void draw(generator_t *generator, int64_t count, int64_t threshold, uint8_t *kept) {
-    uint32_t words[WORDS], drawn[2 * BATCH];
-    for (int i = 0; i < WORDS; i++) words[i] = generator->words[i];
-    int64_t next = generator->left > 1 ? generator->next : WORDS;
+/* Two words make a number of 53 bits, and an element is kept if that is below the threshold. Returns the next word. */
+static int64_t draw_run(uint32_t *words, int64_t next, int64_t count, int64_t threshold, uint8_t *kept) {
+    uint32_t drawn[2 * BATCH];
     const uint32_t high_limit = threshold >> 32, low_limit = threshold;
     for (int64_t first = 0; first < count; first += BATCH) {
         const int64_t size = count - first < BATCH ? count - first : BATCH;
@@ -52,6 +50,18 @@ void draw(generator_t *generator, int64_t count, int64_t threshold, uint8_t *kep
             const uint32_t high = drawn[2 * i] & 0x1fffff;
             kept[first + i] = (high < high_limit) | ((high == high_limit) & (drawn[2 * i + 1] < low_limit));
         }
+    }
+    return next;
+}
+
+/* Each row goes to its place in `kept`. One whose place is negative only moves the generator on. */
+void draw(generator_t *generator, int64_t rows, int64_t width, const int64_t *places, int64_t threshold, uint8_t *kept) {
+    uint32_t words[WORDS];
+    for (int i = 0; i < WORDS; i++) words[i] = generator->words[i];
+    int64_t next = generator->left > 1 ? generator->next : WORDS;
+    for (int64_t row = 0; row < rows; row++) {
+        if (places[row] >= 0) next = draw_run(words, next, width, threshold, kept + places[row] * width);
+        else for (next += 2 * width; next > WORDS; next -= WORDS) advance(words);
     }
     for (int i = 0; i < WORDS; i++) generator->words[i] = words[i];
     generator->next = next, generator->left = WORDS - next + 1;

@@ -1,0 +1,35 @@
+"""Operators that tie a padded batch to its real rows. None has a shape rule: the pass that emits one gives it."""
+
+import torch
+from torch import Tensor
+
+from gnnopt.graph.structure import MAX_COUNT, Structure
+from gnnopt.ir.ops import Unsuited
+
+
+def same_places(taken: Tensor, filled: Tensor) -> bool:
+    """Raises unless the rows that are taken from a padded tensor are those that were put there, in their order."""
+    if not (len(filled) and torch.equal(taken, filled) and filled[0] >= 0 and (filled.diff() > 0).all()):
+        raise Unsuited
+    return True
+
+
+def provided(x: Tensor, holds: bool) -> Tensor:
+    return x
+
+
+def pairs_within(filled: Tensor, mask: Tensor) -> Structure:
+    """An edge between any two rows of a group. `mask` [groups, heads, 1, places] must hide all else, and only that."""
+    groups, length = mask.shape[0], mask.shape[-1]
+    if same_places(filled, filled) and filled[-1] >= groups * length:
+        raise Unsuited
+    hidden = mask.new_full((groups * length,), -torch.inf).index_fill_(0, filled, 0)
+    group = filled // length
+    counts = torch.bincount(group, minlength=groups)
+    if not (mask == hidden.view(groups, 1, 1, length)).all() or counts.square().sum() > MAX_COUNT:
+        raise Unsuited
+    sizes = counts.index_select(0, group)
+    dst = torch.repeat_interleave(sizes)
+    shifts = (counts.cumsum(0) - counts).index_select(0, group) - (sizes.cumsum(0) - sizes)
+    src = torch.arange(len(dst), device=dst.device) + shifts.index_select(0, dst)
+    return Structure(src, dst, len(filled), len(filled))
