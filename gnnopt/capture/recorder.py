@@ -3,6 +3,7 @@
 import itertools
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
-from gnnopt.ir.program import Node, SymbolicEdges, value
+from gnnopt.ir.program import Node, SymbolicEdges, arguments, value
 
 aten = torch.ops.aten
 
@@ -61,6 +62,8 @@ class Recorder:
         self.graph, self.recipes = fx.Graph(), Recipes()
         self.nodes: dict[int, tuple[Any, Node | Site | None]] = {}
         """Each object seen, kept alive so that its id stays its own. A site is the call that overwrote its memory."""
+        self.sharing: dict[int, list[int]] = defaultdict(list)
+        """By storage, the ids of the tensors among them."""
         self.inputs: dict[int, tuple[Tensor, Ref]] = {}
         """By storage."""
         self.written: dict[int, Site | None] = {}
@@ -211,6 +214,8 @@ class Recorder:
                 if item is not None:
                     self._bind(item, self._add(operator.getitem, (node, position), {}))
             return
+        if isinstance(result, Tensor) and id(result) not in self.nodes:
+            self.sharing[storage_of(result)].append(id(result))
         self.nodes[id(result)] = result, node
         node.meta["val"] = result
 
@@ -274,7 +279,7 @@ class Recorder:
 
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
-        node.meta["effect"] = effect or draws(target)
+        node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
         self._bind(result, node)
         # If the call is refused after all, what it did cannot simply be left unused.
         self.vm.tick += node.meta["effect"]

@@ -54,6 +54,8 @@ _INTERPRETED = (
     "gnnopt.compat.modules",
 )
 """The parts of gnnopt that a model runs as its own."""
+_BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 class Uninitialised(BaseException):
@@ -102,11 +104,13 @@ class Tracer(Machine, ABC):
         kind = type(x)
         if kind is FakeTensor:
             return Tensor
+        if kind in _BUILT_IN:
+            return kind
         return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or kind
 
     def type_of(self, x: Any) -> type:
         kind = super().type_of(x)
-        if issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer) and not self.stretch:
+        if issubclass(kind, _LAZY) and not self.stretch:
             raise Uninitialised
         return kind
 

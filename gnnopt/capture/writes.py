@@ -49,9 +49,8 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
             recorder.views = {key: view for key, view in recorder.views.items() if key != id(x) and view[1] is not x}
             chain = []
         else:
-            for key, (other, _) in recorder.nodes.items():
-                if isinstance(other, Tensor) and storage_of(other) == storage_of(x):
-                    recorder.nodes[key] = other, recorder.vm.site
+            for key in recorder.sharing[storage_of(x)]:
+                recorder.nodes[key] = recorder.nodes[key][0], recorder.vm.site
         written = recorder.record(pure, (operands, named), x, effect=draws(op))
         for view_op, base, before, rest in chain:
             operands = (before, written, *rest) if view_op in SCATTERED else (before, written)

@@ -1,5 +1,6 @@
 """ATen's private operators, and what any operator says of itself."""
 
+import functools
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -36,6 +37,11 @@ _NAMESPACES = [getattr(torch._C, f"_{x}") for x in ("VariableFunctions", "nn", "
 _WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
 
 
+@functools.cache
+def _native_functions(name: str) -> dict[int, Any]:
+    return {id(x): x for space in _NAMESPACES if (x := getattr(space, name, None)) is not None}
+
+
 def is_tensor_function(function: Any) -> bool:
     """Whether it is one of torch's functions or methods of tensors, whose work a dispatch mode sees."""
     kind = type(function)
@@ -48,9 +54,7 @@ def is_tensor_function(function: Any) -> bool:
             module != "torch._jit_internal" or hasattr(torch.nn.functional, function.__name__)
         )
     if kind is BuiltinFunctionType:
-        return function.__name__ != "__new__" and any(
-            getattr(space, function.__name__, None) is function for space in _NAMESPACES
-        )
+        return function.__name__ != "__new__" and id(function) in _native_functions(function.__name__)
     if kind in PACKETS:
         return str(function).startswith("aten.")
     return kind in (MethodDescriptorType, WrapperDescriptorType) and function.__objclass__ in (TensorBase, torch.Size)

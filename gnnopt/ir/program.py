@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -45,6 +46,7 @@ class SymbolicEdges:
     def touched_rows(self, sides: tuple[Side, ...], device: torch.device) -> None:
         return None
 
+    @cached_property
     def sizes(self) -> dict[Domain, Any]:
         nodes = {node_domain(side, self.bipartite): count for side, count in self.counts.items()}
         return {Domain.EDGE: self.num_edges, **nodes}
@@ -82,7 +84,7 @@ def extent(size: Any) -> Any:
     """A size as an int or a sympy expression, which can be compared without adding a guard."""
     if not isinstance(size, torch.SymInt):
         return size
-    return int(expr_of(size)) if expr_of(size).is_number else expr_of(size)
+    return int(expr) if (expr := expr_of(size)).is_number else expr
 
 
 def shape(node: Node) -> tuple[Any, ...]:
@@ -159,7 +161,7 @@ class Program:
         if own := declared_rows(node):
             return own
         for graph in (x for x in self.graphs if not is_made or x < node):
-            for domain, size in value(graph).sizes().items():
+            for domain, size in value(graph).sizes.items():
                 if extent(size) == sizes[0] and (domain is Domain.EDGE or not value(graph).is_looked_up(domain.value)):
                     return Rows(graph, domain)
         return None

@@ -50,7 +50,7 @@ def _fault(node: Node) -> str | None:
 
 
 def _region_fault(region: Region, node: Node) -> str | None:
-    sizes = value(node.args[0]).sizes()
+    sizes = value(node.args[0]).sizes
     for x, operand in zip(region.inputs, node.args[1:], strict=True):
         rows = () if x.domain is Domain.NONE else (extent(sizes[x.domain]),)
         if shape(operand) != (*rows, *x.shape):

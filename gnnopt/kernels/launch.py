@@ -75,6 +75,10 @@ class Code(ABC):
     def prepare(self, graph: Structure, side: Side) -> Any:
         """What kernels need in order to walk the edges of each node on `side`. It is cached with the graph."""
 
+    def wanted(self) -> list[str]:
+        """Sources that can be built ahead of the first run."""
+        return []
+
     def sweeps(self, position: int) -> int:
         return len(self.schedule.kernels[position].sweeps)
 

@@ -63,6 +63,9 @@ class TilesOrCsr:
         self._candidates = [product for product, obstacle in self._obstacles.items() if not obstacle]
         self._parts: dict[Product, tuple[TilesOrCsr, TilesOrCsr]] = {}
 
+    def wanted(self) -> list[str]:
+        return self._whole.wanted()
+
     def _obstacle(self, product: Product) -> str | None:
         if self._tiles is None:
             return "this back end has no tensor cores"

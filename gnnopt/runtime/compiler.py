@@ -26,7 +26,7 @@ from gnnopt.frontends import FrontEnds
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import CheckFailed
 from gnnopt.ir.program import is_tensor, value
-from gnnopt.log import logger, timed
+from gnnopt.log import logger, showing_progress, timed
 from gnnopt.runtime import backends, checking, messages
 from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.faces import Face, eager_face, make_face, original
@@ -87,7 +87,7 @@ class Compiler:
         except _ProgramFailed as failure:
             del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
             again = failure
-        with messages.devices_explained(function, args, kwargs):
+        with messages.devices_explained(function, args, kwargs), showing_progress(messages.name_of(function)):
             return self._trace(recordings, request, call, path, again)
 
     def _recordings(self, function: Any) -> Recordings:

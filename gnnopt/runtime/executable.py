@@ -19,8 +19,10 @@ from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, extent, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
+from gnnopt.kernels.cpu.cache import load_libraries
 from gnnopt.passes import optimise
 from gnnopt.passes.products import NO_PRODUCTS
+from gnnopt.runtime.ahead import wanted_sources
 from gnnopt.runtime.backends import Backend
 from gnnopt.runtime.fused import Fused
 
@@ -53,6 +55,8 @@ class Runnable:
             i: None for i, x in enumerate(placeholders) if x.meta.get("may_be_edited") and x.users
         }
         """The inputs that eager does not keep for backward, and whether this program does, once that is known."""
+        self._toolchain = backend and backend.toolchain
+        """Until the first run has built its kernels."""
         self._carried = program.carried
         self.may_stop = program.may_not_suit or ops.centre in targets or ops.check in targets
         self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
@@ -76,6 +80,9 @@ class Runnable:
 
         A leaf that needs a gradient cannot be edited, which spares parameters.
         """
+        if self._toolchain:
+            load_libraries(self._toolchain, wanted_sources(self.program, self.fused, inputs))
+            self._toolchain = None
         unknown = []
         for i, is_kept in self._editable.items():
             if is_kept is not False and not (inputs[i].requires_grad and inputs[i].is_leaf):

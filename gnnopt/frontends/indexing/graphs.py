@@ -75,13 +75,18 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
 
 def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list[Access]]:
     """The accesses in sets between which values flow without leaving the edges."""
-    for length in dict.fromkeys(shape(access.ids)[0] for access in accesses.values()):
-        own = {node: access for node, access in accesses.items() if shape(access.ids)[0] == length}
-        on_edges = {x for x in nodes if x.op == "call_function" and length in shape(x) and fill_of(x) is None}
-        flow = nx.Graph()
+    having: dict[Any, list[Node]] = defaultdict(list)
+    for node in (x for x in nodes if x.op == "call_function" and fill_of(x) is None):
+        for length in set(shape(node)):
+            having[length].append(node)
+    by_length: dict[Any, dict[Node, Access]] = defaultdict(dict)
+    for node, access in accesses.items():
+        by_length[shape(access.ids)[0]][node] = access
+    for length, own in by_length.items():
+        on_edges, flow = set(having[length]), nx.Graph()
         flow.add_nodes_from(own)
-        for node in nodes:
-            operands = [own[node].messages] if node in own else node.all_input_nodes * (node in on_edges)
+        for node in sorted(on_edges | own.keys()):
+            operands = [own[node].messages] if node in own else node.all_input_nodes
             flow.add_edges_from((x, node) for x in operands if x in on_edges and not (x in own and own[x].messages))
         for component in nx.connected_components(flow):
             if members := [own[node] for node in sorted(component) if node in own]:

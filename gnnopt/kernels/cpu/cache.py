@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
-from gnnopt.log import logger, timed
+from gnnopt.log import logger, note_progress, timed
 
 MAX_BYTES = 128 * 2**20
 """Beyond this, the entries that have gone unused longest are deleted."""
@@ -55,15 +55,25 @@ def shrink(limit: int) -> list[int]:
 
 
 @functools.cache
-def shipped(toolchain: Toolchain, file: str | Path, **macros: float) -> ctypes.CDLL:
+def _source(file: str | Path, **macros: float) -> str:
     """A C file of the package; by its name alone, one in this folder."""
     defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
-    return load_libraries(toolchain, [defines + (Path(__file__).parent / file).read_text()])[0]
+    return defines + (Path(__file__).parent / file).read_text()
 
 
-def shipped_for(toolchain: Toolchain, name: str, dtype: torch.dtype, **macros: int) -> ctypes.CDLL:
+def source_for(name: str, toolchain: Toolchain, dtype: torch.dtype, **macros: int) -> str:
     """One that includes vector.h."""
-    return shipped(toolchain, name, REAL_BITS=8 * dtype.itemsize, VECTOR_BYTES=toolchain.vector_bytes, **macros)
+    return _source(name, REAL_BITS=8 * dtype.itemsize, VECTOR_BYTES=toolchain.vector_bytes, **macros)
+
+
+@functools.cache
+def shipped(toolchain: Toolchain, file: str | Path, **macros: float) -> ctypes.CDLL:
+    return load_libraries(toolchain, [_source(file, **macros)])[0]
+
+
+@functools.cache
+def shipped_for(toolchain: Toolchain, name: str, dtype: torch.dtype) -> ctypes.CDLL:
+    return load_libraries(toolchain, [source_for(name, toolchain, dtype)])[0]
 
 
 def call(function: Any, *args: int | np.ndarray | Tensor) -> int:
@@ -72,14 +82,17 @@ def call(function: Any, *args: int | np.ndarray | Tensor) -> int:
     return function(*map(ctypes.c_int64, words))
 
 
-def load_libraries(toolchain: Toolchain, sources: Sequence[str]) -> list[ctypes.CDLL]:
-    """A library for each source. Those not yet cached are built side by side."""
-    keys = [hashlib.sha256((toolchain.fingerprint + source).encode()).hexdigest()[:32] for source in sources]
-    missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
-    if missing:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            libraries = pool.map(lambda key: _load(toolchain, key, missing[key]), missing)
-            _loaded.update(zip(missing, libraries, strict=True))
+def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL]:
+    """A library for each source. Those not yet cached are built side by side, while later sources are still made."""
+    keys, builds = [], {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for source in sources:
+            keys.append(key := hashlib.sha256((toolchain.fingerprint + source).encode()).hexdigest()[:32])
+            if key not in _loaded and key not in builds:
+                builds[key] = pool.submit(_load, toolchain, key, source)
+        for done, (key, build) in enumerate(builds.items()):
+            note_progress(f"kernel {done + 1} of {len(builds)}")
+            _loaded[key] = build.result()
     return [_loaded[key] for key in keys]
 
 

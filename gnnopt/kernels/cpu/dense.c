@@ -13,13 +13,19 @@ enum { VECTORS = 4 };
 enum { VECTORS = 2 };
 #endif
 enum { TILE = 6, PANEL = VECTORS * LANES, LINE = 64 / sizeof(real) };
-enum { BLOCK = 8 * TILE, SUMMED = 64, STRIP = 16 * TILE, GROUP_ROWS = 512, MAX_GROUPS = 256 };
+enum { BLOCK = 8 * TILE, SUMMED = 96, STRIP = 22 * TILE, GROUP_ROWS = 512, MAX_GROUPS = 256 };
 
 #define UNROLLED _Pragma("GCC unroll 6")
 
 INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static real *allocate(int64_t count) { return aligned_alloc(64, pieces(count, LINE) * 64); }
+
+/* Fewer than PANEL numbers, without a call. */
+INLINE void copy(real *into, const real *from, int64_t count) {
+    UNROLLED for (int size = PANEL / 2; size; size /= 2)
+        if (count & size) memcpy(into, from, size * sizeof(real)), into += size, from += size;
+}
 
 /* Part of a matrix, to be prefetched a few lines at a time between tiles. */
 typedef struct {
@@ -71,24 +77,28 @@ APART void multiply_part(const tile_t *part, int64_t columns) {
     real spare[TILE * PANEL];
     tile_t t = *part;
     if (columns % LANES) {
-        for (int64_t i = 0; i < t.rows; i++) {
+        /* Without a stride, the start is a panel's own last row, which is padded. */
+        for (int64_t i = 0; t.start_row && i < t.rows; i++) {
             store(spare + i * PANEL + columns / LANES * LANES, splat(0));
-            memcpy(spare + i * PANEL, t.start + i * t.start_row, columns * sizeof(real));
+            copy(spare + i * PANEL, t.start + i * t.start_row, columns);
         }
-        t.start = t.result = spare, t.start_row = t.result_row = PANEL;
+        if (t.start_row) t.start = spare, t.start_row = PANEL;
+        t.result = spare, t.result_row = PANEL;
     }
     for (int64_t left = pieces(columns, LANES); left > 0; left -= 2) {
         if (left > 1) multiply_vectors(t, 2);
         else multiply_vectors(t, 1);
         t.panel += 2 * LANES, t.start += 2 * LANES, t.result += 2 * LANES;
     }
-    for (int64_t i = 0; columns % LANES && i < t.rows; i++)
-        memcpy(part->result + i * part->result_row, spare + i * PANEL, columns * sizeof(real));
+    for (int64_t i = 0; columns % LANES && i < t.rows; i++) copy(part->result + i * part->result_row, spare + i * PANEL, columns);
 }
 
-INLINE void multiply(tile_t t, int64_t columns) {
-    if (t.rows == TILE && columns == PANEL) t.rows = TILE, multiply_vectors(t, VECTORS);
-    else multiply_part(&(tile_t[]){t}[0], columns);
+/* No address of `t` is taken, so that a whole tile's strides stay constants. */
+INLINE void multiply(const tile_t t, int64_t columns) {
+    if (t.rows == TILE && columns == PANEL)
+        multiply_vectors((tile_t){TILE, t.depth, t.a_row, t.a_step, t.start_row, t.result_row, t.a, t.panel, t.start, t.result}, VECTORS);
+    else
+        multiply_part(&(tile_t){t.rows, t.depth, t.a_row, t.a_step, t.start_row, t.result_row, t.a, t.panel, t.start, t.result}, columns);
 }
 
 /* A panel is PANEL columns of the matrix, and then a row that its products start from. */
@@ -153,7 +163,7 @@ INLINE void gather_panel(real *panel, const real *from, int64_t rows, int64_t co
     if (columns < PANEL) memset(panel, 0, rows * PANEL * sizeof(real));
     vec sums[VECTORS] = {0};
     for (int64_t p = 0; p < rows; p++) {
-        if (columns < PANEL) memcpy(panel + p * PANEL, from + p * width, columns * sizeof(real));
+        if (columns < PANEL) copy(panel + p * PANEL, from + p * width, columns);
         else UNROLLED for (int c = 0; c < PANEL; c += LANES) store(panel + p * PANEL + c, load(from + p * width + c));
     }
     if (!sum) return;
@@ -162,18 +172,24 @@ INLINE void gather_panel(real *panel, const real *from, int64_t rows, int64_t co
     UNROLLED for (int v = 0; v < VECTORS; v++) store(sum + v * LANES, load(sum + v * LANES) + sums[v]);
 }
 
-/* Adds x' y to `sums`, for `strip` of the columns of x and at most SUMMED rows, and y's rows to `bias` if there is one.
+/* Adds x' y to `sums`, for at most STRIP columns of x and SUMMED rows, and y's rows to `bias` if there is one.
  * Sums whose rows are longer than `width` are padded to whole panels. `next` has two parts, or is null. */
 APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, const real *x, const real *y,
                      real *sums, int64_t sums_row, real *bias, ahead_t *next) {
-    real panel[SUMMED * PANEL] __attribute__((aligned(64)));
+    real panel[SUMMED * PANEL] __attribute__((aligned(64))), tiles[STRIP * SUMMED];
+    /* A tile's columns of x lie far apart, and at a power of two would evict each other. */
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t p = 0;
+        for (; p + TILE <= strip; p += TILE) memcpy(tiles + p * rows + row * TILE, x + row * depth + p, TILE * sizeof(real));
+        for (int64_t i = 0; p < strip && i < TILE; i++) tiles[p * rows + row * TILE + i] = p + i < strip ? x[row * depth + p + i] : 0;
+    }
     for (int64_t first = 0; first < width; first += PANEL) {
         const int64_t columns = least(PANEL, width - first);
         gather_panel(panel, y + first, rows, columns, width, bias ? bias + first : 0);
         for (int64_t p = 0; p < strip; p += TILE) {
             real *const into = sums + p * sums_row + first;
             if (next) fetch(next), fetch(next + 1);
-            multiply((tile_t){least(TILE, strip - p), rows, 1, depth, sums_row, sums_row, x + p, panel, into, into},
+            multiply((tile_t){least(TILE, strip - p), rows, 1, TILE, sums_row, sums_row, tiles + p * rows, panel, into, into},
                      sums_row > width ? pieces(columns, LANES) * LANES : columns);
         }
     }
@@ -185,12 +201,12 @@ APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, 
  * a last row is the bias. There are few enough groups for those copies to be far smaller than the operands. */
 int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride, int64_t width_stride,
                const real *x, const real *y, real *matrix, real *bias) {
-    const int64_t padded = pieces(width, PANEL) * PANEL, copy = (depth + 1) * padded, strips = pieces(depth, STRIP);
-    const int64_t affordable = pieces(rows * (depth + width), 16 * copy);
+    const int64_t padded = pieces(width, PANEL) * PANEL, size = (depth + 1) * padded, strips = pieces(depth, STRIP);
+    const int64_t affordable = pieces(rows * (depth + width), 16 * size);
     const int64_t groups = least(least(pieces(rows, GROUP_ROWS), MAX_GROUPS), affordable);
     const int64_t group_rows = pieces(pieces(rows, groups), SUMMED) * SUMMED;
     const int64_t strip_columns = pieces(pieces(depth, strips), TILE) * TILE;
-    real *const copies = allocate(groups * copy);
+    real *const copies = allocate(groups * size);
     if (!copies) return 1;
 #pragma omp parallel num_threads(threads)
     {
@@ -199,7 +215,7 @@ int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int6
             const int64_t group = task / strips, last_row = least((group + 1) * group_rows, rows);
             const int64_t left = task % strips * strip_columns, right = least(left + strip_columns, depth);
             const int64_t steps = padded / PANEL * pieces(right - left, TILE), with_bias = right == depth;
-            real *const sums = copies + group * copy;
+            real *const sums = copies + group * size;
             memset(sums + left * padded, 0, (right - left + with_bias) * padded * sizeof(real));
             for (int64_t block = group * group_rows; block < last_row; block += SUMMED) {
                 const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
@@ -214,7 +230,7 @@ int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int6
             real *const sum = copies + p * padded;
             for (int64_t group = 1; group < groups; group++)
                 for (int64_t c = 0; c < padded; c += LANES)
-                    store(sum + c, load(sum + c) + load(sum + group * copy + c));
+                    store(sum + c, load(sum + c) + load(sum + group * size + c));
             if (p == depth) memcpy(bias, sum, width * sizeof(real));
             else for (int64_t c = 0; c < width; c++) matrix[p * depth_stride + c * width_stride] = sum[c];
         }
@@ -230,7 +246,9 @@ static void multiply_rows(int64_t rows, int64_t depth, int64_t width, const real
 static void add_outer(int64_t rows, int64_t depth, int64_t width, const real *x, const real *y, real *total) {
     const int64_t step = pieces(rows, pieces(rows, SUMMED));
     for (int64_t row = 0; row < rows; row += step)
-        add_block(least(step, rows - row), depth, depth, width, x + row * depth, y + row * width, total, width, 0, 0);
+        for (int64_t p = 0; p < depth; p += STRIP)
+            add_block(least(step, rows - row), least(STRIP, depth - p), depth, width, x + row * depth + p, y + row * width,
+                      total + p * width, width, 0, 0);
 }
 
 const dense_t routines = {pack, multiply_rows, add_outer};

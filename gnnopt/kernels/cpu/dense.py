@@ -1,7 +1,5 @@
 """Calls dense.c."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
@@ -54,11 +52,6 @@ def transposed(
     matrix, total = x.new_empty_strided((depth, width), strides), x.new_empty(width) if with_sum else None
     _run(toolchain, "transposed", dtype, (depth, width), rows.numel(), *strides, x, y, matrix, total)
     return matrix, total
-
-
-def routines(toolchain: Toolchain, dtype: torch.dtype) -> int:
-    """The address of the `dense_t` of dense.h."""
-    return ctypes.addressof(ctypes.c_char.in_dll(shipped_for(toolchain, "dense.c", dtype), "routines"))
 
 
 def _run(

@@ -1,4 +1,4 @@
-/* Groups a graph's validated edges by row, and divides the rows into the tasks of driver.h.
+/* Groups a graph's validated edges by row, and divides the rows into the tasks of driver.c.
  * The sizes in edges.py are defined first. */
 #include <stdint.h>
 #include <string.h>

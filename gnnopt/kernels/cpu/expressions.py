@@ -149,7 +149,10 @@ class Expressions:
         if x.op is Op.SURVIVES:
             return self._survives(x, f"(uvec){{{', '.join(map(str, elements))}}}")
         if x.op in V.POINTWISE:
-            return _spell(x, [self.vector(arg, k) for arg in x.args])
+            operands = [self.vector(arg, k) for arg in x.args]
+            # A concatenation is a sum of padded parts.
+            parts = [name for name in operands if x.op is not Op.ADD or name != scope.known.get(lanes.ZERO)]
+            return _spell(x, operands) if parts == operands else (parts or operands)[0]
         if self.is_wide(x.args[0]):
             return lanes.load(self.array(x), x.size, self.width, k)
         # A sum starts from zero, so it is never -0, which atan2 and division would tell apart.

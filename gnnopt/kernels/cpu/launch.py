@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from torch import Tensor
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
-from gnnopt.kernels.cpu import dense, edges
-from gnnopt.kernels.cpu.cache import load_libraries
+from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu.cache import load_libraries, source_for
 from gnnopt.kernels.cpu.printer import print_kernel
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import Code
@@ -26,13 +26,24 @@ class CpuCode(Code):
         self.sources = [print_kernel(x, region.dtype.itemsize, toolchain.vector_bytes) for x in self.schedule.kernels]
         self._toolchain = toolchain
 
+    def wanted(self) -> list[str]:
+        """The C of all that a run loads."""
+        options = self._toolchain, self.region.dtype
+        products = [source_for("dense.c", *options)] * any(x.contractions() for x in self.schedule.kernels)
+        return [source_for("driver.c", *options, CHUNK_EDGES=edges.CHUNK_EDGES), *products, *self.sources]
+
     @cached_property
     def _entries(self) -> list[tuple[Callable[..., int], int]]:
-        """Each kernel, and the address of dense.c's routines if it takes products."""
-        kernels = zip(load_libraries(self._toolchain, self.sources), self.schedule.kernels, strict=True)
+        """What runs each kernel, and the address of dense.c's routines if it takes products."""
+        driver, *libraries = load_libraries(self._toolchain, self.wanted())
         return [
-            (library.kernel, dense.routines(self._toolchain, self.region.dtype) if kernel.contractions() else 0)
-            for library, kernel in kernels
+            (
+                partial(driver.run, ctypes.byref(ctypes.c_char.in_dll(library, "kernel"))),
+                ctypes.addressof(ctypes.c_char.in_dll(libraries[0], "routines")) if kernel.contractions() else 0,
+            )
+            for library, kernel in zip(
+                libraries[len(libraries) - len(self.sources) :], self.schedule.kernels, strict=True
+            )
         ]
 
     def integer_type(self, x: Value) -> torch.dtype:

@@ -7,7 +7,6 @@ from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
-from gnnopt.kernels.cpu.edges import CHUNK_EDGES
 from gnnopt.kernels.cpu.expressions import Expressions
 from gnnopt.kernels.cpu.loops import edge_loops
 from gnnopt.kernels.cpu.producers import Producers
@@ -71,6 +70,8 @@ class _Printer:
                 "static void merge_partials(int sweep, real *into, const real *from) {",
                 *self.merges,
                 "}",
+                "",
+                *self._description(),
             ]
         )
 
@@ -82,23 +83,25 @@ class _Printer:
         return lines
 
     def _header(self) -> list[str]:
-        sizes = [x.size for x in self.places]
-        settings = {
-            "REAL_BITS": 8 * self.real_bytes,
-            "VECTOR_BYTES": self.vector_bytes,
-            "CHUNK_EDGES": CHUNK_EDGES,
-            "SWEEPS": len(self.kernel.sweeps),
-            "SCRATCH": self.code.scratch_size,
-            "PACKED": self.producers.packed_size,
-            "HAS_PRODUCTS": int(bool(self.producers.bodies)),
-            "STASH": self.stash_size,
-            "PARTIAL": self.partial_size,
-            "TOTALS": sum(sizes),
-            "TOTAL_SIZES": ", ".join(map(str, [*sizes, 0])),
-            "FIRST_TOTAL": len(self.reads) + len(self.writes) - len(sizes),
+        defines = [f"#define REAL_BITS {8 * self.real_bytes}", f"#define VECTOR_BYTES {self.vector_bytes}"]
+        return [*defines, *(f'#include "{name}.h"' for name in ("vector", "dense", "driver"))]
+
+    def _description(self) -> list[str]:
+        sizes = {
+            "sweeps": len(self.kernel.sweeps),
+            "scratch": self.code.scratch_size,
+            "packed": self.producers.packed_size,
+            "stash": self.stash_size,
+            "partial": self.partial_size,
+            "first_total": len(self.reads) + len(self.writes) - len(self.places),
         }
-        defines = [f"#define {name} {setting}" for name, setting in settings.items()]
-        return [*defines, '#include "vector.h"', '#include "dense.h"', '#include "driver.h"']
+        return [
+            f"static const int totals[] = {{{''.join(f'{x.size}, ' for x in self.places)}0}};",
+            "const kernel_t kernel = {",
+            "pack_matrices, run_rows, merge_partials, .totals = totals,",
+            " ".join(f".{name} = {size}," for name, size in sizes.items()),
+            "};",
+        ]
 
     def _declarations(self) -> list[str]:
         buffers = [("const int32_t" if x.op is Op.ENDS else "const real", x, name) for x, name in self.reads.items()]

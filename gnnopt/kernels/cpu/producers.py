@@ -22,8 +22,8 @@ from gnnopt.kernels.cpu.expressions import Expressions, Scope
 from gnnopt.kernels.cpu.loops import Supply, each_edge, prefetches_of
 from gnnopt.kernels.plan import stored_as
 
-_BLOCKS = (96, 48)
-"""Rows in a block: the first whose arrays fit in `_CACHE_BYTES`. Both are whole tiles of dense.c."""
+_BLOCKS = (96, 48, 24)
+"""Rows in a block: the first whose arrays fit in `_CACHE_BYTES`. All are whole tiles of dense.c."""
 _CACHE_BYTES = 192 << 10
 _WIDEST_PANEL = 64
 _DEAR = V.FUNCTIONS | {Op.SUM, Op.DIV, Op.POW, Op.SURVIVES}
