@@ -24,6 +24,14 @@ def _claim(x: Node, rows: Rows) -> tuple[int, bool, bool]:
     return math.prod(shape(x)[1:]), calls(x, ops.to_edges), not value(rows.graph).is_pooling
 
 
+def _is_stored(operands: list[Node], rows: dict[Node, Rows]) -> bool:
+    """Whether another graph's work reads each."""
+    return all(
+        x not in rows or any(user in rows and operand_rows(user, rows[user]) != rows[x] for user in x.users)
+        for x in operands
+    )
+
+
 def assign_rows(program: Program) -> dict[Node, Rows]:
     """A row-wise operator follows its operands, or else its users, or else the first graph with its count."""
     nodes = [node for node in program.graph.nodes if node.op == "call_function" and program.rows(node, is_made=True)]
@@ -37,5 +45,10 @@ def assign_rows(program: Program) -> dict[Node, Rows]:
         if node not in rows:
             wanted = (operand_rows(user, rows[user]) for user in node.users if user in rows and node in operands[user])
             rows[node] = next((x for x in wanted if x.graph < node), program.rows(node, is_made=True))
+        elif len(node.users) == 1 and not declared_rows(node):
+            # Where its operands are in memory anyway, it need not be.
+            (user,) = node.users
+            if user in rows and node in operands[user] and _is_stored(operands[node], rows):
+                rows[node] = theirs if (theirs := operand_rows(user, rows[user])).graph < node else rows[node]
     summaries = (x for x in program.graph.nodes if x.op == "call_function" and entry_of(x.target).is_summary)
     return rows | {x: rows[x.args[-1]] for x in summaries if x.args[-1] in rows}

@@ -17,7 +17,7 @@ from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
 from gnnopt.ir.values import Op
-from gnnopt.passes import optimise
+from gnnopt.passes import PASSES
 from gnnopt.profiling.explain import _Reporter, run_reporter
 from gnnopt.profiling.report import Report
 from gnnopt.runtime.executable import Executable
@@ -69,16 +69,20 @@ class _DrawingReporter(_Reporter):
         if executable not in self._seen and executable.runnable_for(call) is executable.optimised:
             self._seen.add(executable)
             if executable.trace.program.graphs and not executable.trace.exact:
-                self._parts.append(_pass_drawings(executable.trace.program, self.options.passes))
+                self._parts.append(_pass_drawings(executable, call))
         return super().execute(executable, call)
 
 
-def _pass_drawings(captured: Program, passes: tuple[str, ...]) -> list[PassDrawing]:
+def _pass_drawings(executable: Executable, call: Call) -> list[PassDrawing]:
+    """Most stages do nothing to most programs, and are then left out."""
     drawings: list[tuple[str, list[DrawnOperator]]] = []
-    optimise(captured, passes, observe=lambda name, program: drawings.append((name, _Drawing(program).operators)))
+    executable.optimise(
+        executable.passes, call, observe=lambda name, program: drawings.append((name, _Drawing(program).operators))
+    )
     return [
         PassDrawing(name, _marked(before, after), _marked(after, before))
         for (_, before), (name, after) in itertools.pairwise(drawings)
+        if name in PASSES or before != after
     ]
 
 

@@ -131,6 +131,9 @@ class Executable:
         self._need_edges = [i for i, edges in enumerate(given) if edges in remaining]
 
     def _bind(self, passes: Collection[str], call: Call, *, in_pieces: bool = False) -> Runnable:
+        return Runnable(self.optimise(passes, call, in_pieces=in_pieces), self.backend)
+
+    def optimise(self, passes: Collection[str], call: Call, *, in_pieces: bool = False, **options: Any) -> Program:
         program = self.trace.program
 
         def probe(node: Node) -> Any:
@@ -139,7 +142,7 @@ class Executable:
 
         limits = self.backend.limits if self.backend and not in_pieces else NO_PRODUCTS
         with LOCK, without_autocast(), without_dispatch_modes():
-            return Runnable(optimise(program, passes, limits, probe=probe), self.backend)
+            return optimise(program, passes, limits, probe=probe, **options)
 
     def _other(self, call: Call, *, in_order: bool) -> Runnable:
         """The program for a large graph, whose products run over pieces; or that with no work moved."""

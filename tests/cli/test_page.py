@@ -45,7 +45,7 @@ def test_the_page_shows_everything_and_names_stay_text(cli, write, tmp_path):
     assert not page.select("script, img, link, [src], [href]") and "url(" not in page.style.text
     assert [len(chart.select("i")) for chart in page.select(".chart")] == [4, 2]
     stages = {stage.b.text: stage.select("svg") for stage in page.select(".stage")}
-    assert list(stages) == ["reorder", "fold", "pieces", "fuse", "recompute"]
+    assert list(stages) == ["reorder", "fold", "fuse", "recompute"]
     rows = [{g.circle["class"][0] for g in svg.select("g") if "linear" in g.text} for svg in stages["reorder"]]
     assert rows == [{"edge"}, {"node"}]
     assert [bool(svg.select(".region")) for svg in stages["fuse"]] == [False, True]

@@ -42,7 +42,7 @@ def wrong_result(program):
 
 @pytest.mark.parametrize("fault", [wrong_domain, wrong_order, wrong_result])
 def test_a_faulty_pass_is_caught_and_named(program, fault, monkeypatch):
-    monkeypatch.setattr(passes, "_STAGES", (("faulty", fault, None),))
+    monkeypatch.setattr(passes, "_stages", lambda *_: [("faulty", fault, None)])
     with pytest.raises(InvalidProgram, match="after faulty"):
         passes.optimise(program, ["faulty"])
 

@@ -47,13 +47,14 @@ def test_a_narrow_edge_value_is_saved_in_place_of_a_wide_one():
     assert [value.shape for value in gnnopt.explain(model, *args).saved if value.domain is Domain.EDGE] == [(1,)]
 
 
-def test_a_large_product_on_edges_reaches_memory_only_without_recompute():
+def test_a_product_too_large_for_a_kernel_reaches_memory_only_without_recompute():
     def forward(self, g, x):
         return propagate(g, x, lambda e: self.fc(e.src["x"] * e.dst["x"]) * e.src["x"], fn.max)
 
-    model, args = Layer(forward, fc=nn.Linear(30, 30)), (random_graph(), randn(30, 30))
+    model, args = Layer(forward, fc=nn.Linear(260, 260)), (random_graph(), randn(30, 260))
     assert_matches(model, *args)
-    assert not gnnopt.explain(model, *args).materialised
+    report = gnnopt.explain(model, *args)
+    assert not report.materialised and any("left to the library" in x.rule for x in report.rewrites)
     whole = gnnopt.compile(model, passes=["reorder", "fuse"])
     assert [value.name for value in gnnopt.explain(whole, *args).materialised] == ["mul", "linear"]
 

@@ -15,6 +15,7 @@ W = 24
 def small_pieces(monkeypatch):
     monkeypatch.setattr(piecewise, "_NUMBERS", {"cpu": 1})
     monkeypatch.setattr(piecewise, "_MIN_EDGES", 32)
+    monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 0)
 
 
 def mlp(self, e):

@@ -127,7 +127,7 @@ def uncompiled(program: Program) -> list[tuple[str, str]]:
         if reduces(node) in gathered and value(node).is_floating_point() and not recipes[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
             found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows"))
-        elif gathers(node) or calls(node, ops.to_edges) or not gathered.isdisjoint(node.all_input_nodes):
+        elif gathers(node) or calls(node, ops.to_edges, ops.lookup) or not gathered.isdisjoint(node.all_input_nodes):
             gathered |= set() if calls(node, ops.to_nodes) else {node}
     return found
 

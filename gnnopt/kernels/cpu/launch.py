@@ -51,7 +51,7 @@ class CpuCode(Code):
         return _BITS[self.region.dtype]
 
     def prepare(self, graph: Structure, side: Side) -> None:
-        edges.adjacency(self._toolchain, graph, side)
+        self._tables(graph, side, False)
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         """Fill a `call_t` of driver.h."""

@@ -55,7 +55,10 @@ class Producers:
             return Supply([], {})
         made = [x for step in steps for x in step.held + step.contractions if x.op is not Op.OUTER]
         size = sum(x.size for x in made) * self._real_bytes
-        block = next((rows for rows in _BLOCKS if rows * size <= _CACHE_BYTES), _BLOCKS[-1])
+        # Each block reads all the matrices, so large ones want many rows, wherever those then lie.
+        matrices = sum(x.args[0].shape[-1] * x.shape[-1] for step in steps for x in step.contractions)
+        room = max(_CACHE_BYTES, matrices * self._real_bytes)
+        block = next((rows for rows in _BLOCKS if rows * size <= room), _BLOCKS[-1])
         arrays = {x: code.allocate(x, block) for x in made}
         place, number = "j" if code.kernel.sweeps else "row", len(self.bodies)
         self.bodies.append(self._body(steps, arrays, place))
