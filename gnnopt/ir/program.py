@@ -16,7 +16,7 @@ from gnnopt.compat.fakes import FakeTensorMode, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.symbols import expr_of
 from gnnopt.graph.structure import KEYS, Side
-from gnnopt.ir import ops
+from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain, node_domain
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.
@@ -160,6 +160,8 @@ class Program:
             return None
         if own := declared_rows(node):
             return own
+        if calls(node, statistics.moments):
+            return None
         for graph in (x for x in self.graphs if not is_made or x < node):
             for domain, size in value(graph).sizes.items():
                 if extent(size) == sizes[0] and (domain is Domain.EDGE or not value(graph).is_looked_up(domain.value)):

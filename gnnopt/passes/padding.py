@@ -231,9 +231,11 @@ class _Follower:
 
     def taken(self, node: Node) -> Node:
         ids, x = node.args[0], self.padded[node.args[1]]
-        if not self.derived[ids] or shape(ids) != shape(x.filled) or value(ids).dtype != torch.int64:
+        if not self.derived[ids] or value(ids).dtype != torch.int64:
             raise _NotFollowed
         padding.same_places(self.probe(ids), self.probe(x.filled))
         rows = self._in_order(x, x.numbers.reshape(len(x.numbers), -1))
         holds = self.program.emit_as(True, padding.same_places, ids, x.filled)
-        return self.emit(ops.reshape_rows, self.emit(padding.provided, rows, holds), shape(node)[1:])
+        return self.program.emit_as(
+            value(node), padding.provided, self.emit(ops.reshape_rows, rows, shape(node)[1:]), holds
+        )

@@ -71,7 +71,7 @@ def roll_relations(program: Program) -> None:
             taken = {term.node for terms in groups for term in terms}
             with program.replacing(root):
                 parts = [_rolled(program, terms, unions) for terms in groups]
-                parts += [x for x in summands if x not in taken and not (calls(x, ops.filled) and x.args[3] == 0)]
+                parts += [x for x in summands if x not in taken and not _is_zero(x)]
                 root.replace_all_uses_with(functools.reduce(functools.partial(program.emit, aten.add.Tensor), parts))
             program.rewrites.append(
                 ("reorder", f"a loop over {len(taken)} relations as one", root.meta.get("where", ""))
@@ -95,9 +95,16 @@ def _summands(root: Node, seen: set[Node]) -> list[Node]:
     return found
 
 
+def _is_zero(x: Any) -> bool:
+    return x.args[3] == 0 if calls(x, ops.filled) else x == 0
+
+
 def _added(node: Node) -> list[Node]:
     if calls(node, aten.add.Tensor) and is_plain_sum(node):
         return list(node.args)
+    if calls(node, aten.add.Tensor) and not node.kwargs and any(map(_is_zero, node.args)):
+        rest = [x for x in node.args if not _is_zero(x)]
+        return [x for x in rest if is_tensor(x) and (shape(x), value(x).dtype) == (shape(node), value(node).dtype)]
     if calls(node, aten.sum.dim_IntList) and calls(stack := node.args[0], aten.stack.default) and len(stack.users) == 1:
         (parts, dim), rank = arguments(stack).values(), len(shape(stack))
         is_same = all((shape(x), value(x).dtype) == (shape(node), value(node).dtype) for x in parts)

@@ -51,6 +51,10 @@ def keep_used_rows(program: Program, probe: Probe) -> None:
             return
 
 
+def _selected(selection: Node) -> Node:
+    return selection.args[0 if calls(selection, aten.slice.Tensor) else 1]
+
+
 class _Pruner:
     def __init__(self, program: Program, graph: Node, side: Side) -> None:
         self.program, self.graph, self.side = program, graph, side
@@ -64,7 +68,9 @@ class _Pruner:
         self._made: dict[Any, Node] = {}
 
     def _is_selection(self, node: Node) -> bool:
-        if calls(node, ops.lookup):
+        if calls(node, ops.lookup) or (
+            calls(node, ops.to_edges) and not any(calls(x, ops.to_nodes) for x in node.args[0].users)
+        ):
             x, given = node.args[1], node.args[:1]
         elif calls(node, aten.slice.Tensor) and arguments(node)["dim"] % len(shape(node)) == 0:
             x, given = node.args[0], node.all_input_nodes[1:]
@@ -93,7 +99,7 @@ class _Pruner:
             operands, hop = self._by_row(node), self.hop.get(node, _ALL)
             hop = self.hop[node] = hop if operands and hop < depth else _ALL
             if node in self.selections and hop == _ALL:
-                operands, hop = [node.args[calls(node, ops.lookup)]], 0
+                operands, hop = [_selected(node)], 0
             hop += calls(node, ops.to_edges) and node.args[2] != self.side
             for x in node.all_input_nodes:
                 self.hop[x] = max(self.hop.get(x, 0), hop if x in operands else _ALL)
@@ -103,7 +109,7 @@ class _Pruner:
         if not self.selections or not self.derived[self.graph] or self.count == self.num_edges:
             return False
         self._demand(_MAX_HOPS)
-        self.selections = [x for x in self.selections if self.hop[x.args[calls(x, ops.lookup)]] < _ALL == self.hop[x]]
+        self.selections = [x for x in self.selections if self.hop[_selected(x)] < _ALL == self.hop[x]]
         sums = [x for x in self.graph.users if calls(x, ops.to_nodes) and self.hop[x] < _ALL]
         if (
             not sums
@@ -127,6 +133,8 @@ class _Pruner:
     def _selected_ids(self, node: Node) -> Node:
         if calls(node, ops.lookup):
             return node.args[0]
+        if calls(node, ops.to_edges):
+            return self.program.emit(ops.ends, node.args[0], node.args[2], torch.int64, self.device)
         like = self.program.stand_in(value(node).shape[:1], torch.int64, self.device)
         return self.program.emit_as(like, hops.sliced_ids, self.graph, *list(arguments(node).values())[2:], self.device)
 
@@ -141,7 +149,7 @@ class _Pruner:
             with program.replacing(node):
                 self._restrict(node, operands, int(self.hop[node]))
         for node, ids in zip(self.selections, self.wanted, strict=True):
-            if self.hop[x := node.args[calls(node, ops.lookup)]] < _ALL:
+            if self.hop[x := _selected(node)] < _ALL:
                 with program.replacing(node):
                     places = program.emit_as(value(ids), hops.places_of, self.reach, ids)
                     node.replace_all_uses_with(program.emit(ops.lookup, places, self._rows(x, 0), self._length(0)))

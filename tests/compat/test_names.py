@@ -40,6 +40,7 @@ class Seen(state.TorchDispatchMode):
         (operators.softmax, lambda x: x.softmax(1)),
         (operators.log_softmax, lambda x: x.log_softmax(1)),
         (operators.prelu, lambda x: x.prelu(x[0, :1])),
+        (operators.attention_on_cpu, lambda x: nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)),
         (operators.item, lambda x: x.sum().item()),
     ],
 )

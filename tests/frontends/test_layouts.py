@@ -201,3 +201,36 @@ def test_random_work_on_a_table(seed):
         return y
 
     assert_matches(Plain(forward), *args, backend="reference")
+
+
+def _total(messages, ids, like):
+    return torch.zeros_like(like).index_add(0, ids, messages)
+
+
+def reverse_bonds(self, x, index, other):
+    """Chemprop's messages between directed bonds."""
+    bonds = x[index[0]]
+    for _ in range(2):
+        bonds = ((_total(bonds, index[1], x)[index[0]] - bonds[other[0, : len(bonds)] % len(bonds)]) @ self.w).tanh()
+    return _total(bonds, index[1], x)
+
+
+def triplets(self, x, index, other):
+    """DimeNet's, from bond to bond."""
+    bonds, ends = (x[index[0]] * x[index[1]]) @ self.w, other % index.shape[1]
+    return _total(_total(bonds[ends[0]].sin(), ends[1], bonds), index[1], x)
+
+
+def masked_edges(self, x, index, other):
+    src, dst = index[:, index[0] < index[1]]
+    return _total(x[src] @ self.w, dst, x) * (x.shape[0] * 2)
+
+
+@pytest.mark.parametrize("forward", [reverse_bonds, triplets, masked_edges])
+def test_messages_between_edges_and_on_subsets(forward, work):
+    def arguments(nodes, edges):
+        return randn(nodes, 4), torch.randint(nodes, (2, edges)), torch.randint(1000, (2, 3 * edges))
+
+    model = Plain(forward, w=(4, 4))
+    assert_matches(model, *arguments(31, 77), compiled=assert_matches(model, *arguments(20, 50)))
+    assert work.count("capture") == 1 and gnnopt.explain(model, *arguments(20, 50)).kernels

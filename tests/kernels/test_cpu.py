@@ -4,7 +4,7 @@ import shutil
 import psutil
 import pytest
 import torch
-from helpers import Layer, assert_matches, dgl, edge_softmax, fenced, fn, propagate, randn, random_graph, results
+from helpers import Layer, Plain, assert_matches, dgl, edge_softmax, fenced, fn, propagate, randn, random_graph, results
 from layers import build, inputs
 
 import gnnopt
@@ -116,3 +116,14 @@ def test_narrow_functions_run_across_the_edges_of_a_block(heads, is_staged):
     args = random_graph(20, 400, hub=1100, isolated=1, loops=False), randn(20, heads, 20, dtype=torch.float32)
     assert_matches(model, *args, tolerance=2e-4)
     assert all(("block" in kernel.source) == is_staged for kernel in gnnopt.explain(model, *args).kernels)
+
+
+@pytest.mark.parametrize("function", [torch.log, torch.log1p, torch.erf, torch.sin, torch.cos])
+def test_float32_functions_are_within_a_few_units_in_the_last_place(function):
+    special = torch.tensor([0, -0.0, 1, -1, 1e-42, 3e38, torch.inf, -torch.inf, torch.nan, 4096, 5000, 1e20])
+    x = torch.cat([special, torch.randn(65524) * 10 ** torch.empty(65524).uniform_(-8, 4)]).view(-1, 16)
+    model = Plain(lambda self, x, ids: torch.zeros_like(x).index_add(0, ids[1], function(x[ids[0]]) * 1))
+    ours, exact = gnnopt.compile(model, strict=True)(x, torch.arange(len(x)).repeat(2, 1)), function(x.double())
+    torch.testing.assert_close(
+        ours.double(), exact, rtol=4e-7, atol=1e-10 * (function in (torch.sin, torch.cos)) + 1e-44, equal_nan=True
+    )

@@ -7,9 +7,11 @@ import json
 import pytest
 import torch
 from helpers import (
+    Plain,
     assert_close,
     assert_matches,
     dglnn,
+    gather_and_sum,
     needs_dgl,
     output_of,
     randn,
@@ -141,3 +143,20 @@ def test_import_dgl_works_after_a_plain_import_has_failed():
         print(gnnopt.import_dgl().graph(([0], [1])).num_nodes())
     """
     assert output_of(start_python(source)).endswith("2\n")
+
+
+def test_a_long_first_call_shows_progress_on_a_terminal_only(monkeypatch, capsys):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def first_call():
+        gnnopt.compile(Plain(lambda self, x, index: gather_and_sum(x, index)))(randn(9, 3), torch.randint(9, (2, 20)))
+
+    monkeypatch.setattr("gnnopt.log.PATIENCE", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    first_call()
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    first_call()
+    assert "gnnopt is compiling Plain.forward" in terminal.getvalue()

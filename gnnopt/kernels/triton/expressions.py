@@ -181,13 +181,15 @@ class Expressions:
         text, inside = self.value(x), [*([per_row(live, x.shape)] if live else []), *self._inside(x.shape)]
         text = f"tl.where({' & '.join(inside)}, {text}, 0)" if inside else text
         *others, last = padded(x.shape)
-        rows = math.prod(others) if x.domain is Domain.NONE else _scaled("ROWS", math.prod(others))
+        rows = _scaled("ROWS", math.prod(others))
         return text if len(x.shape) == 1 else f"tl.reshape({text}, ({rows}, {last}))"
 
     def _product(self, x: Value, operand: Value) -> str:
-        matrix = self._matrix(x.args[1])
-        matrix = self.let(self.program, f"tl.trans({matrix})" if x.attr else matrix, "matrix")
-        text = _dot(self._matrix(operand), matrix, x.args[1].shape)
+        """The matrix is loaded where it is used, from the cache. Held for a whole loop, it would spill registers."""
+        sizes = depth, width = operand.shape[-1], x.shape[-1]
+        loaded = self.load(self.buffers[stored_as(x.args[1])], sizes, None, (1, depth) if x.attr else (width, 1))
+        matrix = f"tl.reshape({loaded}.to({self.real}), {padded(sizes)})"
+        text = _dot(self._matrix(operand), matrix, sizes)
         return text if len(x.shape) == 1 else f"tl.reshape({text}, {block(x)})"
 
     def outer(self, x: Value, scope: Scope) -> str:

@@ -71,7 +71,8 @@ def block_for(kernel: Kernel, footprint: Footprint, settings: Settings) -> Block
     if kernel.domain is Domain.NONE:
         return Block(1, warps)
     if kernel.contractions():
-        return Block(2 * MIN_DOT * settings.warps, min(8 * settings.warps, _MAX_WARPS))
+        # The least that `tl.dot` takes, since backward holds a gradient of each matrix as well.
+        return Block(MIN_DOT * settings.warps, 8 if widest > _WARP else 4)
     if settings.vector:
         per_thread = min(settings.vector * widest // gathered, _MAX_PER_THREAD)
     return Block(min(max(_WARP * warps * per_thread // widest, 1), _WARP * warps), warps)

@@ -1,0 +1,141 @@
+"""Loops over relations, and weights indexed by type."""
+
+import pytest
+import torch
+from helpers import (
+    Plain,
+    assert_close,
+    assert_matches,
+    assert_matches_on_triton,
+    dglnn,
+    randn,
+    random_graph,
+    results,
+)
+from torch import nn
+from torch_geometric import nn as pyg
+
+import gnnopt
+from gnnopt.ir import typed
+
+W, KINDS = 40, 5
+
+
+def arguments(nodes=30, edges=300, kinds=KINDS):
+    return randn(nodes, W), torch.randint(nodes - 1, (2, edges)), torch.randint(kinds, (edges,))
+
+
+def rules(model, args):
+    return " ".join(x.rule for x in gnnopt.explain(model, *args).rewrites)
+
+
+def looped(term, combine=sum):
+    def forward(self, x, index, kind):
+        return combine([term(self.layers[r], x, *index[:, kind == r]) for r in range(KINDS)])
+
+    return lambda: Plain(forward, layers=nn.ModuleList(nn.Linear(W, W) for _ in range(KINDS)))
+
+
+def total(messages, dst, x):
+    return torch.zeros_like(x).index_add(0, dst, messages)
+
+
+def degrees(dst, x):
+    return torch.bincount(dst, minlength=len(x)).to(x.dtype)[:, None]
+
+
+def indexed(product):
+    return lambda: Plain(
+        lambda self, x, index, kind: total(product(x[index[0]], self.w[kind]).tanh(), index[1], x), w=(KINDS, W, W)
+    )
+
+
+LOOPS = {
+    "RGCNConv": lambda: pyg.RGCNConv(W, W, KINDS).double(),
+    "RGCNConv with blocks": lambda: pyg.RGCNConv(W, W, KINDS, num_blocks=2).double(),
+    "RGCNConv with bases": lambda: pyg.RGCNConv(W, 30, KINDS, num_bases=2, aggr="add").double(),
+    "on edges": looped(lambda fc, x, src, dst: total(fc(x[src]), dst, x)),
+    "before the gather": looped(
+        lambda fc, x, src, dst: total(fc(x)[src], dst, x), lambda xs: torch.stack(xs, 1).sum(1)
+    ),
+    "after a mean": looped(lambda fc, x, src, dst: fc(total(x[src], dst, x) / degrees(dst, x).clamp(min=1))),
+}
+INDEXED = {
+    "FastRGCNConv": lambda: pyg.FastRGCNConv(W, W, KINDS).double(),
+    "FastRGCNConv with blocks": lambda: pyg.FastRGCNConv(W, W, KINDS, num_blocks=2).double(),
+    "einsum": indexed(lambda x, w: torch.einsum("ei,eio->eo", x, w)),
+    "matrix times vector": indexed(lambda x, w: (w @ x[:, :, None])[:, :, 0]),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS | INDEXED)
+def test_one_product_over_the_pairs(name, work):
+    model, args = (LOOPS | INDEXED)[name](), arguments()
+    compiled = assert_matches(model, *args)
+    assert_matches(model, *arguments(50, 170), compiled=compiled)
+    assert work.count("capture") == 1
+    found = rules(model, args)
+    assert "over the pairs" in found and ("a loop over 5 relations" in found) == (name in LOOPS)
+
+
+def test_against_dense_float64():
+    model, (x, index, kind) = LOOPS["on edges"](), arguments()
+
+    def dense(x, index, kind):
+        counts = x.new_zeros(KINDS, 30, 30).index_put((kind, index[1], index[0]), x.new_ones(()), accumulate=True)
+        return sum(matrix @ fc(x) for matrix, fc in zip(counts, model.layers, strict=True))
+
+    assert_close(results(gnnopt.compile(model), (x, index, kind)), results(model, (x, index, kind), dense))
+
+
+@pytest.mark.parametrize("regulariser", [(), ("bdd", 2)])
+def test_dgls_typed_weights(regulariser):
+    graph = random_graph()
+    model, args = (
+        dglnn.RelGraphConv(W, W, KINDS, *regulariser).double(),
+        (graph, randn(30, W), torch.randint(KINDS, (230,))),
+    )
+    assert_matches(model, *args)
+    assert "over the pairs" in rules(model, args)
+
+
+def test_relations_with_no_edge_or_one():
+    model = LOOPS["RGCNConv"]()
+    compiled = assert_matches(model, *arguments())
+    for args in (arguments(kinds=3), arguments(edges=4), arguments(edges=0)):
+        assert_matches(model, *args, compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda fc, x, src, dst: total(fc(x[src]).relu(), dst, x),
+        lambda fc, x, src, dst: fc(total(x[src], dst, x)) * degrees(dst, x),
+        lambda fc, x, src, dst: total(fc(x[src]) * x[src], dst, x),
+    ],
+)
+def test_a_term_of_another_form_is_not_rolled(term):
+    model, args = looped(term)(), arguments()
+    assert_matches(model, *args)
+    assert "a loop over" not in rules(model, args)
+
+
+def test_a_division_by_no_edges_still_gives_nan():
+    model, args = looped(lambda fc, x, src, dst: fc(total(x[src], dst, x) / degrees(dst, x)))(), arguments()
+    assert assert_matches(model, *args)(*args)[-1].isnan().all()
+
+
+def test_second_derivatives_and_triton():
+    model, (x, *ids) = LOOPS["RGCNConv with blocks"](), arguments(8, 40)
+    compiled = gnnopt.compile(model, strict=True)
+    assert torch.autograd.gradgradcheck(lambda x: compiled(x, *ids).sin(), [x], fast_mode=True)
+    assert_matches_on_triton(model, x, *ids)
+
+
+@pytest.mark.parametrize("items", [1, 50, 5000])
+def test_pairs_are_distinct_and_each_tile_has_one_type(items):
+    types, rows = torch.randint(7, (items,)) ** 2 // 6, torch.randint(900, (items,))
+    pairs = typed.pairs(types, rows, 9)
+    height, distinct = len(pairs.rows) // len(pairs.types), len((types * 900 + rows).unique())
+    assert torch.equal(pairs.rows[pairs.of_items], rows) and torch.equal(pairs.types[pairs.of_items // height], types)
+    assert len(pairs.of_items.unique()) == distinct and len(pairs.rows) <= distinct * 9 / 8
