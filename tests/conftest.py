@@ -25,6 +25,12 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(monkeypatch):
+    """On graphs as small as tests have, work on nodes would otherwise be left to torch."""
+    monkeypatch.setattr("gnnopt.passes.costs.REGION", 0)
+
+
 @pytest.fixture
 def work(monkeypatch):
     """Grows by one entry for each capture and each run of the C compiler."""

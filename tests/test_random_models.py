@@ -132,6 +132,7 @@ def seeded(function, model, args):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_model(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.passes.products.MIN_NUMBERS", 0 if seed % 4 else 2**30)
+    monkeypatch.setattr("gnnopt.passes.costs.REGION", 0 if seed % 6 else 2**30)
     monkeypatch.setattr("gnnopt.passes.used_rows.MIN_NUMBERS", 0)
     monkeypatch.setattr("gnnopt.kernels.cpu.expressions._MAX_VECTORS", 4 if seed % 5 else 128)
     monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 2**24 if seed % 7 else 10_000)

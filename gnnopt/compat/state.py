@@ -56,6 +56,14 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def will_be_used(step: Any) -> bool:
+    """During backward: whether a gradient for this step of autograd is wanted, which with `autograd.grad` few are."""
+    try:
+        return step is not None and torch._C._will_engine_execute_node(step)
+    except RuntimeError:
+        return True  # It refuses to answer for a leaf whose gradient was asked for.
+
+
 def is_query(function: Any) -> bool:
     """Whether it is one of torch's native functions that only report a setting."""
     name = function.__name__

@@ -8,7 +8,7 @@ from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.state import without_autocast
-from gnnopt.frontends.canonical import canonicalise
+from gnnopt.frontends.canonical import canonicalise, select_ids
 from gnnopt.frontends.dgl.mailbox import check_reducers, rewrite_mailboxes
 from gnnopt.frontends.dgl.objects import Graphs
 from gnnopt.frontends.indexing.graphs import find_graphs, uncompiled
@@ -70,6 +70,7 @@ class FrontEnds(FrontEnd):
         with without_autocast():
             rewrite_mailboxes(program)
             flatten_rows(program, self.tracer.recorder)
+            select_ids(program)
             find_graphs(program, self.tracer.recorder)
             left = uncompiled(program)
             canonicalise(program)

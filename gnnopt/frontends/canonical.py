@@ -29,6 +29,16 @@ aten = torch.ops.aten
 _VIEWS = (aten.view.default, private.unsafe_view.default)
 
 
+def select_ids(program: Program) -> None:
+    """`src, dst = index` gives the very ids that `index[0]` and `index[1]` do."""
+    parts = [x for x in program.graph.nodes if calls(x, operator.getitem) and calls(x.args[0], aten.unbind.int)]
+    for node in (parts := [x for x in parts if not value(x).is_floating_point() and not has_effect(x)]):
+        with program.replacing(node):
+            node.replace_all_uses_with(part_as_slice(program, *node.args) or node)
+    if parts:
+        program.prune()
+
+
 def canonicalise(program: Program) -> None:
     for node in list(program.graph.nodes):
         if (

@@ -59,7 +59,7 @@ def shared_among_winners(gradient: Value, maximum: Value) -> Value:
     """The gradient of each edge's term of one of the `AMAXIMA`."""
     e, side = maximum.args[0], maximum.attr
     reaches = V.apply(Op.EQ, e, gather(maximum, side))
-    if any(x.op is Op.SUM and x.domain is Domain.EDGE for x in V.walk([e])):
+    if any(x.op in (Op.SUM, Op.PRODUCT) and x.domain is Domain.EDGE for x in V.walk([e])):
         # Another kernel may add a row's columns in another order, and then miss the maximum by a rounding.
         reaches = V.apply(Op.OR, reaches, wins(maximum))
     shares = edge_sum(V.where(reaches, 1, 0), side, maximum.domain)

@@ -95,13 +95,17 @@ def typed_linear(x: Tensor, types: Tensor, weights: Tensor) -> Tensor:
         return x @ weights[0]
     ordered, order = types.sort(stable=True)
     present, counts = (ids.tolist() for ids in ordered.unique_consecutive(return_counts=True))
-    if present[0] < 0 or present[-1] >= len(weights):
-        raise IdOutOfRange(f"types run from {present[0]} to {present[-1]}, but there are weights for {len(weights)}")
+    check_types(present[0], present[-1], len(weights))
     matrices = weights.unbind()
     products = [
         part @ matrices[kind] for kind, part in zip(present, x.index_select(0, order).split(counts), strict=True)
     ]
     return torch.cat(products).index_select(0, order.argsort())
+
+
+def check_types(least: int, greatest: int, count: int) -> None:
+    if least < 0 or greatest >= count:
+        raise IdOutOfRange(f"types run from {least} to {greatest}, but there are weights for {count}")
 
 
 class CheckFailed(Exception):

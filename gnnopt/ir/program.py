@@ -62,6 +62,11 @@ class Rows(NamedTuple):
     graph: Node
     domain: Domain
 
+    @property
+    def are_edges(self) -> bool:
+        """To the user: a pooling's edges are nodes."""
+        return self.domain is Domain.EDGE and not value(self.graph).is_pooling
+
 
 def value(node: Node) -> Any:
     return node.meta["val"]

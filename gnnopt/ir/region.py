@@ -60,8 +60,8 @@ class Training:
 
     def __init__(self, region: Region, wanted: Sequence[bool]) -> None:
         self._region = region
-        self._wanted = [x for x, flag in zip(region.inputs, wanted, strict=True) if flag]
-        roots = gradients(self._seeds(region.outputs), self._wanted, {}).values()
+        self.wanted = [x for x, flag in zip(region.inputs, wanted, strict=True) if flag]
+        roots = gradients(self._seeds(region.outputs), self.wanted, {}).values()
         forward = set(V.walk(region.outputs)) | {x for x in V.walk(roots) if x.op is Op.EDGE_ARGMAX}
         needed = [x for x in V.walk(roots, forward) if x in forward]
         kept = region.policy(region, needed)
@@ -69,18 +69,21 @@ class Training:
         self.checkpoints = [x for x in kept if x.op is not Op.INPUT]
         # Checkpoints hide forms that the derivative above could simplify, so the real one may read further inputs.
         names = self._names()
-        read = V.walk(gradients(self._seeds(region.outputs), self._wanted, names).values(), names)
+        read = V.walk(gradients(self._seeds(region.outputs), self.wanted, names).values(), names)
         self.kept_inputs += [x for x in read if x.op is Op.INPUT and x not in self.kept_inputs]
         self.recomputed = [x for x in V.walk(needed, set(kept)) if x not in kept and x.op not in FREE]
         self.forward = Region(region.inputs, region.outputs + self.checkpoints, region.dtype, region.bipartite)
-        active = varying(self.forward.outputs, self._wanted)
+        active = varying(self.forward.outputs, self.wanted)
         self.differentiable = [x in active for x in self.forward.outputs]
 
-    def backward(self, present: Sequence[bool]) -> tuple[Region, list[int]]:
-        """The region from kept inputs, checkpoints and the gradients present to input gradients, and whose they are."""
+    def backward(self, present: Sequence[bool], unused: Sequence[int] = ()) -> tuple[Region, list[int]]:
+        """The region from kept inputs, checkpoints and the gradients present to input gradients, and whose they are.
+
+        The inputs at the positions `unused` get none.
+        """
         seeds = self._seeds([y for y, flag in zip(self.forward.outputs, present, strict=True) if flag])
         kept = self._names()
-        found = gradients(seeds, self._wanted, kept)
+        found = {x: y for x, y in gradients(seeds, self.wanted, kept).items() if x.attr not in unused}
         leaves = [*self.kept_inputs, *kept.values(), *(seed for _, seed in seeds)]
         inputs = {x: V.argument(position, x.domain, x.shape, x.kind) for position, x in enumerate(leaves)}
         renamed = inputs | {x: inputs[name] for x, name in kept.items()}

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from gnnopt.graph.grouping import offsets_of, places
 from gnnopt.graph.structure import Structure
-from gnnopt.ir.ids import within
-from gnnopt.ir.ops import Unsuited
+from gnnopt.ir.ops import Unsuited, check_types
 
 _TILE_ROWS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 
@@ -33,7 +32,9 @@ def pairs(types: Tensor, rows: Tensor | None, num_types: int) -> Pairs:
     bound = int(rows.max()) + 1
     if int(rows.min()) < 0:
         raise Unsuited
-    keys, inverse = (within(types, num_types, "the type").long() * bound + rows).unique(return_inverse=True)
+    least, greatest = torch.stack(types.aminmax()).tolist()
+    check_types(least, greatest, num_types)
+    keys, inverse = (types.long() * bound + rows).unique(return_inverse=True)
     starts = offsets_of(kinds := keys // bound, num_types).long()
     counts = starts.diff()
     # The tallest tiles that waste no more than an eighth.

@@ -108,10 +108,10 @@ class Code(ABC):
             if side and derived:
                 self.prepare(*graph.locate(side))  # Degrees and ends then come from its format.
             for x in derived:
-                is_degree = x.op is Op.DEGREE
-                memory[x] = (
-                    graph.degree(x.attr, self.region.dtype, device) if is_degree else graph.listed(*x.attr, device)
-                )
+                if x.op is Op.DEGREE:
+                    memory[x] = graph.degree(x.attr, self.region.dtype, device)
+                else:
+                    memory[x] = graph.listed(x.attr[0], x.attr[1], device)
             for x in writes:
                 memory[x] = empty(rows[counts[x]] + x.shape, self._types[x], device)
             self.call(position, graph, (*rows[count], 1)[0], [memory[x] for x in buffers])

@@ -158,18 +158,20 @@ class _Planner:
         """A value that takes a product is stored by the first kernel that computes it, and loaded by later ones."""
         first: dict[Value, Kernel | Sweep] = {}
         for kernel in list(self.kernels) if self.costly else ():
-            given, own = self._stored_before(kernel), {}
+            given = self._stored_before(kernel)
             costly = _costly(V.walk(kernel.roots(), given), given)
             for x in V.walk(kernel.roots(), given | (costly & first.keys())):
                 if x in costly and x in first and stored_as(x) not in first[x].stores:
                     first[x].stores.append(stored_as(x))
             given = self._stored_before(kernel)
-            for part in (kernel, *kernel.sweeps):
+            parts: list[Kernel | Sweep] = [kernel, *kernel.sweeps]
+            for part in parts:
                 part.stores[:] = [x for x in part.stores if x not in given]
             while kernel.sweeps and not kernel.sweeps[-1].roots():
                 kernel.sweeps.pop()
             if not kernel.roots():
                 self.kernels.remove(kernel)
+            own: dict[Value, Sweep] = {}
             for sweep in kernel.sweeps:
                 own |= {x: sweep for x in edge_values(sweep.roots(), given) if x not in own}
             flat = {x: kernel for x in V.walk(kernel.roots(), given) if x.domain is kernel.domain}

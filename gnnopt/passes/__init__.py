@@ -15,6 +15,7 @@ from gnnopt.passes.products import NO_PRODUCTS, Limits, choose_products
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
+from gnnopt.passes.slices import join_slices
 from gnnopt.passes.statistics import split_batch_norms
 from gnnopt.passes.typed import multiply_pairs
 from gnnopt.passes.used_rows import keep_used_rows
@@ -45,6 +46,7 @@ def _stages(limits: Limits, probe: Probe | None) -> list[tuple[str, Pass, Pass |
         ("fuse", attach_keys, attach_keys),
         ("reorder", split_batch_norms, None),
         ("reorder", reorder, None),
+        ("reorder", join_slices, None),
         ("fuse", products, products),
         ("fold", fold, fold),
         ("recompute", pieces, None),

@@ -3,7 +3,6 @@
 import torch
 
 from gnnopt.ir import ops
-from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.passes.fusable import fusable_type
@@ -25,13 +24,13 @@ def fold(program: Program) -> None:
         cached.meta.update(val=value(node), source=program.recipes.source(recipe))
         node.replace_all_uses_with(cached)
         # The cached tensor must not reach code that could edit it.
-        for user in [user for user in cached.users if _may_edit(user)] * is_tensor(node):
+        for user in [user for user in cached.users if may_edit(user)] * is_tensor(node):
             with program.replacing(user):
                 user.replace_input_with(cached, program.emit(torch.ops.aten.clone.default, cached))
     program.prune()
 
 
-def _may_edit(user: Node) -> bool:
+def may_edit(user: Node) -> bool:
     def is_view(x: Node) -> bool:
         return has_role(x, Role.ROW_VIEW) or getattr(x.target, "is_view", False)
 
@@ -44,5 +43,4 @@ def _is_better_fused(program: Program, node: Node) -> bool:
     rows = program.rows(node)
     if rows is None or not value(node).is_floating_point() or calls(node, ops.edge_softmax):
         return False
-    is_on_edges = rows.domain is Domain.EDGE and not value(rows.graph).is_pooling
-    return (is_on_edges or calls(node, ops.filled, ops.expand_rows)) and fusable_type(node, rows) is not None
+    return (rows.are_edges or calls(node, ops.filled, ops.expand_rows)) and fusable_type(node, rows) is not None

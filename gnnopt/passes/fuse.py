@@ -21,6 +21,7 @@ from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, value
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rows import assign_rows, operand_rows
+from gnnopt.passes import costs
 from gnnopt.passes.fusable import DTYPES, fusable_type
 from gnnopt.passes.outline import Group, outline
 
@@ -72,12 +73,18 @@ def fuse(program: Program) -> None:
     for component in nx.connected_components(related):
         members = sorted(node for node, _ in component)
         work = [node for node in members if not has_role(node, Role.ROW_VIEW)]
-        if sum(not calls(node, ops.filled) for node in work) > 1 or any(
-            calls(x, *ops.GRAPH_OPS, ops.edge_dropout) for x in work
-        ):
+        if _is_worthwhile(program, work, rows):
             groups.append(Group(*homes[members[0]][:2], members, [node for node in members if node in results]))
             program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
     outline(program, groups, rows)
+
+
+def _is_worthwhile(program: Program, work: list[Node], rows: dict[Node, Rows]) -> bool:
+    if any(calls(x, *ops.GRAPH_OPS, ops.edge_dropout, statistics.normalise) for x in work):
+        return True
+    if sum(not calls(node, ops.filled) for node in work) < 2:
+        return False
+    return rows[work[0]].are_edges or costs.pays(program, work)
 
 
 def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
@@ -113,7 +120,7 @@ def _results(
 ) -> dict[Node, None]:
     """Values needed outside any region, reductions, and node values with several users. A view is never one.
 
-    Nor is anything computed again in a later region if it takes a large product or a pass over all rows.
+    Nor is a value computed by regions of two levels if it takes a large product or a pass over all rows.
     """
     costly: set[Node] = set()
     for node, operands in links.items():
@@ -121,16 +128,20 @@ def _results(
         costly |= {node} if follows or node.meta.get("is_costly") else set()
     exposed: set[Node] = set()
     uses: dict[Node, int] = defaultdict(int)
+    needed_at: dict[Node, set[int]] = defaultdict(set)
+    results = []
     for node in reversed(program.graph.nodes):
         is_view = has_role(node, Role.ROW_VIEW)
+        if node in links and not is_view:
+            is_shared = (rows[node].domain is not Domain.EDGE and uses[node] > 1) or (
+                node in costly and len(needed_at[node]) > 1
+            )
+            if node in exposed or calls(node, ops.to_nodes) or is_shared:
+                results.append(node)
+                needed_at[node] = {levels[node]}
         for x in node.all_input_nodes:
             uses[x] += uses[node] if is_view else not calls(node, statistics.moments)
-            is_left_behind = x in costly and levels[x] < levels[node]
-            if x not in links.get(node, ()) or (is_view and node in exposed) or is_left_behind:
+            needed_at[x] |= needed_at[node]
+            if x not in links.get(node, ()) or (is_view and node in exposed):
                 exposed.add(x)
-    return dict.fromkeys(
-        node
-        for node in links
-        if not has_role(node, Role.ROW_VIEW)
-        and (node in exposed or calls(node, ops.to_nodes) or (rows[node].domain is not Domain.EDGE and uses[node] > 1))
-    )
+    return dict.fromkeys(reversed(results))

@@ -13,6 +13,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, closure, is_static, shape, sort_nodes, value
 from gnnopt.ir.rows import assign_rows
+from gnnopt.passes import costs
 
 Key = tuple[Node, Node | int]
 """Ids, and the number of rows that they may name."""
@@ -33,12 +34,14 @@ def attach_keys(program: Program) -> None:
             if homes[key] is not None:
                 keys.setdefault(graph, []).append(key)
 
+    alone = [x for x in lookups if homes[_key(x)] is None and not costs.pays(program, [x])]
+    lookups = [x for x in lookups if x not in alone]
     ends: dict[Key, tuple[Node, str]] = {}
     with program.replacing(program.graph.output_node()):
         for graph, own in keys.items():
             keyed = _keyed(program, graph, own)
             ends |= {key: (keyed, side) for key, side in zip(own, KEYS, strict=False)}
-        for ids, count in (key for key in homes if key not in ends):
+        for ids, count in dict.fromkeys(key for key in map(_key, lookups) if key not in ends):
             edges = SymbolicEdges(dict.fromkeys(("src", "dst"), _size(count)), value(ids).shape[0], False, True, True)
             ends[ids, count] = program.emit_graph(edges, ids, count, maker=ops.table_graph), "dst"
     for node, (graph, side) in [(node, ends[_key(node)]) for node in lookups]:

@@ -44,7 +44,7 @@ def choose_products(program: Program, limits: Limits) -> None:
     for node in [x for x in rows if has_role(x, Role.PRODUCT)]:
         if (result := lowered(node, rows[node])) is None:
             continue
-        is_on_edges = rows[node].domain is Domain.EDGE and not value(rows[node].graph).is_pooling
+        is_on_edges = rows[node].are_edges
         if not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
             node.meta["in_kernel"] = rows[node].domain is Domain.EDGE
         elif reason := _obstacle(node, matrices[0].size, limits):

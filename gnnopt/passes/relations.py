@@ -133,7 +133,11 @@ def _operands(node: Node) -> tuple[Node, Node, Node | None] | None:
         )
     if calls(node, ops.contract) and len(node.args) == 3 and is_static(shape(node.args[2])):
         letters = dict(zip(dict.fromkeys(filter(str.isalpha, node.args[0])), "abcd", strict=False))
-        return (*node.args[1:], None) if "".join(letters.get(x, x) for x in node.args[0]) == "abc,bcd->abd" else None
+        return (
+            (node.args[1], node.args[2], None)
+            if "".join(letters.get(x, x) for x in node.args[0]) == "abc,bcd->abd"
+            else None
+        )
     return None
 
 

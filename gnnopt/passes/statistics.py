@@ -9,6 +9,7 @@ import torch
 
 from gnnopt.ir import statistics
 from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_tensor, value
+from gnnopt.passes import costs
 from gnnopt.passes.fusable import DTYPES
 
 aten = torch.ops.aten
@@ -36,5 +37,7 @@ def _suits(program: Program, node: Node) -> bool:
     given, types = arguments(node), {value(x).dtype for x in node.all_input_nodes if is_tensor(x)}
     is_plain = all(calls(user, operator.getitem) and user.args[1] == 0 for user in node.users)
     is_tracked = {given[name] is not None for name in ("running_mean", "running_var")} == {has_effect(node)}
-    has_rows = program.rows(given["input"]) is not None
-    return given["training"] and is_plain and is_tracked and has_rows and len(types) == 1 and types <= set(DTYPES)
+    if not (given["training"] and is_plain and is_tracked and len(types) == 1 and types <= set(DTYPES)):
+        return False
+    rows = program.rows(given["input"])
+    return rows is not None and (rows.are_edges or costs.pays(program, [given["input"]]))

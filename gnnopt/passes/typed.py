@@ -27,7 +27,7 @@ class _Typed(NamedTuple):
     x: Node
     types: Node
     weights: Node
-    sizes: tuple[int, int, int, int]
+    sizes: tuple[int, ...]
     """Blocks, and the m, k and n of each block's product."""
     is_transposed: bool = False
 
@@ -71,7 +71,7 @@ def _match(node: Node) -> _Typed | None:
         size = math.prod(shape(matrices)[1:])
         if size >= MIN_MATRIX and shape(x)[:1] == shape(matrices)[:1] == shape(node)[:1] and is_static(shape(x)[1:]):
             sizes = (size // (m * k), 1, k, m) if is_transposed else (size // (k * n), m, k, n)
-            return _Typed(x, *matrices.args[:2], sizes, is_transposed)
+            return _Typed(x, matrices.args[0], matrices.args[1], sizes, is_transposed)
     return None
 
 

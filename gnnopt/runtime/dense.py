@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.compat.state import without_autocast
+from gnnopt.compat.state import will_be_used, without_autocast
 from gnnopt.compat.tensors import is_plain
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
@@ -39,6 +39,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
         gradient = gradient.contiguous()
+        x = x if x is not None and will_be_used(ctx.next_functions[1][0]) else None
         of_x = of_weight = of_bias = None
         with without_autocast():
             is_torchs = torch.is_grad_enabled() or not is_plain(gradient)

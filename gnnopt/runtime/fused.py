@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.state import will_be_used
 from gnnopt.compat.tensors import is_plain
 from gnnopt.graph.structure import Structure
+from gnnopt.ir import values as V
 from gnnopt.ir.evaluate import evaluate
 from gnnopt.ir.region import Region, Training
+from gnnopt.ir.values import Op
 from gnnopt.kernels.products import TilesOrCsr
 from gnnopt.runtime.backends import Backend
 
@@ -47,13 +50,16 @@ class Plan:
     def __init__(self, training: Training, num_outputs: int, backend: Backend) -> None:
         self.training, self.num_outputs, self._backend = training, num_outputs, backend
         self.forward = Fused(training.forward, backend)
-        self._backwards: dict[tuple[bool, ...], tuple[Fused, list[int]]] = {}
+        self._backwards: dict[Any, tuple[Fused, list[int]]] = {}
+        products = [x for x in V.walk(training.forward.outputs) if x.op is Op.PRODUCT]
+        self.matrices = [x.attr for x in V.walk(x.args[1] for x in products) if x in training.wanted]
+        """The positions of those that need a gradient."""
 
-    def backward(self, present: tuple[bool, ...]) -> tuple[Fused, list[int]]:
-        if present not in self._backwards:
-            region, positions = self.training.backward(present)
-            self._backwards[present] = Fused(region, self._backend), positions
-        return self._backwards[present]
+    def backward(self, present: tuple[bool, ...], unused: tuple[int, ...] = ()) -> tuple[Fused, list[int]]:
+        if (present, unused) not in self._backwards:
+            region, positions = self.training.backward(present, unused)
+            self._backwards[present, unused] = Fused(region, self._backend), positions
+        return self._backwards[present, unused]
 
 
 def _unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -79,7 +85,9 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        derivative, positions = ctx.plan.backward(tuple(gradient is not None for gradient in incoming))
+        # Forces are taken for positions alone, and a matrix's gradient would cost as much again.
+        unused = tuple([i for i in ctx.plan.matrices if not will_be_used(ctx.next_functions[i][0])])
+        derivative, positions = ctx.plan.backward(tuple(gradient is not None for gradient in incoming), unused)
         tensors = [*ctx.saved_tensors, *(gradient for gradient in incoming if gradient is not None)]
         if all(gradient is None or is_plain(gradient) for gradient in incoming):
             found = derivative.apply(ctx.graph, tensors, fresh=False)

@@ -323,7 +323,7 @@ def test_too_many_captures_name_what_keeps_changing():
 
 @pytest.mark.parametrize("place", ["gnnopt.runtime.executable.optimise", "gnnopt.capture.session.hold_outputs"])
 def test_a_fault_in_gnnopt_is_reported_as_one(place, monkeypatch):
-    monkeypatch.setattr(place, lambda *args: [][0])
+    monkeypatch.setattr(place, lambda *args, **kwargs: [][0])
     model, args = sandwich(lambda self, h: h), inputs()
     with pytest.warns(gnnopt.FallbackWarning, match="fault in gnnopt, not in the model .IndexError.*report") as caught:
         compiled = gnnopt.compile(model)

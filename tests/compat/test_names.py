@@ -7,9 +7,9 @@ import pytest
 import sympy
 import torch
 from helpers import ROOT
-from torch import nn
+from torch import Tensor, nn
 
-from gnnopt.compat import fakes, modules, operators, state, symbols, tensors
+from gnnopt.compat import fakes, modules, operators, script, sparse, state, symbols, tensors
 
 PRIVATE = re.compile(
     r"\btorch(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_\w|\baten\._[a-z]|torch\.fx\.experimental"
@@ -119,3 +119,40 @@ def test_modules():
     assert modules.is_hooked(norm) and calls == [1]
     setattr(norm, modules.CALL, lambda: "own")
     assert norm() == "own"
+
+
+def test_a_backward_step_knows_which_gradients_are_wanted():
+    class Asks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b: a + b)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            answers.append([state.will_be_used(step) for step, _ in ctx.next_functions])
+            return gradient, gradient
+
+    answers, (a, b) = [], (torch.ones((), requires_grad=True) for _ in range(2))
+    torch.autograd.grad(Asks.apply(a, b), a)
+    Asks.apply(a, b).backward()
+    assert answers == [[True, False], [True, True]]
+
+
+def test_wrappers_and_sparse_tensors():
+    class Wrapper(Tensor):
+        __tensor_flatten__ = __torch_dispatch__ = classmethod(print)
+
+    assert tensors.is_wrapper(tensors.make_wrapper(Wrapper, (2, 3))) and not tensors.is_wrapper(torch.ones(1))
+    values = torch.ones(2, requires_grad=True)
+    matrix = torch.sparse_coo_tensor([[0, 2], [1, 0]], values, (3, 3), check_invariants=True).coalesce()
+    assert sparse.hides_its_gradient(matrix) and not sparse.hides_its_gradient(matrix.detach().requires_grad_())
+    assert operators.coo_to_csr(sparse.parts_of(matrix)[0][0], 3).tolist() == [0, 1, 1, 2]
+    assert symbols.example_of(symbols.Symbols().at_least_two("a", 7)) == 7
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript():
+    module = torch.jit.script(nn.Linear(2, 2))
+    assert isinstance(module.forward, script.FUNCTIONS) and script.has_method(module, "forward")
+    assert script.is_weight(module, "bias") and not script.is_weight(module, "training")
+    assert torch.ops.aten.linear.default in map(script.operator_of, module.inlined_graph.nodes())
+    cast = torch.jit.trace(lambda x: x.to(torch.bfloat16), torch.ones(1))
+    assert script.DTYPES[next(cast.graph.nodes()).i("value")] is torch.bfloat16

@@ -22,6 +22,7 @@ from torch import nn
 
 import gnnopt
 from gnnopt import Domain
+from gnnopt.kernels.cpu.launch import CpuCode
 
 
 def edge_mlp(self, x, index):
@@ -176,3 +177,30 @@ def test_machine_code_uses_tensor_cores_and_no_atomic():
     """
     products, atomics, spilled = zip(*json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER))), strict=True)
     assert sum(products) >= 2 and not any(atomics) and max(spilled) < 1024
+
+
+@pytest.mark.parametrize(("nodes", "is_left"), [(50, True), (5000, False)])
+def test_small_work_on_nodes_is_left_to_torch_and_explain_says_so(nodes, is_left, monkeypatch):
+    monkeypatch.undo()
+    model, args = node_model(), (randn(nodes, 23), edges(nodes))
+    assert_matches(model, *args)
+    assert any("left to torch" in x.rule for x in gnnopt.explain(model, *args).rewrites) == is_left
+
+
+def test_a_product_is_taken_in_the_layer_that_uses_it():
+    def forward(self, x, e, index):
+        for fc in self.filters:
+            x = torch.zeros_like(x).index_add(0, index[1], x[index[0]] * fc(e)).softmax(1)
+        return x
+
+    model = Plain(forward, filters=nn.ModuleList(nn.Linear(30, 24) for _ in range(3)))
+    assert not gnnopt.explain(model, randn(40, 24), randn(300, 30), edges()).materialised
+
+
+def test_a_gradient_for_features_alone_takes_none_for_matrices(monkeypatch):
+    sources, call = [], CpuCode.call
+    monkeypatch.setattr(CpuCode, "call", lambda self, i, *rest: (sources.append(self.sources[i]), call(self, i, *rest)))
+    model, x, index = mlp_model(), randn(40, 24), edges()
+    ours, theirs = (torch.autograd.grad(f(x, index).sum(), x) for f in (gnnopt.compile(model), model))
+    assert_close(ours, theirs)
+    assert sources and not any("add_outer" in source for source in sources)

@@ -139,3 +139,27 @@ def test_pairs_are_distinct_and_each_tile_has_one_type(items):
     height, distinct = len(pairs.rows) // len(pairs.types), len((types * 900 + rows).unique())
     assert torch.equal(pairs.rows[pairs.of_items], rows) and torch.equal(pairs.types[pairs.of_items // height], types)
     assert len(pairs.of_items.unique()) == distinct and len(pairs.rows) <= distinct * 9 / 8
+
+
+@pytest.mark.parametrize(
+    "bounds", [[(0, 9), (9, 20), (20, None)], [(20, 25), (3, 3), (-3, None), (2, 9)], [(0, 12), (9, 20), (5, 7)]]
+)
+def test_slices_by_type_are_read_and_written_at_once(bounds):
+    def forward(self, x, index, kind):
+        x, out = x.sin(), x.cos()
+        for i, (start, end) in enumerate(bounds):
+            out[start:end] = x[start:end] @ self.w[i]
+        return total(out[index[0]], index[1], x)
+
+    model, args = Plain(forward, w=(4, W, W)), arguments()
+    assert_matches(model, *args)
+    assert rules(model, args).count("slices read at once") == 2 and "slices written at once" in rules(model, args)
+
+
+def test_slices_that_the_caller_gets_can_be_edited():
+    def forward(self, x, index, kind):
+        y = total(x[index[0]], index[1], x)
+        return y[:3], y[3:6], y[6:]
+
+    first, *_ = assert_matches(Plain(forward), *arguments())(*arguments())
+    assert first.zero_().sum() == 0

@@ -1,0 +1,27 @@
+"""When a kernel beats torch's operators on nodes. Work on edges always does, since it saves their tensors.
+
+Costs are in numbers passed over, with sizes as on the first call. None comes from a timing, so results repeat.
+"""
+
+import math
+
+from gnnopt.compat.symbols import example_of
+from gnnopt.ir.program import Node, Program, value
+
+OPERATOR = 2**14
+"""What one of torch's operators costs before its first number, forward and backward."""
+REGION = 2**17
+"""The same for a region."""
+
+
+def numbers(node: Node) -> int:
+    return math.prod(map(example_of, value(node).shape))
+
+
+def pays(program: Program, work: list[Node]) -> bool:
+    """Whether one region is faster than these operators. If not, `explain` says so."""
+    if not value(work[0]).is_cpu or sum(OPERATOR + numbers(node) for node in work) >= REGION:
+        return True
+    note = f"{len(work)} operator{'s' * (len(work) > 1)} left to torch, which is faster on so few numbers"
+    program.rewrites.append(("fuse", note, work[0].meta.get("where", "")))
+    return False
