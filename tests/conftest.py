@@ -31,6 +31,12 @@ def kernels_at_any_size(monkeypatch):
     monkeypatch.setattr("gnnopt.passes.costs.REGION", 0)
 
 
+@pytest.fixture(autouse=True)
+def no_stored_programs(monkeypatch):
+    """Tests move the passes' thresholds, which the key of a stored program does not hold."""
+    monkeypatch.setattr("gnnopt.passes.stored.MIN_NODES", 2**30)
+
+
 @pytest.fixture
 def work(monkeypatch):
     """Grows by one entry for each capture and each run of the C compiler."""

@@ -138,6 +138,11 @@ def test_random_model(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 2**24 if seed % 7 else 10_000)
     torch.manual_seed(seed)
     model, width, rng = build(seed)
+    if seed % 3 == 0:
+        # What is tested below then comes from the disk. The key holds this seed, as it stands for the thresholds.
+        monkeypatch.setattr("gnnopt.passes.stored.MIN_NODES", 0)
+        monkeypatch.setattr("gnnopt.passes.stored._version", lambda: seed)
+        gnnopt.compile(copy.deepcopy(model), strict=True)(*arguments(random.Random(seed), width, 60, 90))
     compiled = gnnopt.compile(copy.deepcopy(model), strict=True)
     for nodes, edges in ((60, 90), (230, 1300)):
         args = arguments(rng, width, nodes, edges)

@@ -83,7 +83,10 @@ def follow(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[
             if all(tracer.type_of(x) is int for x in varying):
                 tracer.pin(function)
                 return tracer.run(
-                    lambda *xs: rule(*(x.item() if isinstance(x, np.generic) else x for x in xs)), args, {}
+                    lambda *xs: rule(*(x.item() if isinstance(x, np.generic) else x for x in xs)),
+                    args,
+                    {},
+                    is_query=True,
                 )
     if "out" in kwargs:
         return MISSING

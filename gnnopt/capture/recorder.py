@@ -17,7 +17,8 @@ from gnnopt.capture.interpreter.script import CALL, Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
-from gnnopt.compat.fakes import FakeTensorMode, quiet, symbolic_shape_rules
+from gnnopt.compat.fakes import quiet, symbolic_shape_rules
+from gnnopt.compat.shape_cache import Fakes
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree, storage_of
@@ -49,8 +50,7 @@ class Recorder:
         self, vm: Machine, sizes: Sizes, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
     ) -> None:
         self.vm, self.sizes, self._current, self._modes = vm, sizes, current, modes
-        self.fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
-        self.fake_mode.cache_enabled = False  # With symbolic sizes, an entry costs more to make than it saves.
+        self.fake_mode = Fakes(sizes)
         self.recording = True
         self.mark: Any = None
         self._active: ExitStack | None = None
@@ -84,6 +84,16 @@ class Recorder:
             yield
         finally:
             self._leave()
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """For the model's questions about shapes, and its arithmetic on them."""
+        with LOCK, without_function_modes():
+            self.sizes.in_model = True
+            try:
+                yield
+            finally:
+                self.sizes.in_model = False
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -143,6 +143,12 @@ class Sizes(Symbols):
             self._refuse_degrees(expr_of(size))
             self._relations.append(expr_of(size) >= 2)
 
+    def records_answers(self) -> bool:
+        return not self.in_model and super().records_answers()
+
+    def is_free(self, symbol: sympy.Basic) -> bool:
+        return symbol not in self._degrees and super().is_free(symbol)
+
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if self._degrees & orig_expr.free_symbols:
             certain = orig_expr.xreplace({x: sympy.Dummy(integer=True, positive=True) for x in self._degrees}).replace(

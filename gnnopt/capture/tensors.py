@@ -81,6 +81,8 @@ _ANSWERS = frozenset(
     ]
 )
 """The functions that may return something other than tensors."""
+_QUERIES = frozenset({"shape", "ndim", "dtype", "device", "size", "dim", "is_floating_point"})
+"""A stand-in answers these by itself."""
 _NEED_REAL_TENSORS = {
     name: reason
     for reason, names in {
@@ -139,18 +141,18 @@ def _field(tracer: "Tracer", name: str, x: Any) -> Any:
         is_plain = tracer.type_of(ref) in (Tensor, nn.Parameter)
         if is_plain and not (name == "data" and tracer.is_written(ref)):
             return tracer.reader.read("{0}.data", ref) if name == "data" else tracer.reader.expect(f"{{0}}.{name}", ref)
-    return tracer.run(operator.attrgetter(name), (x,), {})
+    return tracer.run(operator.attrgetter(name), (x,), {}, is_query=name in _QUERIES)
 
 
 def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
     if getattr(function, "__objclass__", None) is torch.Size:
-        return tracer.run(function, args, kwargs)
+        return tracer.run(function, args, kwargs, is_query=True)
     if name in _NEED_REAL_TENSORS or tracer.truth(kwargs.get("requires_grad", False)):
         raise Unsupported(_NEED_REAL_TENSORS.get(name, _NEED_REAL_TENSORS["backward"]))
     if name in ("__len__", "__iter__"):
         return (
-            tracer.run(lambda x: x.shape[0], args, {})
+            tracer.run(lambda x: x.shape[0], args, {}, is_query=True)
             if name == "__len__"
             else tracer.call(iter, tracer.call(Tensor.unbind, *args))
         )
@@ -161,6 +163,8 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
         return tracer.compute(function, args, kwargs)
     if any(_is_varying(tracer, x) for x in (*args, *kwargs.values())):
         function, args, kwargs = _with_inputs(tracer, function, args, kwargs)
+    if name in _QUERIES and not any(isinstance(x, torch.SymInt) for x in (*args, *kwargs.values())):
+        return tracer.run(function, args, kwargs, is_query=True)
     result = tracer.run(function, args, kwargs)
     made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
     if (

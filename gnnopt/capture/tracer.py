@@ -55,6 +55,7 @@ _INTERPRETED = (
 )
 """The parts of gnnopt that a model runs as its own."""
 _BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
+_QUERIED = frozenset({FakeTensor, torch.Size, int, bool, float, slice, *_SIZE_TYPES})
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
@@ -196,10 +197,12 @@ class Tracer(Machine, ABC):
 
     # Running native code on stand-ins
 
-    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], *, is_query: bool = False) -> Any:
+        """A query runs no operator on a plain tensor, so torch's modes, which are slow to enter, stay off."""
         args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs)
+        is_query = is_query and all(type(x) in _QUERIED for x in (*args, *kwargs.values()))
         try:
-            with self.recorder.active():
+            with self.recorder.asking() if is_query else self.recorder.active():
                 return self.front_end.from_host(function(*args, **kwargs))
         except IdOutOfRange as error:
             self.reject(error)

@@ -1,9 +1,12 @@
 """`gnnopt cache`."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from gnnopt import disk
 
 
 class Action(StrEnum):
@@ -12,19 +15,17 @@ class Action(StrEnum):
 
 
 def cache(action: Annotated[Action, typer.Argument(case_sensitive=False)] = Action.show) -> None:
-    """Show or clear the cache of built kernels."""
-    from gnnopt.kernels.cpu import cache as kernels
-
+    """Show or clear the cache of built kernels and optimised programs."""
     if action is Action.clear:
-        deleted = kernels.shrink(0)
-        typer.echo(f"Deleted {len(deleted)} kernels, {sum(deleted) / 2**20:.1f} MiB, from {kernels.cache_directory()}")
+        typer.echo(f"Deleted {_counted(disk.shrink(0))} MiB, from {disk.cache_directory()}")
     else:
         typer.echo(describe())
 
 
 def describe() -> str:
-    from gnnopt.kernels.cpu import cache as kernels
+    return f"{_counted(disk.entries())} of {disk.MAX_BYTES / 2**20:.0f} MiB, in {disk.cache_directory()}"
 
-    sizes = kernels.entries().values()
-    used = f"{sum(sizes) / 2**20:.1f} of {kernels.MAX_BYTES / 2**20:.0f} MiB"
-    return f"{len(sizes)} kernels, {used}, in {kernels.cache_directory()}"
+
+def _counted(sizes: dict[Path, int]) -> str:
+    kernels = sum(path.suffix == disk.KERNEL for path in sizes)
+    return f"{kernels} kernels and {len(sizes) - kernels} programs, {sum(sizes.values()) / 2**20:.1f}"

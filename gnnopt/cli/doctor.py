@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import typer
 
 from gnnopt.cli import cache, common
+from gnnopt.disk import cache_directory
 
 
 class Finding(NamedTuple):
@@ -85,8 +86,6 @@ def _dgl() -> Finding:
 
 
 def _cache() -> Finding:
-    from gnnopt.kernels.cpu.cache import cache_directory
-
     cache_directory().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_directory()):
         return Finding("ok", cache.describe())

@@ -1,5 +1,7 @@
 """Symbolic sizes."""
 
+import functools
+import math
 from typing import Any
 
 import sympy
@@ -25,6 +27,24 @@ def example_of(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+@functools.lru_cache(4096)
+def pattern_of(expr: sympy.Basic) -> tuple[sympy.Basic, tuple[sympy.Basic, ...]]:
+    """The expression over numbered blanks, and the symbol that belongs in each."""
+    symbols = tuple(sorted(expr.free_symbols, key=str))
+    return expr.xreplace({x: _blank(i) for i, x in enumerate(symbols)}), symbols
+
+
+def _blank(number: int) -> sympy.Symbol:
+    return sympy.Symbol(f"blank{number}", integer=True)
+
+
+def typical(size: Any) -> int:
+    """A size with each of its symbols at the power of two nearest to its example. Choices made by it can be cached."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return size.node.shape_env.typical(expr_of(size))
+
+
 def recast(size: torch.SymInt, kind: type[torch.SymInt]) -> Any:
     """The same size as an instance of another class."""
     return kind(size.node)
@@ -44,6 +64,9 @@ class Symbols(ShapeEnv):
 
     def __init__(self) -> None:
         super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.examples: dict[sympy.Basic, int] = {}
+        self._sizes: dict[Any, Any] = {}
+        self._assumed_of: tuple[int, set[sympy.Basic]] = 0, set()
 
     def at_least_two(self, name: str, hint: int) -> Any:
         from torch._dynamo.source import ConstantSource  # Late: it imports Triton.
@@ -51,7 +74,38 @@ class Symbols(ShapeEnv):
         # Not declared positive, or sympy would fold a comparison with zero before it could be intercepted.
         symbol = self.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC, positive=None)
         self.var_to_range[symbol] = ValueRanges(2, int_oo)
+        self.examples[symbol] = hint
         return self.create_symintnode(symbol, hint=hint)
+
+    def size_for(self, pattern: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Any:
+        """The reverse of `pattern_of`."""
+        if (pattern, symbols) not in self._sizes:
+            expr = pattern.xreplace({_blank(i): x for i, x in enumerate(symbols)})
+            self._sizes[pattern, symbols] = self.create_symintnode(expr, hint=int(expr.xreplace(self.examples)))
+        return self._sizes[pattern, symbols]
+
+    def typical(self, expr: sympy.Basic) -> int:
+        return int(expr.xreplace({x: 2 ** round(math.log2(self.examples[x])) for x in expr.free_symbols}))
+
+    def describe(self) -> str:
+        """All that is known of the symbols, and their typical values."""
+        return str(
+            [self.assumptions(), *((x, self.replace(x), self.var_to_range[x], self.typical(x)) for x in self.examples)]
+        )
+
+    def records_answers(self) -> bool:
+        """Whether each answer that does not follow from what is known becomes an assumption."""
+        return not self._suppress_guards_tls()
+
+    def count_facts(self) -> int:
+        """It grows with each new assumption."""
+        return len(self.guards) + self.num_deferred_runtime_asserts + len(self.replacements)
+
+    def is_free(self, symbol: sympy.Basic) -> bool:
+        """Whether all that is known of it is that it is at least two."""
+        if self._assumed_of[0] != (count := self.count_facts()):
+            self._assumed_of = count, {x for assumption in self.assumptions() for x in assumption.free_symbols}
+        return symbol not in self._assumed_of[1]
 
     def identify(self, equation: sympy.Eq) -> None:
         """Write one of two symbols for both from here on."""

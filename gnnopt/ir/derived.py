@@ -81,24 +81,25 @@ class Recipes:
         return recipe(node.target, *args, **kwargs)
 
     def source(self, wanted: Recipe) -> Source:
-        return _Derived(wanted, list(self._slots))
+        return Derived(self, wanted, list(self._slots))
 
 
-class _Derived:
+class Derived:
     """Only the wanted value is cached with the graph. The steps towards it are shared for the length of a call."""
 
-    def __init__(self, wanted: Recipe, sources: list[Source]) -> None:
-        self._wanted, self._sources = wanted, {slot: sources[slot] for slot in wanted.slots}
+    def __init__(self, recipes: Recipes, wanted: Recipe, sources: list[Source]) -> None:
+        self.recipes = recipes
+        self.wanted, self._sources = wanted, {slot: sources[slot] for slot in wanted.slots}
         self._runners: dict[tuple[Recipe, ...], Runner] = {}
 
     def __call__(self, call: Any) -> Any:
         leaves = [source(call) for source in self._sources.values()]
         owners = [_owner(x, call.memo) for x in leaves]
         cache, stamp = _place(owners)
-        if cache is not None and (found := cache.find(self._wanted, stamp, _MISSING)) is not _MISSING:
+        if cache is not None and (found := cache.find(self.wanted, stamp, _MISSING)) is not _MISSING:
             return found
         given, homes = (dict(zip(self._sources, items, strict=True)) for items in (leaves, owners))
-        return (cache or Cache()).get(self._wanted, lambda: self._compute(given, homes, call.memo), stamp)
+        return (cache or Cache()).get(self.wanted, lambda: self._compute(given, homes, call.memo), stamp)
 
     def _compute(self, leaves: dict[int, Any], owners: dict[int, Any], memo: dict[Any, Any]) -> Any:
         found: dict[Recipe, Any] = {}
@@ -115,7 +116,7 @@ class _Derived:
             found[x] = known
             return []
 
-        needed = sorted(closure([self._wanted], missing_operands) | {self._wanted}, key=lambda x: x.serial)
+        needed = sorted(closure([self.wanted], missing_operands) | {self.wanted}, key=lambda x: x.serial)
         given, steps = tuple(x for x in needed if x in found), [x for x in needed if x not in found]
         if given not in self._runners:
             self._runners[given] = Runner(_graph(given, steps))
@@ -124,7 +125,7 @@ class _Derived:
             results = self._runners[given]([found[x] for x in given])
         for x, result in zip(steps, results, strict=True):
             found[x] = memo[x, _place([owners[slot] for slot in x.slots])[1]] = result
-        return found[self._wanted]
+        return found[self.wanted]
 
 
 def _graph(given: Sequence[Recipe], steps: Sequence[Recipe]) -> fx.Graph:

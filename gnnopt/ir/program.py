@@ -147,7 +147,7 @@ class Program:
         self.list_graphs()
 
     def list_graphs(self) -> None:
-        graphs = [node for node in self.graph.nodes if isinstance(node.meta.get("val"), SymbolicEdges)]
+        graphs = [node for node in self.graph.nodes if type(node.meta.get("val")) is SymbolicEdges]
         graphs = [x for x in graphs if not x.users or not all(calls(user, ops.with_keys) for user in x.users)]
         self.graphs = sorted(graphs, key=lambda x: (value(x).is_pooling, value(x).is_table, len(value(x).counts) == 2))
 

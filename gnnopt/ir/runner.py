@@ -22,6 +22,11 @@ class Runner:
         around: Callable[..., Any] | None = None,
     ) -> None:
         """If given, `around(node, function, *args, **kwargs)` makes each call."""
+        self.graph, self._replacements, self._around = graph, replacements, around
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Sequence[Any]], Any]:
+        graph, replacements, around = self.graph, self._replacements, self._around
         names = {node: f"v{i}" for i, node in enumerate(graph.nodes)}
         last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
         constants: dict[str, Any] = {}
@@ -45,7 +50,7 @@ class Runner:
             lines += [f"del {names[used]}" for used in node.all_input_nodes if last_use[used] is node]
         lines.append(f"return {spell(graph.output_node().args[0])}")
         exec("\n    ".join(["def run(inputs):", *lines]), constants)
-        self._run = constants["run"]
+        return constants["run"]
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self._run(inputs)

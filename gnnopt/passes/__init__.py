@@ -17,18 +17,18 @@ from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.slices import join_slices
 from gnnopt.passes.statistics import split_batch_norms
+from gnnopt.passes.stored import remembered
 from gnnopt.passes.typed import multiply_pairs
 from gnnopt.passes.used_rows import keep_used_rows
 
 Pass = Callable[[Program], None]
+Stage = tuple[str, Pass, Pass | None]
+"""The name that switches it, what it does, and what takes its place when it is switched off."""
 PASSES = ("reorder", "fuse", "recompute")
 
 
-def _stages(limits: Limits, probe: Probe | None) -> list[tuple[str, Pass, Pass | None]]:
-    """Each stage: the name that switches it, what it does, and what takes its place when it is switched off."""
-
-    def products(program: Program) -> None:
-        choose_products(program, limits)
+def _probing_stages(probe: Probe | None) -> list[Stage]:
+    """These come first. They look at the first call's ids, so what they do is never cached."""
 
     def real_rows(program: Program) -> None:
         if probe:
@@ -38,10 +38,14 @@ def _stages(limits: Limits, probe: Probe | None) -> list[tuple[str, Pass, Pass |
         if probe:
             keep_used_rows(program, probe)
 
+    return [("reorder", roll_relations, None), ("reorder", real_rows, None), ("reorder", used_rows, None)]
+
+
+def _stages(limits: Limits) -> list[Stage]:
+    def products(program: Program) -> None:
+        choose_products(program, limits)
+
     return [
-        ("reorder", roll_relations, None),
-        ("reorder", real_rows, None),
-        ("reorder", used_rows, None),
         ("reorder", multiply_pairs, None),
         ("fuse", attach_keys, attach_keys),
         ("reorder", split_batch_norms, None),
@@ -62,21 +66,34 @@ def optimise(
     *,
     probe: Probe | None = None,
     is_piece: bool = False,
+    is_stored: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
-    """`observe` sees the program as captured and after each stage, with the name of the stage's function."""
+    """`observe` sees the program as captured and after each stage, with the name of the stage's function.
+
+    With `is_stored`, the result may come from the cache on disk, and can then only be run.
+    """
     verify(captured, "capture")
     expected = signature(captured)
     program = captured.copy()
     program.prune()
     observe("capture", program)
-    for name, enabled, disabled in _stages(limits if "fuse" in passes else NO_PRODUCTS, probe):
-        if (stage := enabled if name in passes else disabled) and not (is_piece and stage in (attach_keys, pieces)):
-            with timed(stage.__name__):
-                stage(program)
-            verify(program, name, expected)
-            observe(stage.__name__, program)
-    for node in program.graph.nodes:
-        if isinstance(node.target, Piecewise):
-            node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_piece=True)
-    return program
+
+    def run(stages: list[Stage]) -> None:
+        for name, enabled, disabled in stages:
+            stage = enabled if name in passes else disabled
+            if stage and not (is_piece and stage in (attach_keys, pieces)):
+                with timed(stage.__name__):
+                    stage(program)
+                verify(program, name, expected)
+                observe(stage.__name__, program)
+
+    def finish() -> Program:
+        run(_stages(limits if "fuse" in passes else NO_PRODUCTS))
+        for node in program.graph.nodes:
+            if isinstance(node.target, Piecewise):
+                node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_piece=True)
+        return program
+
+    run(_probing_stages(probe))
+    return remembered(program, (sorted(passes), limits), finish) if is_stored else finish()

@@ -1,11 +1,12 @@
 """When a kernel beats torch's operators on nodes. Work on edges always does, since it saves their tensors.
 
-Costs are in numbers passed over, with sizes as on the first call. None comes from a timing, so results repeat.
+Costs are in numbers passed over, with sizes as on the first call, to the nearest power of two.
+None comes from a timing, so results repeat.
 """
 
 import math
 
-from gnnopt.compat.symbols import example_of
+from gnnopt.compat.symbols import typical
 from gnnopt.ir.program import Node, Program, value
 
 OPERATOR = 2**14
@@ -15,7 +16,7 @@ REGION = 2**17
 
 
 def numbers(node: Node) -> int:
-    return math.prod(map(example_of, value(node).shape))
+    return math.prod(map(typical, value(node).shape))
 
 
 def pays(program: Program, work: list[Node]) -> bool:

@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from gnnopt.compat.symbols import example_of
+from gnnopt.compat.symbols import typical
 from gnnopt.graph.structure import Side
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
@@ -18,7 +18,7 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
     graph, _, side = operands[0].args
     if any((x.args[0], x.args[2]) != (graph, side) for x in operands):
         return None
-    if value(graph).is_looked_up(side) and example_of(value(graph).counts[side]) > example_of(value(graph).num_edges):
+    if value(graph).is_looked_up(side) and typical(value(graph).counts[side]) > typical(value(graph).num_edges):
         return None
     rows = {x: x.args[1] for x in operands}
     # A linear operator's derivative reads no operand, so a row that no edge touches cannot turn its gradient to NaN.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import networkx as nx
 import torch
 
-from gnnopt.compat.symbols import example_of
+from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
@@ -53,7 +53,7 @@ def choose_products(program: Program, limits: Limits) -> None:
         elif is_on_edges:
             node.meta["in_kernel"] = node.meta["is_costly"] = True
             program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
-        elif example_of(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
+        elif typical(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
             on_nodes.append(node)
     for chain in _dense_chains(program, on_nodes, rows):
         # Alone or with a scale, a product is as fast by itself, and the scale rides in the next gather.

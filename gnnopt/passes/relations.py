@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gnnopt.compat.symbols import example_of
+from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
 from gnnopt.ir.program import (
     Node,
@@ -182,7 +182,7 @@ def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...],
     emit, first, graphs = program.emit, terms[0], tuple(term.graph for term in terms)
     dtype, device, count = value(first.node).dtype, value(first.node).device, len(terms)
     if graphs not in unions:
-        size = program.new_size(sum(example_of(value(graph).num_edges) for graph in graphs))
+        size = program.new_size(sum(typical(value(graph).num_edges) for graph in graphs))
         edges = SymbolicEdges(value(first.graph).counts, size, value(first.graph).bipartite)
         origins = program.emit_as(program.stand_in([size], torch.int64, device), typed.origins, graphs, device)
         unions[graphs] = program.emit_graph(edges, graphs, device, maker=typed.union), origins

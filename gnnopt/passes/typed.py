@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gnnopt.compat.symbols import example_of
+from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.registry import Role, has_role
@@ -102,7 +102,7 @@ def _pairs(program: Program, types: Node, ids: Node | None, count: int) -> list[
     """The fields of `Pairs`, and the number of places."""
     items = value(types).shape[0]
     # Work on the products is no more than on the items.
-    places, tiles = program.new_size(example_of(items)), program.new_size(count)
+    places, tiles = program.new_size(typical(items)), program.new_size(count)
     fields = [program.stand_in([size], torch.int64, value(types).device) for size in (items, places, tiles)]
     whole = program.emit_as(fields, typed.pairs, types, ids, count)
     nodes = [program.emit_as(field, operator.getitem, whole, i) for i, field in enumerate(fields)]

@@ -55,6 +55,8 @@ def run_reporter(reporter: "_Reporter", model: Any, args: Any, kwargs: Any) -> R
 
 
 class _Reporter(Compiler):
+    only_runs = False
+
     def __init__(self, options: Any) -> None:
         super().__init__(dataclasses.replace(options, strict=False, check_every=None))
         self.report = Report()

@@ -28,6 +28,7 @@ from gnnopt.ir.ops import CheckFailed
 from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger, showing_progress, timed
 from gnnopt.runtime import backends, checking, messages
+from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.faces import Face, eager_face, make_face, original
 from gnnopt.runtime.options import Options
@@ -44,6 +45,9 @@ class _ProgramFailed(GiveUp):
 
 
 class Compiler:
+    only_runs = True
+    """Whether nobody looks into its optimised programs, so that they may come from the cache."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self._of_modules: dict[int, dict[int, Recordings]] = {}
@@ -87,7 +91,11 @@ class Compiler:
         except _ProgramFailed as failure:
             del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
             again = failure
-        with messages.devices_explained(function, args, kwargs), showing_progress(messages.name_of(function)):
+        with (
+            messages.devices_explained(function, args, kwargs),
+            showing_progress(messages.name_of(function)),
+            without_full_collections(),
+        ):
             return self._trace(recordings, request, call, path, again)
 
     def _recordings(self, function: Any) -> Recordings:
@@ -183,7 +191,8 @@ class Compiler:
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
             backend = self._backend(tensors) if trace.program.graphs else None
-            stretch.executable = Executable(trace, self.options.passes, backend, call)
+            is_stored = self.only_runs and not self.options.rewrite
+            stretch.executable = Executable(trace, self.options.passes, backend, call, is_stored=is_stored)
         for where, reason in stretch.executable.uncompiled:
             self.fall_back(where, reason, "That part runs in plain torch.")
 

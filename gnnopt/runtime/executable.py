@@ -112,9 +112,11 @@ class Runnable:
 
 
 class Executable:
-    def __init__(self, trace: Trace, passes: tuple[str, ...], backend: Backend | None, call: Call) -> None:
+    def __init__(
+        self, trace: Trace, passes: tuple[str, ...], backend: Backend | None, call: Call, *, is_stored: bool = False
+    ) -> None:
         """Sizes on this first call decide what is worth doing."""
-        self.trace, self.passes, self.backend = trace, passes, backend
+        self.trace, self.passes, self.backend, self._is_stored = trace, passes, backend, is_stored
         self._captured = self.optimised = Runnable(trace.program, None)
         self.uncompiled = list(trace.uncompiled)
         if trace.program.graphs and not trace.exact:
@@ -131,7 +133,7 @@ class Executable:
         self._need_edges = [i for i, edges in enumerate(given) if edges in remaining]
 
     def _bind(self, passes: Collection[str], call: Call, *, in_pieces: bool = False) -> Runnable:
-        return Runnable(self.optimise(passes, call, in_pieces=in_pieces), self.backend)
+        return Runnable(self.optimise(passes, call, in_pieces=in_pieces, is_stored=self._is_stored), self.backend)
 
     def optimise(self, passes: Collection[str], call: Call, *, in_pieces: bool = False, **options: Any) -> Program:
         program = self.trace.program

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 from helpers import ROOT, needs_dgl, output_of, start_python
 
+from gnnopt import disk
 from gnnopt.kernels.cpu import cache
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 
@@ -93,11 +94,11 @@ def test_the_cache_drops_the_least_recently_used_and_clears_only_its_own(cli, tm
     def use(number):
         monkeypatch.setattr(cache, "_loaded", {})
         cache.load_libraries(find_toolchain(), [f"int f(void) {{ return {number}; }}"])
-        return next(iter(cache.entries()))
+        return next(iter(disk.entries()))
 
     os.utime(first := use(1), (1, 1))
     os.utime(second := use(2), (2, 2))
-    monkeypatch.setattr(cache, "MAX_BYTES", int(2.5 * first.stat().st_size))
+    monkeypatch.setattr(disk, "MAX_BYTES", int(2.5 * first.stat().st_size))
     assert use(1) == first
     use(3)
     assert first.exists() and not second.exists() and cli("cache").stdout.startswith("2 kernels")

@@ -1,9 +1,8 @@
-"""The kernel cache: built libraries on disk, shared by processes and safe to delete at any time."""
+"""Builds C into libraries, or finds them in the cache, and loads them."""
 
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -15,43 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt import disk
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
 from gnnopt.log import logger, note_progress, timed
 
-MAX_BYTES = 128 * 2**20
-"""Beyond this, the entries that have gone unused longest are deleted."""
-
-_ENTRY = "[0-9a-f]" * 32 + ".so"
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _loaded: dict[str, ctypes.CDLL] = {}
-
-
-def cache_directory() -> Path:
-    if folder := os.environ.get("GNNOPT_CACHE_DIR"):
-        return Path(folder).absolute()
-    import platformdirs  # Triton's kernels are not kept here, and run without it.
-
-    return Path(platformdirs.user_cache_dir("gnnopt")).absolute()
-
-
-def entries() -> dict[Path, int]:
-    """The size of each entry, the most recently used first. Other files in the folder are not the cache's."""
-    found = {}
-    for path in cache_directory().glob(_ENTRY):
-        with contextlib.suppress(FileNotFoundError):
-            found[path] = path.stat()
-    return {path: found[path].st_size for path in sorted(found, key=lambda path: -found[path].st_mtime_ns)}
-
-
-def shrink(limit: int) -> list[int]:
-    """Delete the least recently used entries until at most `limit` bytes remain. Returns their sizes."""
-    total, deleted = 0, []
-    for path, size in entries().items():
-        total += size
-        if total > limit or not size:
-            path.unlink(missing_ok=True)
-            deleted.append(size)
-    return deleted
 
 
 @functools.cache
@@ -87,7 +54,7 @@ def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.
     keys, builds = [], {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for source in sources:
-            keys.append(key := hashlib.sha256((toolchain.fingerprint + source).encode()).hexdigest()[:32])
+            keys.append(key := disk.key_for((toolchain.fingerprint + source).encode()))
             if key not in _loaded and key not in builds:
                 builds[key] = pool.submit(_load, toolchain, key, source)
         for done, (key, build) in enumerate(builds.items()):
@@ -97,13 +64,9 @@ def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.
 
 
 def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
-    path = cache_directory() / f"{key}.so"
+    path = disk.cache_directory() / f"{key}{disk.KERNEL}"
     with contextlib.suppress(OSError):
-        # Mapping a truncated library can kill the process, so each entry ends with its own digest.
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
-            with contextlib.suppress(OSError):
-                os.utime(path)
+        if disk.read(path):
             logger.debug("kernel cache hit: %s", key)
             return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
@@ -111,20 +74,6 @@ def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
         with timed(f"kernel cache miss: building {key}"):
             toolchain.build(source, built)
         try:
-            return ctypes.CDLL(str(path if _publish(built.read_bytes(), path) else built))
+            return ctypes.CDLL(str(path if disk.write(path, built.read_bytes()) else built))
         except OSError as error:
             raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
-
-
-def _publish(library: bytes, path: Path) -> bool:
-    """Write an entry atomically. A cache that cannot be written only costs time."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shrink(MAX_BYTES - len(library) - _DIGEST_BYTES)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(library + hashlib.sha256(library).digest())
-            draft.replace(path)
-    except OSError:
-        return False
-    return True
