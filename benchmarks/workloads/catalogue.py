@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import gnnopt
 from gnnopt.compat.tensors import pytree
-from workloads import molecules, nodes, physics, potentials
+from workloads import molecules, nodes, others, physics, potentials
 from workloads.inputs import Built, Inputs
 
 
@@ -45,6 +45,11 @@ WORKLOADS = {
         Workload(potentials.schnet_forces, 1.7, 64),
         Workload(potentials.painn_forces, 4, 64),
         Workload(potentials.nequip_forces, 6, 64),
+        Workload(others.dmpnn, 1, 64),
+        Workload(others.dcrnn, 1, 48),
+        Workload(others.hypergraph, 1, 4),
+        Workload(others.topk_pool, 1, 32),
+        Workload(others.neurosat, 1, 24),
     )
 }
 
