@@ -19,6 +19,7 @@ PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "models": peers.models,
     "targets": targets.targets,
     "workloads": whole.workloads,
+    "starts": whole.starts,
     "pyg": dropin.library_layers,
     "own": dropin.own_layers,
     "sampled": dropin.fresh_graphs,

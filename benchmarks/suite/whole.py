@@ -1,9 +1,14 @@
 """A training step of each whole-model workload beside eager's, against its target."""
 
 import copy
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,3 +69,22 @@ def workloads(on: Settings) -> Iterator[Row]:
             except Exception as error:
                 row["failure"] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         yield row | {"target": catalogue.WORKLOADS[name].cpu_target, "fallbacks": len(seen)}
+
+
+def starts(on: Settings) -> Iterator[Row]:
+    """The first step in a fresh process, and again in another with the same cache."""
+    for name in on.workloads or catalogue.WORKLOADS:
+        command = [
+            sys.executable,
+            "-W",
+            "ignore",
+            "-m",
+            "workloads.first_call",
+            name,
+            str(on.data.resolve()),
+            str(on.scale),
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            environment, home = os.environ | {"GNNOPT_CACHE_DIR": folder}, Path(__file__).parents[1]
+            cold, warm = (float(subprocess.check_output(command, env=environment, cwd=home)) for _ in range(2))
+        yield {"workload": name, "empty cache, s (target 6)": cold, "warm cache, s (target 2)": warm}

@@ -18,7 +18,7 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
     graph, _, side = operands[0].args
     if any((x.args[0], x.args[2]) != (graph, side) for x in operands):
         return None
-    if value(graph).is_looked_up(side) and typical(value(graph).counts[side]) > typical(value(graph).num_edges):
+    if not has_fewer_rows(operands[0]):
         return None
     rows = {x: x.args[1] for x in operands}
     # A linear operator's derivative reads no operand, so a row that no edge touches cannot turn its gradient to NaN.
@@ -30,6 +30,12 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
     if all(row.meta.get("touched") == (graph.name, (side,)) for row in rows.values()):
         hoisted.meta["touched"] = (graph.name, (side,))
     return program.emit(ops.to_edges, graph, hoisted, side)
+
+
+def has_fewer_rows(gather: Node) -> bool:
+    """Whether work is less before a gather than after. A table may have as many rows as there are edges, or more."""
+    graph, side = value(gather.args[0]), gather.args[2]
+    return not graph.is_looked_up(side) or typical(graph.counts[side]) < typical(graph.num_edges)
 
 
 def only_touched(program: Program, graph: Node, x: Node, sides: tuple[Side, ...]) -> Node:

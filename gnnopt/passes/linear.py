@@ -14,7 +14,7 @@ from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape,
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry.products import MAX_FUSED_WEIGHT
 from gnnopt.ir.rowwise import row_operands
-from gnnopt.passes.hoist import only_touched
+from gnnopt.passes.hoist import has_fewer_rows, only_touched
 from gnnopt.passes.sums import is_difference, is_plain_sum
 
 aten = torch.ops.aten
@@ -82,7 +82,7 @@ class LinearMap:
                 return False
         if is_plain_sum(x):
             return all(is_tensor(term) and shape(term) == shape(x) and self.moves(term) for term in x.args)
-        return calls(x, ops.to_edges)
+        return calls(x, ops.to_edges) and has_fewer_rows(x)
 
 
 def split_concatenation(program: Program, node: Node) -> Node | None:

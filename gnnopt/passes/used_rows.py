@@ -4,8 +4,8 @@
     y = to_nodes(g, to_edges(g, h, "src"), "dst")[seeds]    wanted at the seeds
 
 Each sum then runs on a block: the edges of the nodes that are wanted there. Nodes are ordered by their distance from
-the seeds, so those of one hop are the first rows of the next. From the hop at which most nodes are wanted on the first
-call, all are computed.
+the seeds, so those of one hop are the first rows of the next. From the hop at which little would be saved on the
+first call, all are computed.
 """
 
 import functools
@@ -33,12 +33,15 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.registry import Role, has_role
 
 aten = torch.ops.aten
 
 MIN_NUMBERS = 2**18
 """Nodes times the widest row. On fewer, finding the rows would take longer than computing all."""
 _MAX_SHARE = 0.6
+"""Of a layer's cost, in edges. A node costs a few, and with a product one more for every few columns."""
+_NODE_COST, _WIDTH_FOR_AN_EDGE = 4, 8
 _MAX_HOPS = 8
 _ALL = math.inf
 
@@ -100,7 +103,7 @@ class _Pruner:
             hop = self.hop[node] = hop if operands and hop < depth else _ALL
             if node in self.selections and hop == _ALL:
                 operands, hop = [_selected(node)], 0
-            hop += calls(node, ops.to_edges) and node.args[2] != self.side
+            hop += calls(node, ops.to_edges) and node.args[0] is self.graph and node.args[2] != self.side
             for x in node.all_input_nodes:
                 self.hop[x] = max(self.hop.get(x, 0), hop if x in operands else _ALL)
 
@@ -111,18 +114,19 @@ class _Pruner:
         self._demand(_MAX_HOPS)
         self.selections = [x for x in self.selections if self.hop[_selected(x)] < _ALL == self.hop[x]]
         sums = [x for x in self.graph.users if calls(x, ops.to_nodes) and self.hop[x] < _ALL]
-        if (
-            not sums
-            or (edges := probe(self.graph)).counts["dst"] * max(math.prod(shape(x)[1:]) for x in sums) < MIN_NUMBERS
-        ):
+        width = max((math.prod(shape(x)[1:]) for x in sums), default=0)
+        if not sums or (edges := probe(self.graph)).counts["dst"] * width < MIN_NUMBERS:
             return False
         self.device = value(sums[0]).device
         with self.program.replacing(self.program.graph.output_node()):
             self.wanted = [self._selected_ids(x) for x in self.selections]
         depth = int(max(self.hop[x] for x in sums)) + 1
         found = hops.hops(edges, self.side, [probe(x).to(self.device) for x in self.wanted], depth)
+        has_products = any(hop < _ALL and has_role(x, Role.PRODUCT) for x, hop in self.hop.items())
+        node_cost = _NODE_COST + has_products * width // _WIDTH_FOR_AN_EDGE
+        whole = node_cost * edges.counts["dst"] + edges.num_edges
         for count, ids in zip(found.counts, found.edges, strict=True):
-            if len(ids) and count <= _MAX_SHARE * edges.counts["dst"]:
+            if len(ids) and node_cost * count + len(ids) <= _MAX_SHARE * whole:
                 self.sizes.append((self.program.new_size(count), self.program.new_size(len(ids))))
         if not self.sizes or not len(found.edges[0]):
             sort_nodes(self.program.graph)

@@ -234,3 +234,16 @@ def test_messages_between_edges_and_on_subsets(forward, work):
     model = Plain(forward, w=(4, 4))
     assert_matches(model, *arguments(31, 77), compiled=assert_matches(model, *arguments(20, 50)))
     assert work.count("capture") == 1 and gnnopt.explain(model, *arguments(20, 50)).kernels
+
+
+def test_a_reverse_bond_is_gathered_in_the_kernel_that_takes_the_product():
+    def forward(self, x, index, reverse):
+        bonds = (x[index[0]] * x[index[1]]).tanh()
+        return _total(((_total(bonds, index[1], x)[index[0]] - bonds[reverse]) @ self.w).tanh(), index[1], x)
+
+    model, args = Plain(forward, w=(32, 32)), (randn(600, 32), torch.randint(600, (2, 5000)), torch.randperm(5000))
+    assert_matches(model, *args)
+    with torch.no_grad():
+        report = gnnopt.explain(model, *args)
+    assert len(report.kernels) == 2
+    assert not any("distribute" in x.rule for x in report.rewrites)

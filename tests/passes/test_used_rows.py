@@ -167,3 +167,10 @@ def test_graphs_of_one_size_keep_torchs_attention():
 def test_a_later_batch_that_is_cut_short():
     model = padded(attend, max_num_nodes=20)
     assert_matches(model, *batch_of(3, 25, 2), compiled=assert_matches(model, *batch_of(3, 20, 1, 4, 2)))
+
+
+def test_either_end_of_a_pair_is_wanted_at_no_distance():
+    """On a graph so dense that one hop reaches nearly all, only the last layer is pruned."""
+    model, args = selected(SELECTIONS["pairs of nodes"], pyg.GCN(6, 8, 2)), arguments(100, 3000)
+    assert_matches(model, *args)
+    assert is_pruned(model, args, "over 1 hops")

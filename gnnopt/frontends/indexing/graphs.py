@@ -62,7 +62,8 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
         for access in members:
             groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
         _merge_segments(groups[-1], recipes, recorder)
-    node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends}
+    # An end that names its own graph's edges, as a reverse bond does, does not make nodes of them.
+    node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends if end.count != shape(end.ids)[0]}
     node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
     rewriter = _Rewriter(program, recorder, recipes)
     for ends in sorted(groups, key=lambda ends: len(ends) == 1):
