@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import pytree, storage_of
-from gnnopt.ir import ops
+from gnnopt.ir import gradients, ops
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, value
 from gnnopt.ir.registry import entry_of
 
@@ -55,7 +55,7 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
     def pin(node: Node, base: Node | None) -> Node:
         if base is not None:
             made = after(max(node, base), node.target, (base, *node.args[1:]), node.kwargs)
-        elif node.op == "placeholder" or calls(node, aten.copy_.default):
+        elif node.op == "placeholder" or calls(node, aten.copy_.default, gradients.track):
             return node
         else:
             made = after(node, ops.held, (node, value(node).is_contiguous()), {})

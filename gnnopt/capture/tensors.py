@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gnnopt.capture.gradients import DRIVES_AUTOGRAD, require_gradient
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.script import Ref, source_of
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
@@ -87,7 +88,7 @@ _NEED_REAL_TENSORS = {
     name: reason
     for reason, names in {
         "a hook on a tensor needs the real tensor": "register_hook retain_grad register_post_accumulate_grad_hook",
-        "the model drives autograd itself": "backward requires_grad_ detach_",
+        DRIVES_AUTOGRAD: "backward detach_",
         "a tensor's contents leave torch": "numpy __array__ __dlpack__ data_ptr untyped_storage storage",
         "a tensor is printed": "__repr__ __format__",
         "the result depends on a tensor's memory": "as_strided as_strided_ set_ resize_ resize_as_ share_memory_ "
@@ -109,6 +110,9 @@ _OVERRIDE_TESTS = tuple(getattr(torch.overrides, f"has_torch_function{x}") for x
 def follow(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is GetSetDescriptorType.__get__ and getattr(args[0], "__objclass__", None) is private.TensorBase:
         return _field(tracer, args[0].__name__, args[1])
+    if function is setattr and issubclass(tracer.type_of(args[0]), Tensor) and tracer.pin(args[1]) == "requires_grad":
+        require_gradient(tracer, args[0], args[2])
+        return None
     if function is setattr and isinstance(args[0], Tensor) and tracer.outside(args[0]) is None:
         raise Unsupported("a tensor's attribute is assigned")
     if isinstance(function, Ref):
@@ -139,7 +143,7 @@ def _field(tracer: "Tracer", name: str, x: Any) -> Any:
     if ref is not None and name not in ("shape", "T", "mT", "H", "mH", "real", "imag"):
         # `.data` has a version counter of its own, which no operator's result would have.
         is_plain = tracer.type_of(ref) in (Tensor, nn.Parameter)
-        if is_plain and not (name == "data" and tracer.is_written(ref)):
+        if is_plain and not (name in ("data", "requires_grad") and tracer.is_written(ref)):
             return tracer.reader.read("{0}.data", ref) if name == "data" else tracer.reader.expect(f"{{0}}.{name}", ref)
     return tracer.run(operator.attrgetter(name), (x,), {}, is_query=name in _QUERIES)
 
@@ -148,8 +152,14 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
     name = function.__name__
     if getattr(function, "__objclass__", None) is torch.Size:
         return tracer.run(function, args, kwargs, is_query=True)
-    if name in _NEED_REAL_TENSORS or tracer.truth(kwargs.get("requires_grad", False)):
-        raise Unsupported(_NEED_REAL_TENSORS.get(name, _NEED_REAL_TENSORS["backward"]))
+    if name in _NEED_REAL_TENSORS:
+        raise Unsupported(_NEED_REAL_TENSORS[name])
+    if name == "requires_grad_":
+        return require_gradient(tracer, *args, **kwargs)
+    if tracer.truth(kwargs.get("requires_grad", False)):
+        if function in _FROM_DATA[1:]:
+            raise Unsupported(DRIVES_AUTOGRAD)
+        return require_gradient(tracer, _operator(tracer, function, args, kwargs | {"requires_grad": False}))
     if name in ("__len__", "__iter__"):
         return (
             tracer.run(lambda x: x.shape[0], args, {}, is_query=True)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gnnopt.capture import numbers, tensors
 from gnnopt.capture.front_end import FrontEnd
+from gnnopt.capture.gradients import DRIVES_AUTOGRAD, take_gradient
 from gnnopt.capture.inputs import Inputs, Numbers
 from gnnopt.capture.interpreter import containers, plain
 from gnnopt.capture.interpreter.calls import name_of
@@ -143,8 +144,10 @@ class Tracer(Machine, ABC):
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
         if module == "torch.autograd.function" and code.co_name == "apply":
             raise Unsupported("a custom autograd.Function has a backward pass of its own")
+        if (module, code.co_name) == ("torch.autograd", "grad"):
+            return take_gradient(self, *args, **kwargs)
         if module == "torch.autograd":
-            raise Unsupported("the model drives autograd itself")
+            raise Unsupported(DRIVES_AUTOGRAD)
         if (module, code.co_name) in (("torch.compiler", "is_compiling"), ("torch.compiler", "is_dynamo_compiling")):
             return False
         if module.startswith("gnnopt.") and not module.startswith(_INTERPRETED):

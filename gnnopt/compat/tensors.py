@@ -25,6 +25,10 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has memory of its own, which a batched gradient or a tracer's tensor has not."""
     functorch = torch._C._functorch

@@ -9,6 +9,8 @@ from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.state import without_autocast
 from gnnopt.frontends.canonical import canonicalise, select_ids
+from gnnopt.frontends.coefficients import fix_coefficients, fold_coefficients
+from gnnopt.frontends.contractions import join_contractions
 from gnnopt.frontends.dgl.mailbox import check_reducers, rewrite_mailboxes
 from gnnopt.frontends.dgl.objects import Graphs
 from gnnopt.frontends.indexing.graphs import find_graphs, uncompiled
@@ -73,6 +75,10 @@ class FrontEnds(FrontEnd):
             select_ids(program)
             find_graphs(program, self.tracer.recorder)
             left = uncompiled(program)
+            if program.graphs:
+                fix_coefficients(program, self.tracer)
+                join_contractions(program)
             canonicalise(program)
+            fold_coefficients(program, self.tracer.recorder)
         check_reducers(program)
         return left

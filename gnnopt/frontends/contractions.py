@@ -7,12 +7,15 @@
 import functools
 import itertools
 import math
+import string
 from typing import Any, NamedTuple
 
 import torch
 
+from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, Program, is_static, shape
+from gnnopt.ir.coefficients import is_coefficients
+from gnnopt.ir.program import Node, Program, calls, is_static, shape
 
 aten = torch.ops.aten
 
@@ -25,6 +28,34 @@ class _Operand(NamedTuple):
     names: str
 
 
+def join_contractions(program: Program) -> None:
+    """A chain of them that takes in coefficients becomes one. Its order was chosen with no thought of their zeros."""
+    for node in [x for x in program.graph.nodes if calls(x, ops.contract)]:
+        while inner := next((x for x in node.args[1:] if _joins(node, x)), None):
+            given, wanted = node.args[0].split("->")
+            names, position = given.split(","), node.args.index(inner)
+            inner_given, inner_wanted = inner.args[0].split("->")
+            summed = dict.fromkeys(x for x in inner_given if x not in inner_wanted + ",")
+            renamed = dict(zip(summed, (x for x in string.ascii_letters if x not in given), strict=False))
+            renamed |= zip(inner_wanted, names[position - 1], strict=True)
+            names[position - 1] = inner_given.translate(str.maketrans(renamed))
+            operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
+            node.args = (f"{','.join(names)}->{wanted}", *operands)
+            program.graph.erase_node(inner)
+
+
+def _joins(node: Node, inner: Node) -> bool:
+    if not calls(inner, ops.contract) or len(inner.users) > 1 or node.args.count(inner) > 1:
+        return False
+    operands = [*node.args[1:], *inner.args[1:]]
+    fits = len(operands) - 1 <= _MAX_OPERANDS and len(set(node.args[0])) + len(set(inner.args[0])) <= 52
+    return fits and any(map(is_coefficients, operands))
+
+
+def _density(node: Node) -> float:
+    return int(node.target.tensor.count_nonzero()) / node.target.tensor.numel() if is_coefficients(node) else 1
+
+
 def as_products(program: Program, node: Node) -> Node | None:
     given, wanted = node.args[0].split("->")
     operands = [_Operand(*pair) for pair in zip(node.args[1:], given.split(","), strict=True)]
@@ -34,27 +65,35 @@ def as_products(program: Program, node: Node) -> Node | None:
     if len(operands) > _MAX_OPERANDS or 0 in sizes.values():
         return None
     products = _Products(program, wanted[0], sizes)
-    for first, second, kept in _cheapest(tuple(x.names for x in operands), wanted, sizes | {wanted[0]: _MANY_ROWS}):
+    with without_dispatch_modes():
+        described = tuple((x.names, _density(x.node)) for x in operands)
+    for first, second, kept in _cheapest(described, wanted, sizes | {wanted[0]: _MANY_ROWS}):
         b, a = operands.pop(second), operands.pop(first)
         operands.append(products.pair(a, b, kept))
     return products.arranged(operands[0], [[x] for x in wanted[1:]])
 
 
-def _cheapest(names: tuple[str, ...], wanted: str, sizes: dict[str, int]) -> list[tuple[int, int, str]]:
+_Shapes = tuple[tuple[str, float], ...]
+"""The axes of each operand, and the share of its numbers that are not known to be zero."""
+
+
+def _cheapest(operands: _Shapes, wanted: str, sizes: dict[str, int]) -> list[tuple[int, int, str]]:
     """Each step takes two operands, by position, and appends their product with the axes that are still needed."""
 
     @functools.cache
-    def search(left: tuple[str, ...]) -> tuple[int, list[tuple[int, int, str]]]:
+    def search(left: _Shapes) -> tuple[float, list[tuple[int, int, str]]]:
         options = []
         for i, j in itertools.combinations(range(len(left)), 2):
-            others, both = left[:i] + left[i + 1 : j] + left[j + 1 :], dict.fromkeys(left[i] + left[j])
-            kept = "".join(x for x in both if x in wanted + "".join(others))
-            cost, steps = search((*others, kept))
-            work = math.prod(sizes[x] for x in both) + math.prod(sizes[x] for x in kept)
-            options.append((cost + work, [(i, j, kept), *steps]))
+            others, both = left[:i] + left[i + 1 : j] + left[j + 1 :], dict.fromkeys(left[i][0] + left[j][0])
+            kept = "".join(x for x in both if x in wanted + "".join(names for names, _ in others))
+            terms, size = math.prod(sizes[x] for x in both) * left[i][1] * left[j][1], math.prod(sizes[x] for x in kept)
+            # Only a kernel skips zeros, and it takes only what has rows.
+            share = min(terms / size, 1) if wanted[0] in both else 1
+            cost, steps = search((*others, (kept, share)))
+            options.append((cost + terms + size * share, [(i, j, kept), *steps]))
         return min(options, default=(0, []))
 
-    return search(names)[1]
+    return search(operands)[1]
 
 
 class _Products(NamedTuple):

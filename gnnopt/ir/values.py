@@ -7,9 +7,10 @@ With `x` a row of 64 numbers on nodes and `w` a number on edges, a weighted sum 
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal, Union
 from weakref import WeakValueDictionary
 
@@ -70,7 +71,7 @@ class Value:
     kind: Kind
     attr: Any
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -104,7 +105,7 @@ _interned: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
 
 def make(op: Op, args: Sequence[Value], domain: Domain, shape: Shape, kind: Kind = "real", attr: Any = None) -> Value:
     key = (op, tuple(args), domain, shape, kind, repr(attr))
-    return _interned.setdefault(key, Value(op, tuple(args), domain, shape, kind, attr))
+    return _interned.get(key) or _interned.setdefault(key, Value(op, tuple(args), domain, shape, kind, attr))
 
 
 def argument(position: int, domain: Domain, shape: Shape, kind: Kind = "real") -> Value:
@@ -126,7 +127,8 @@ def is_const(x: Value, number: float) -> bool:
 def apply(op: Op, *operands: Operand) -> Value:
     """A pointwise operator, broadcasting as NumPy does."""
     args = [x if isinstance(x, Value) else const(x) for x in operands]
-    shape = np.broadcast_shapes(*(x.shape for x in args))
+    shapes = {x.shape for x in args}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) != 1 else shapes.pop()
     args = [expand(x, shape) for x in args]
     if op in (Op.MUL, Op.DIV) and is_const(args[1], 1):
         return args[0]
@@ -223,15 +225,17 @@ def outer(a: Value, b: Value) -> Value:
 def walk(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     """The roots and all that they depend on, operands first. A value in `stop` is listed but not entered."""
     done: dict[Value, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(roots))]
     while stack:
-        x, entered = stack.pop()
-        if entered or x in stop:
-            done[x] = None
-        elif x not in done:
-            stack.append((x, True))
-            stack.extend((arg, False) for arg in reversed(x.args))
-    return list(done)
+        for x in stack[-1][1]:
+            if x not in done:
+                if x.args and x not in stop:
+                    stack.append((x, iter(x.args)))
+                    break
+                done[x] = None
+        else:
+            done[stack.pop()[0]] = None
+    return list(done)[:-1]
 
 
 def substitute(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from gnnopt.graph.structure import Side, opposite
 from gnnopt.ir import values as V
@@ -85,6 +86,18 @@ def stored_as(x: Value) -> Value:
 
 
 def edge_values(roots: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
-    roots = list(roots)
-    last = {x for x in V.walk(roots) if x.domain is not Domain.EDGE or x in stop}
-    return [x for x in V.walk(roots, last) if x.domain is Domain.EDGE]
+    return within(roots, Domain.EDGE, stop)
+
+
+def within(roots: Iterable[Value], domain: Domain, stop: Container[Value]) -> list[Value]:
+    """What the roots depend on without leaving `domain`, operands first."""
+    return [x for x in V.walk(roots, _Outside(domain, stop)) if x.domain is domain]
+
+
+@dataclass
+class _Outside:
+    domain: Domain
+    stop: Container[Value]
+
+    def __contains__(self, x: Any) -> bool:
+        return x.domain is not self.domain or x in self.stop

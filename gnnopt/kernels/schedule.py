@@ -25,13 +25,37 @@ from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.plan import Kernel, Schedule, Sweep, edge_values, stored_as
 
 _MAX_STASHED = 32
-_SWEEP_COST = 8
+_SWEEP_COST, _FUNCTION_COST, _STORED_COST = 8, 24, 64
+"""In operations on one number. The last is for writing one to fresh memory and reading it back."""
+_SHALLOW = 48
+"""A product of shorter rows may be cheaper to compute again than to store."""
 
 
 def schedule(region: Region) -> Schedule:
-    """The better of starting with destinations and starting with sources."""
-    plans = [_Planner(region).plan(side) for side in reversed(SIDES)]
-    return min(plans, key=lambda plan: sum(1 + 4 * len(kernel.sweeps) for kernel in plan.kernels))
+    """The cheapest of starting with destinations and with sources, and of storing shallow products or not."""
+    outputs = [stored_as(x) for x in _scale_on_edges(region.outputs)]
+    order = V.walk(outputs)
+    sides = [side for side in reversed(SIDES) if any(x.op in V.REDUCTIONS and x.attr == side for x in order)] or ["dst"]
+    plans = [_Planner(region, outputs, order, 0).plan(side) for side in sides]
+    if not any(_passed_on(plan) for plan in plans):
+        return min(plans, key=lambda plan: sum(1 + 4 * len(kernel.sweeps) for kernel in plan.kernels))
+    if any(x.op is Op.PRODUCT and x.args[0].shape[-1] < _SHALLOW for x in order):
+        plans += [_Planner(region, outputs, order, _SHALLOW).plan(side) for side in sides]
+    return min(plans, key=_work_on_edges)
+
+
+def _passed_on(plan: Schedule) -> int:
+    return sum(x.size for kernel in plan.kernels for x in kernel.reads if x.domain is Domain.EDGE and x.args)
+
+
+def _work_on_edges(plan: Schedule) -> float:
+    """For each edge, in operations on one number."""
+    work = _STORED_COST * _passed_on(plan)
+    for kernel in plan.kernels:
+        for sweep in kernel.sweeps:
+            values = set(edge_values(sweep.roots(), given := set(kernel.reads))) - given
+            work += _cost(values) + _FUNCTION_COST * sum(x.size for x in values if x.op in V.FUNCTIONS) + _SWEEP_COST
+    return work
 
 
 def _is_given(x: Value) -> bool:
@@ -69,24 +93,25 @@ def _cost(values: Iterable[Value]) -> int:
     return sum(x.size * (x.args[0].shape[-1] if x.op is Op.PRODUCT else 1) for x in values if x.op not in V.IDENTITIES)
 
 
-def _costly(order: list[Value], given: Container[Value]) -> set[Value]:
-    """The values that cannot be computed again within their row without a matrix product."""
+def _costly(order: list[Value], given: Container[Value], least_depth: int) -> set[Value]:
+    """The values that cannot be computed again within their row without a matrix product of that depth."""
     found: set[Value] = set()
     for x in order:
-        follows = any(arg in found and arg.domain is x.domain for arg in x.args)
-        if x not in given and x.op is not Op.OUTER and (x.op is Op.PRODUCT or follows):
+        if x.op is Op.PRODUCT:
+            is_costly = x.args[0].shape[-1] >= least_depth
+        else:
+            is_costly = bool(found) and any(arg in found and arg.domain is x.domain for arg in x.args)
+        if is_costly and x not in given and x.op is not Op.OUTER:
             found.add(x)
     return found
 
 
 class _Planner:
-    def __init__(self, region: Region) -> None:
-        self.bipartite = region.bipartite
-        self.outputs = [stored_as(x) for x in _scale_on_edges(region.outputs)]
-        self.order = V.walk(self.outputs)
+    def __init__(self, region: Region, outputs: list[Value], order: list[Value], least_depth: int) -> None:
+        self.bipartite, self.outputs, self.order, self.least_depth = region.bipartite, outputs, order, least_depth
         self.kernels: list[Kernel] = []
         self.home: dict[Value, Kernel] = {}
-        self.costly = _costly(self.order, ())
+        self.costly = _costly(order, (), least_depth)
         self.first_open = 0
         """The first kernel of the present stage."""
 
@@ -159,7 +184,7 @@ class _Planner:
         first: dict[Value, Kernel | Sweep] = {}
         for kernel in list(self.kernels) if self.costly else ():
             given = self._stored_before(kernel)
-            costly = _costly(V.walk(kernel.roots(), given), given)
+            costly = _costly(V.walk(kernel.roots(), given), given, self.least_depth)
             for x in V.walk(kernel.roots(), given | (costly & first.keys())):
                 if x in costly and x in first and stored_as(x) not in first[x].stores:
                     first[x].stores.append(stored_as(x))

@@ -16,8 +16,10 @@ from gnnopt.passes.recompute import recompute
 from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.slices import join_slices
+from gnnopt.passes.spent import mark_spent
 from gnnopt.passes.statistics import split_batch_norms
 from gnnopt.passes.stored import remembered
+from gnnopt.passes.strands import unroll_contractions
 from gnnopt.passes.typed import multiply_pairs
 from gnnopt.passes.used_rows import keep_used_rows
 
@@ -55,7 +57,9 @@ def _stages(limits: Limits) -> list[Stage]:
         ("fold", fold, fold),
         ("recompute", pieces, None),
         ("fuse", fuse, isolate),
+        ("fuse", unroll_contractions, None),
         ("recompute", recompute, None),
+        ("fuse", mark_spent, None),
     ]
 
 

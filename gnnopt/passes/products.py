@@ -12,10 +12,12 @@ import torch
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
+from gnnopt.ir.coefficients import LEAST_CHANNELS, is_coefficients
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, Rows, calls, closure, declared_rows, is_tensor, shape, value
 from gnnopt.ir.registry import Role, entry_of, has_role
+from gnnopt.ir.registry.products import MAX_FUSED_WEIGHT
 from gnnopt.ir.rows import assign_rows
 from gnnopt.ir.values import Op
 from gnnopt.passes.fusable import fusable_type, lowered
@@ -41,12 +43,18 @@ NO_PRODUCTS = Limits()
 def choose_products(program: Program, limits: Limits) -> None:
     """Sets `meta["in_kernel"]` on products, `meta["is_dense"]` round those on nodes, and `program.passed_on`."""
     rows, on_nodes = assign_rows(program), []
-    for node in [x for x in rows if has_role(x, Role.PRODUCT)]:
+    products = [x for x in rows if has_role(x, Role.PRODUCT)]
+    sparse = [x for x in products if _is_written_out(x)]
+    # Their results are large only until the small products after them.
+    after = closure(sparse, lambda x: [y for y in x.users if y in rows and not declared_rows(y)])
+    for node in products:
         if (result := lowered(node, rows[node])) is None:
             continue
         is_on_edges = rows[node].are_edges
-        if not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
-            node.meta["in_kernel"] = rows[node].domain is Domain.EDGE
+        if node in sparse:
+            node.meta["in_kernel"] = True
+        elif not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
+            node.meta["in_kernel"] = rows[node].domain is Domain.EDGE or node in after
         elif reason := _obstacle(node, matrices[0].size, limits):
             note = ("fuse", f"a product is left to the library: {reason}", node.meta.get("where", ""))
             program.rewrites += [note] * is_on_edges
@@ -61,6 +69,13 @@ def choose_products(program: Program, limits: Limits) -> None:
             for x in chain:
                 x.meta["is_dense"] = True
                 x.meta.update({"in_kernel": True, "is_costly": True} if x in on_nodes else {})
+
+
+def _is_written_out(product: Node) -> bool:
+    """With a small matrix any product is. With a large one it needs coefficients, and channels to run along."""
+    if not (known := [x for x in product.all_input_nodes if is_coefficients(x)]):
+        return False
+    return math.prod(shape(known[0])) <= MAX_FUSED_WEIGHT or math.prod(shape(product)[1:-1]) >= LEAST_CHANNELS
 
 
 def _width(node: Node) -> int:

@@ -15,7 +15,17 @@ _KEPT_DEPTH = 96
 def recompute(program: Program) -> None:
     for node in program.graph.nodes:
         if isinstance(node.target, Region):
-            node.target.policy = keep_checkpoints
+            node.target.policy = keep_roots if node.meta.get("is_unrolled") else keep_checkpoints
+
+
+def keep_roots(region: Region, needed: Sequence[Value]) -> list[Value]:
+    """For a region of strands, each of which is smaller than its operands, though together they are far larger."""
+    roots = {x for x in V.walk(needed) if _is_root(x)}
+    return [x for x in V.walk(needed, roots) if x in roots]
+
+
+def _is_root(x: Value) -> bool:
+    return x.op in ROOTS or (x.op is Op.PRODUCT and x.args[0].shape[-1] >= _KEPT_DEPTH)
 
 
 def keep_checkpoints(region: Region, needed: Sequence[Value]) -> list[Value]:
@@ -27,7 +37,7 @@ def keep_checkpoints(region: Region, needed: Sequence[Value]) -> list[Value]:
     """
     keep: set[Value] = set()
     sources: dict[Value, frozenset[Value]] = {}
-    roots = {x for x in V.walk(needed) if x.op in ROOTS or (x.op is Op.PRODUCT and x.args[0].shape[-1] >= _KEPT_DEPTH)}
+    roots = {x for x in V.walk(needed) if _is_root(x)}
     for x in V.walk(needed, roots):
         if x not in roots:
             sources[x] = frozenset().union(*(sources[arg] for arg in x.args if arg.domain is x.domain))

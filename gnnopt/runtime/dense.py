@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.compat.state import will_be_used, without_autocast
+from gnnopt.compat.state import without_autocast
 from gnnopt.compat.tensors import is_plain
+from gnnopt.ir.gradients import is_wanted
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
 
@@ -39,7 +40,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
         gradient = gradient.contiguous()
-        x = x if x is not None and will_be_used(ctx.next_functions[1][0]) else None
+        edges = ctx.next_functions
+        needs_bias = needs_bias and is_wanted(edges[2])
+        x, weight = (y if y is not None and is_wanted(edges[i]) else None for y, i in ((x, 1), (weight, 0)))
         of_x = of_weight = of_bias = None
         with without_autocast():
             is_torchs = torch.is_grad_enabled() or not is_plain(gradient)

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.compat.state import will_be_used
 from gnnopt.compat.tensors import is_plain
 from gnnopt.graph.structure import Structure
-from gnnopt.ir import values as V
 from gnnopt.ir.evaluate import evaluate
+from gnnopt.ir.gradients import is_wanted
 from gnnopt.ir.region import Region, Training
-from gnnopt.ir.values import Op
 from gnnopt.kernels.products import TilesOrCsr
 from gnnopt.runtime.backends import Backend
 
@@ -51,9 +49,8 @@ class Plan:
         self.training, self.num_outputs, self._backend = training, num_outputs, backend
         self.forward = Fused(training.forward, backend)
         self._backwards: dict[Any, tuple[Fused, list[int]]] = {}
-        products = [x for x in V.walk(training.forward.outputs) if x.op is Op.PRODUCT]
-        self.matrices = [x.attr for x in V.walk(x.args[1] for x in products) if x in training.wanted]
-        """The positions of those that need a gradient."""
+        self.wanted = [x.attr for x in training.wanted]
+        """The positions of the inputs that need a gradient."""
 
     def backward(self, present: tuple[bool, ...], unused: tuple[int, ...] = ()) -> tuple[Fused, list[int]]:
         if (present, unused) not in self._backwards:
@@ -85,9 +82,12 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Forces are taken for positions alone, and a matrix's gradient would cost as much again.
-        unused = tuple([i for i in ctx.plan.matrices if not will_be_used(ctx.next_functions[i][0])])
+        # Forces are taken for positions alone, and the other gradients would cost as much again.
+        edges = ctx.next_functions
+        unused = tuple([i for i in ctx.plan.wanted if not is_wanted(edges[i])])
         derivative, positions = ctx.plan.backward(tuple(gradient is not None for gradient in incoming), unused)
+        if not positions:
+            return (None,) * len(ctx.needs_input_grad)
         tensors = [*ctx.saved_tensors, *(gradient for gradient in incoming if gradient is not None)]
         if all(gradient is None or is_plain(gradient) for gradient in incoming):
             found = derivative.apply(ctx.graph, tensors, fresh=False)

@@ -56,7 +56,7 @@ def test_parity_comes_first_and_each_kernel_and_workload_has_a_case():
     assert cases == sorted(cases, key=lambda case: not case.is_parity)
     kinds = {"layer", "spmm", "quantised", "search"}
     assert {x.function.__name__ for x in cases} >= {f"{x}_{y}" for x in kinds for y in ("parity", "speed")}
-    assert len({x.args[0] for x in cases if x.function.__name__ == "workload_speed"}) == 15
+    assert len({x.args[0] for x in cases if x.function.__name__ == "workload_speed"}) == len(gpu.WORKLOADS) >= 15
     for name, values in OPTIONS.items():
         assert {getattr(settings, name) for settings in gpu.layers.MIXED} >= set(values[1:])
 

@@ -111,7 +111,7 @@ def node_model():
     return Plain(node_mlp, first=nn.Linear(23, 37), norm=nn.BatchNorm1d(37), second=nn.Linear(37, 23))
 
 
-@pytest.mark.parametrize(("nodes", "count"), [(50, 0), (5000, 2)])
+@pytest.mark.parametrize(("nodes", "count"), [(50, 0), (7000, 2)])
 def test_products_on_nodes_are_fused_once_there_are_enough(nodes, count):
     model, args = node_model(), (randn(nodes, 23), edges(nodes))
     assert_matches(model, *args)

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gnnopt.graph.structure import Side, opposite
 from gnnopt.ir import values as V
@@ -29,6 +29,28 @@ class Scope:
     known: dict[Any, Any] = field(default_factory=dict)
 
 
+Body = Callable[[Callable[[Value], str], int | None], list[str]]
+
+
+class Action(NamedTuple):
+    """See `Expressions.each_vector`."""
+
+    x: Value
+    scope: Scope
+    body: Body
+
+
+class Style(NamedTuple):
+    width: int
+    """The lanes of a vector."""
+    block: int
+    """Those within which a shuffle is cheap."""
+    rolled: int | None = None
+    """If given, values of this size or more are wide."""
+    fuses: bool = False
+    """Whether a loop may round a product and a sum as one."""
+
+
 def _literal(number: float) -> str:
     text = "NAN_" if math.isnan(number) else "INF" if math.isinf(number) else repr(abs(number))
     return f"splat({'-' if math.copysign(1, number) < 0 else ''}{text})"
@@ -43,8 +65,12 @@ def _spell(x: Value, operands: list[str]) -> str:
 
 
 class Expressions:
-    def __init__(self, kernel: Kernel, buffers: dict[Value, str], width: int, block: int) -> None:
-        self.kernel, self.buffers, self.width, self._block = kernel, buffers, width, block
+    def __init__(self, kernel: Kernel, buffers: dict[Value, str], style: Style) -> None:
+        self.kernel, self.buffers, self._style = kernel, buffers, style
+        self.width, self.block = style.width, style.block
+        self._least_wide = min(style.rolled or math.inf, _MAX_VECTORS * self.width + 1)
+        self.waiting: list[Action] | None = None
+        """If it is a list, `each_vector` only adds to it."""
         self.own_side = kernel.side
         """The end whose values the present row has. None in code that runs ahead of the rows."""
         self.task, self.row, self.edge = Scope(), Scope(), Scope()
@@ -57,7 +83,7 @@ class Expressions:
         self._numbers = itertools.count()
 
     def is_wide(self, x: Value) -> bool:
-        return x.size > _MAX_VECTORS * self.width
+        return x.size >= self._least_wide
 
     def count(self, x: Value) -> int:
         return -(-x.size // self.width)
@@ -101,7 +127,7 @@ class Expressions:
 
     def ahead(self) -> "Expressions":
         """For another function of the kernel, which shares its scratch memory but has no present row."""
-        other = Expressions(self.kernel, self.buffers, self.width, self._block)
+        other = Expressions(self.kernel, self.buffers, self._style)
         other.own_side, other.scratch_size = None, self.scratch_size
         return other
 
@@ -184,7 +210,7 @@ class Expressions:
                 nests.nest(x).elements()[0],
                 x.size,
                 self.width,
-                self._block,
+                self.block,
                 lambda k: self.vector(operand, k),
                 lambda name, k: self.let(scope, self.added(name, operand, lambda y: self.vector(y, k))),
                 lambda expression: self.let(scope, expression),
@@ -212,6 +238,8 @@ class Expressions:
         if pointer := self.address(x):
             return pointer
         scope = self.scope(x)
+        if x.op is Op.SLICE and self.is_wide(x.args[0]) and (start := nests.offset_of(x)) is not None:
+            return lanes.at(self.array(x.args[0]), start)
         if (x, "array") not in scope.known:
             pointer = self.allocate(x)
             if x.op in V.LAYOUT and (self.is_wide(x) or self.is_wide(x.args[0])):
@@ -227,30 +255,37 @@ class Expressions:
         else:
             self.each_vector(x, scope, lambda read, k: lanes.store(pointer, x.size, self.width, k or 0, read(x)))
 
-    def each_vector(
-        self, x: Value, scope: Scope, body: Callable[[Callable[[Value], str], int | None], list[str]]
-    ) -> None:
+    def each_vector(self, x: Value, scope: Scope, body: Body) -> None:
         """Emit `body(read, k)` for each vector k of values shaped like `x`.
 
         For a wide value that is one loop, k is None, the vector is `step` numbers into a padded row and `column`
         numbers into a plain one.
         """
+        if self.waiting is None:
+            self.print_actions([Action(x, scope, body)])
+        else:
+            self.waiting.append(Action(x, scope, body))
+
+    def print_actions(self, actions: list[Action]) -> None:
+        """One on a narrow value, or any number on wide values of one size and scope."""
+        x, scope, body = actions[0]
         if not self.is_wide(x):
             for k in range(self.count(x)):
                 scope.lines.extend(body(lambda y, k=k: self.vector(y, k), k))  # type: ignore[misc]
             return
         loop = Scope()
-        statements = body(lambda y: self._in_loop(y, loop, scope), None)
+        for action in actions:
+            loop.lines.extend(action.body(lambda y: self._in_loop(y, loop, scope), None))
         last = x.size - self.width
         scope.lines.append(f"for (int step = 0; step < {x.size}; step += LANES) {{")
         scope.lines.append(f"const int column = {f'step < {last} ? step : {last}' if x.size % self.width else 'step'};")
-        scope.lines.extend([*loop.lines, *statements, "}"])
+        scope.lines.extend([*loop.lines, "}"])
 
     @shallow
     def _in_loop(self, x: Value, loop: Scope, scope: Scope) -> str:
         x = self.resolve(x)
         if x not in loop.known:
-            computed_here = self.address(x) is None and self.scope(x) is scope
+            computed_here = self._is_computed_in(x, scope)
             if x.op is Op.CONST:
                 expression = _literal(x.attr)
             elif x.op is Op.EXPAND and x.args[0].size == 1 and self.address(x) is None:
@@ -258,8 +293,20 @@ class Expressions:
             elif x.op is Op.SURVIVES and computed_here:
                 expression = self._survives(x, f"(uvec){{{', '.join(map(str, range(self.width)))}}} + (word)column")
             elif x.op in V.POINTWISE and computed_here:
-                expression = _spell(x, [self._in_loop(arg, loop, scope) for arg in x.args])
+                expression = self._pointwise(x, loop, scope)
             else:
                 expression = f"load({self.array(x)} + column)"
             loop.known[x] = self.let(loop, expression)
         return loop.known[x]
+
+    def _is_computed_in(self, x: Value, scope: Scope) -> bool:
+        return self.address(x) is None and self.scope(x) is scope and (x, "array") not in scope.known
+
+    def _pointwise(self, x: Value, loop: Scope, scope: Scope) -> str:
+        for position in (1, 0) if self._style.fuses and x.op in (Op.ADD, Op.SUB) else ():
+            product = self.resolve(x.args[position])
+            if product.op is Op.MUL and product not in loop.known and self._is_computed_in(product, scope):
+                other, a, b = [self._in_loop(y, loop, scope) for y in (x.args[1 - position], *product.args)]
+                sign = "-" * (x.op is Op.SUB)
+                return f"v_fma({sign * position}{a}, {b}, {sign * (1 - position)}{other})"
+        return _spell(x, [self._in_loop(arg, loop, scope) for arg in x.args])

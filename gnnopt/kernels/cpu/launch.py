@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gnnopt.graph.structure import Side, Structure
+from gnnopt.ir import values as V
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Value
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import load_libraries, source_for
 from gnnopt.kernels.cpu.printer import print_kernel
@@ -20,10 +21,16 @@ _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _NO_EDGES = (0,) * 9
 
 
+def _compares(x: Value) -> bool:
+    """Backward finds the edge that gave a maximum by computing it again."""
+    return x.op in V.AMAXIMA or (x.op is Op.EQ and x.args[1].op is not Op.CONST)
+
+
 class CpuCode(Code):
     def __init__(self, region: Region, toolchain: Toolchain) -> None:
         super().__init__(region, torch.device("cpu"))
-        self.sources = [print_kernel(x, region.dtype.itemsize, toolchain.vector_bytes) for x in self.schedule.kernels]
+        sizes, is_exact = (region.dtype.itemsize, toolchain.vector_bytes), any(map(_compares, V.walk(region.outputs)))
+        self.sources = [print_kernel(x, *sizes, is_exact=is_exact) for x in self.schedule.kernels]
         self._toolchain = toolchain
 
     def wanted(self) -> list[str]:

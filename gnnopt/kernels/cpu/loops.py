@@ -9,6 +9,7 @@ from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
 from gnnopt.kernels.cpu.block_loops import BlockLoop, block_loops
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
+from gnnopt.kernels.cpu.shared_loops import together
 from gnnopt.kernels.plan import Sweep
 
 _BLOCK = LOOKAHEAD
@@ -45,12 +46,13 @@ def edge_loops(
         [_printed(code, loop) for loop in block_loops(sweep.roots(), in_memory, code.width)] if not supply.lines else []
     )
     code.edge = Scope(list(supply.lines))
-    for accumulator in accumulators:
-        accumulator.update(code.edge)
-    for x in sweep.stores:
-        code.store(x, code.row_of(x), code.edge)
-    for x, pointer in stash.items():
-        code.store(x, pointer, code.edge)
+    with together(code):
+        for accumulator in accumulators:
+            accumulator.update(code.edge)
+        for x in sweep.stores:
+            code.store(x, code.row_of(x), code.edge)
+        for x, pointer in stash.items():
+            code.store(x, pointer, code.edge)
     code.located = lasting | stash
     if not loops:
         return each_edge(code, "j = first; j < end", prefetches_of(code, LOOKAHEAD // 2, real_bytes) + code.edge.lines)
@@ -77,8 +79,9 @@ def _printed(code: Expressions, loop: BlockLoop) -> _Loop:
     code.edge, after = Scope(), []
     arrays = {x: code.allocate(x, _BLOCK) for x in loop.held + loop.functions}
     rows = {x: f"{array} + (j - block) * {x.size}" for x, array in arrays.items()}
-    for x in loop.held:
-        code.store(x, rows[x], code.edge)
+    with together(code):
+        for x in loop.held:
+            code.store(x, rows[x], code.edge)
     for x in loop.functions:
         operand = arrays[x.args[0]]
         # The last vector reaches past the block's edges, where a stray denormal would be slow.

@@ -1,6 +1,8 @@
 """Every layout operator as one loop nest: result[a + i·s] (+)= operand[b + i·t] over a box of indices i."""
 
 import math
+from collections.abc import Container
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,29 @@ def nest(x: Value) -> Nest:
     if x.op is Op.PAD:
         return Nest(operand, x.attr[1] * ours[x.attr[0]], ours, 0, theirs)
     return Nest(operand if x.op is Op.SUM else x.shape, 0, ours, 0, theirs)
+
+
+def offset_of(x: Value) -> int | None:
+    """Where a slice lies in its operand, or an operand in its padding, if it lies there in one piece."""
+    if x.op not in (Op.SLICE, Op.PAD) or math.prod(x.shape[: x.attr[0]]) > 1:
+        return None
+    return x.attr[1] * math.prod(x.shape[x.attr[0] + 1 :])
+
+
+def concatenated(x: Value, given: Container[Value]) -> list[tuple[int, Value]]:
+    """The parts and their offsets, if `x` is a sum of padded parts that do not overlap."""
+    parts, pending = [], [x]
+    while pending:
+        if (y := pending.pop()).op not in (Op.ADD, Op.PAD, Op.RESHAPE) or y in given:
+            return []
+        if y.op is not Op.PAD:
+            pending += y.args
+        elif (start := offset_of(y)) is None:
+            return []
+        else:
+            parts.append((start, y.args[0]))
+    parts.sort(key=lambda part: part[0])
+    return parts if all(start + part.size <= after for (start, part), (after, _) in pairwise(parts)) else []
 
 
 def loops(x: Value, result: str, operand: str) -> list[str]:

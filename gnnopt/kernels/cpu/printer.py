@@ -7,23 +7,29 @@ from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
-from gnnopt.kernels.cpu.expressions import Expressions
+from gnnopt.kernels.cpu.expressions import Expressions, Style
 from gnnopt.kernels.cpu.loops import edge_loops
 from gnnopt.kernels.cpu.producers import Producers
+from gnnopt.kernels.cpu.shared_loops import rolled_size, together
 from gnnopt.kernels.plan import Kernel, Sweep
 
 
-def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int) -> str:
-    """The source of a function whose buffers are the kernel's reads and then its writes."""
-    return _Printer(kernel, real_bytes, vector_bytes).source()
+def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int, *, is_exact: bool = True) -> str:
+    """The source of a function whose buffers are the kernel's reads and then its writes.
+
+    With `is_exact`, a value rounds as it does in any other kernel.
+    """
+    return _Printer(kernel, real_bytes, vector_bytes, is_exact).source()
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, real_bytes: int, vector_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, real_bytes: int, vector_bytes: int, is_exact: bool) -> None:
         self.kernel, self.real_bytes, self.vector_bytes = kernel, real_bytes, vector_bytes
         self.reads = {x: f"in{i}" for i, x in enumerate(kernel.reads)}
         self.writes = {x: f"out{i}" for i, x in enumerate(kernel.writes)}
-        self.code = Expressions(kernel, self.writes | self.reads, vector_bytes // real_bytes, 16 // real_bytes)
+        rolled = rolled_size(kernel, width := vector_bytes // real_bytes)
+        style = Style(width, 16 // real_bytes, rolled, fuses=bool(rolled) and not is_exact)
+        self.code = Expressions(kernel, self.writes | self.reads, style)
         # A task's sums lie in the order of the buffers. dense.c adds an outer product to them directly.
         self.places = dict(
             zip(kernel.all_totals, accumulate((x.size for x in kernel.all_totals), initial=0), strict=False)
@@ -43,10 +49,11 @@ class _Printer:
         if not kernel.sweeps:
             lines, code.located = self.producers.supply(kernel.roots(), kernel.domain)
             code.row.lines += lines
-        for x in kernel.stores:
-            code.store(x, f"{self.writes[x]} + row * {x.size}", code.row)
-        for x in filter(self.totals.__contains__, kernel.totals):
-            self.totals[x].update(code.row)
+        with together(code):
+            for x in kernel.stores:
+                code.store(x, f"{self.writes[x]} + row * {x.size}", code.row)
+            for x in filter(self.totals.__contains__, kernel.totals):
+                self.totals[x].update(code.row)
         flush = self._flush_totals()
         body = [
             *self._declarations(),

@@ -20,7 +20,8 @@ from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
 from gnnopt.kernels.cpu.loops import Supply, each_edge, prefetches_of
-from gnnopt.kernels.plan import stored_as
+from gnnopt.kernels.cpu.shared_loops import together
+from gnnopt.kernels.plan import stored_as, within
 
 _BLOCKS = (96, 48, 24)
 """Rows in a block: the first whose arrays fit in `_CACHE_BYTES`. All are whole tiles of dense.c."""
@@ -77,8 +78,9 @@ class Producers:
         rows = {x: f"{array} + ({place} - block) * {x.size}" for x, array in arrays.items()}
         for step in steps:
             code.row, code.edge, code.streams = Scope(), Scope(), {}
-            for x in step.held:
-                code.store(x, rows[x], code.scope(x))
+            with together(code):
+                for x in step.held:
+                    code.store(x, rows[x], code.scope(x))
             if step.held and code.kernel.sweeps:
                 prefetches = prefetches_of(code, LOOKAHEAD // 4, self._real_bytes)
                 lines += each_edge(code, "j = block; j < stop", prefetches + code.edge.lines)
@@ -111,11 +113,6 @@ class Producers:
         return f"call->dense->multiply({rows}, {depth}, {width}, {block_of(first)}, {packed}, {arrays[x]});"
 
 
-def _within(roots: list[Value], domain: Domain, stop: Container[Value]) -> list[Value]:
-    last = {x for x in V.walk(roots) if x.domain is not domain or x in stop}
-    return [x for x in V.walk(roots, last) if x.domain is domain]
-
-
 def _steps(
     roots: list[Value], domain: Domain, reads: set[Value], stashed: Container[Value], is_flat: bool
 ) -> list[_Step]:
@@ -124,10 +121,10 @@ def _steps(
     Without sweeps, rows come in the order of memory, and a product reads an operand where it lies.
     """
     known = {x for x in V.walk(roots) if x in reads or x in stashed}
-    wanted = [x for x in _within(roots, domain, known) if x.op in V.CONTRACTIONS and x not in known]
+    wanted = [x for x in within(roots, domain, known) if x.op in V.CONTRACTIONS and x not in known]
     steps: list[_Step] = []
     depth: dict[Value, int] = {}
-    for x in _within(wanted, domain, reads):
+    for x in within(wanted, domain, reads):
         depth[x] = 0 if x in reads else max((depth.get(arg, 0) for arg in x.args), default=0)
         if x.op in V.CONTRACTIONS and x not in reads:
             steps += [_Step()] * (depth[x] == len(steps))
@@ -141,13 +138,13 @@ def _steps(
         fresh = [x for x in dict.fromkeys(operands) if x not in ready or (step and x in reads - in_place)]
         fresh = [x for x in fresh if not any(x in other.held for other in steps)]
         dear = _dear(list(computed_in), ready)
-        for x in _within(fresh, domain, ready | dear):
+        for x in within(fresh, domain, ready | dear):
             if x in dear and x not in ready:
                 computed_in[x].held.append(x)
                 ready.add(x)
         if step is not None:
             step.held += [x for x in fresh if x not in ready or x in reads]
-            computed_in = dict.fromkeys(_within(fresh, domain, ready), step) | computed_in
+            computed_in = dict.fromkeys(within(fresh, domain, ready), step) | computed_in
             ready.update(step.held, step.contractions)
     return steps
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
-from gnnopt.ir.values import Shape, Value
+from gnnopt.ir.values import Op, Shape, Value
 
 MAX_ROW = 2**16
 """The most numbers in one padded row, which a block holds whole."""
@@ -28,7 +28,10 @@ def padded_size(x: Value) -> int:
 
 
 def refusal(region: Region) -> str | None:
-    widest = max(V.walk(region.outputs), key=padded_size)
+    values = V.walk(region.outputs)
+    if any(x.op is Op.PRODUCT and x.args[1].size > MAX_MATRIX for x in values):
+        return f"a matrix has more than the {MAX_MATRIX:,} numbers that a GPU kernel can multiply by"
+    widest = max(values, key=padded_size)
     if padded_size(widest) <= MAX_ROW:
         return None
     return f"a row of shape {list(widest.shape)} is more than the {MAX_ROW:,} numbers that a GPU kernel can hold"

@@ -1,0 +1,26 @@
+"""A constant, mostly zero operand of a contraction, such as Clebsch-Gordan coefficients."""
+
+from torch import Tensor
+
+from gnnopt.ir.program import Node
+
+MAX_TERMS = 2**13
+"""The most nonzero coefficients that are written out."""
+LEAST_CHANNELS = 8
+"""How many numbers of a row a coefficient must multiply at once, for vectors to run along them."""
+
+
+class Coefficients:
+    """As a node's target it gives its tensor, which no operator edits."""
+
+    __name__ = "coefficients"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __call__(self) -> Tensor:
+        return self.tensor
+
+
+def is_coefficients(node: Node) -> bool:
+    return isinstance(node.target, Coefficients)
