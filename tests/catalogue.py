@@ -118,7 +118,7 @@ DGL = {
     "GlobalAttentionPooling": Entry(lambda: dglnn.GlobalAttentionPooling(mlp(W, 1), mlp(W, W)), "g x"),
     "MaxPooling": Entry(dglnn.MaxPooling, "g x"),
     "Set2Set": Entry(lambda: dglnn.Set2Set(W, 2, 1), "g x"),
-    "SetTransformerDecoder": Entry(lambda: dglnn.SetTransformerDecoder(W, 2, 4, 8, 1, 2), "g x", "no message"),
+    "SetTransformerDecoder": Entry(lambda: dglnn.SetTransformerDecoder(W, 2, 4, 8, 1, 2), "g x", keeps_edges=True),
     "SetTransformerEncoder": Entry(lambda: dglnn.SetTransformerEncoder(W, 2, 4, 8), "g x", "no message"),
     "SortPooling": Entry(lambda: dglnn.SortPooling(3), "g x", "no message"),
     "SumPooling": Entry(dglnn.SumPooling, "g x"),

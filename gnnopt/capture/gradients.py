@@ -6,6 +6,7 @@
 Any other use of autograd is an opaque call.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,15 +86,15 @@ def take_gradient(
     with recorder.for_real():
         _check(recorder, outputs, inputs, seeds)
         pinned = [_pinned(recorder, x) for x in inputs]
-        operands = [recorder.node(y) for y in outputs], pinned, [recorder.node(x) for x in seeds], create_graph, []
+        ends, given = ([recorder.node(x) for x in tensors] for tensors in (outputs, seeds))
         with recorder.fake_mode, torch.inference_mode(False), torch.enable_grad():
             results = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
             results = [x.requires_grad_().clone() if create_graph else x for x in results]
-        recorder.record(gradients.gradient, (operands, {}), results, effect=True)
+        recorder.record(gradients.gradient, ((ends, pinned, given, create_graph, []), {}), results, effect=True)
     return tuple(results)
 
 
-def _check(recorder: Recorder, outputs: list[Any], inputs: list[Any], seeds: list[Any]) -> None:
+def _check(recorder: Recorder, outputs: list[Any], inputs: list[Any], seeds: Sequence[Any]) -> None:
     """A call that would raise, or give None, is left to torch."""
     tensors = [*outputs, *inputs, *(x for x in seeds if x is not None)]
     is_plain = all(type(x) is FakeTensor and x.is_floating_point() for x in tensors)

@@ -41,7 +41,7 @@ def fold_coefficients(program: Program, recorder: Recorder) -> None:
     for node in list(program.graph.nodes):
         operands = node.all_input_nodes
         if operands and all(map(is_coefficients, operands)) and _is_fixed(node) and not has_role(node, Role.PRODUCT):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.target.tensor)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.target())  # type: ignore[operator]
             with recorder.for_real(), torch.inference_mode(False):
                 tensor = node.target(*args, **kwargs).contiguous()
             node.target, node.args, node.kwargs = Coefficients(tensor), (), {}

@@ -31,9 +31,9 @@ def gradient(
 
     The graph is always retained, since a region on its path may also hold work that is not.
     """
-    found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, materialize_grads=True)  # type: ignore[arg-type]
+    found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, materialize_grads=True)
     for edge in (get_gradient_edge(x) for x in spent if x.requires_grad):
-        edge.node.metadata[_SPENT, edge.output_nr] = True
+        edge.node.metadata[_SPENT, edge.output_nr] = True  # type: ignore[index]
     return found
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gnnopt.ir import gradients
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.runtime.fused import Fused
@@ -14,6 +15,8 @@ def wanted_sources(program: Program, fused: Mapping[Region, Fused], inputs: Sequ
     """It takes every result to get a gradient. A wrong guess costs one build, and the right kernel comes later."""
     given = zip(program.graph.find_nodes(op="placeholder"), inputs, strict=True)
     varying = {node for node, x in given if torch.is_grad_enabled() and getattr(x, "requires_grad", False)}
+    # Each of the backward passes then asks for only some of the gradients.
+    takes_gradients = any(calls(node, gradients.gradient) for node in program.graph.nodes)
     for node in program.graph.nodes:
         if node.target in fused:
             wanted = tuple(x in varying for x in node.args[1:])
@@ -23,9 +26,9 @@ def wanted_sources(program: Program, fused: Mapping[Region, Fused], inputs: Sequ
             plan = fused[node.target].plan(wanted)
             yield from plan.forward.code.wanted()
             present = tuple(flag and i < plan.num_outputs for i, flag in enumerate(plan.training.differentiable))
-            yield from plan.backward(present)[0].code.wanted() if any(present) else ()
+            yield from plan.backward(present)[0].code.wanted() if any(present) and not takes_gradients else ()
             varying.update(item for item in node.users if present[item.args[1]])
-        elif _passes_gradients(node) and any(x in varying for x in node.all_input_nodes):
+        elif calls(node, gradients.track) or (_passes_gradients(node) and not varying.isdisjoint(node.all_input_nodes)):
             varying.add(node)
 
 

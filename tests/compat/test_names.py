@@ -84,6 +84,8 @@ def test_tensors():
     assert tensors.version_of(x) + 1 == tensors.version_of(x.add_(0))
     assert (tensors.int8_product(x, x) == 32).all() and tensors.has_vnni() in (True, False)
     assert tensors.is_zero_tensor(torch._efficientzerotensor(2)) and not tensors.is_zero_tensor(x)
+    leaf = torch.ones(1, requires_grad=True)
+    assert not tensors.has_hooks(leaf) and leaf.register_hook(torch.neg) and tensors.has_hooks(leaf)
     assert tensors.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
     with pytest.raises(RuntimeError, match="why"):
         tensors.assert_on_device(torch.tensor(False), "why")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Plain, assert_matches, assert_matches_on_triton
+from helpers import Plain, assert_close, assert_matches, assert_matches_on_triton
 from torch import nn
 
 import gnnopt
@@ -32,7 +32,68 @@ def test_forces_and_stress(training, grad, work):
         assert work.count("capture") == 1
         report = gnnopt.explain(model, *atoms())
     assert report.kernels and not report.fallbacks
+    assert bool(report.breaks) != grad, "only switching gradients on splits the call"
 
 
 def test_on_triton():
     assert_matches_on_triton(Plain(potential, radial=nn.Linear(1, 8)), *atoms())
+
+
+def energy_of(self, pos, index):
+    length = (pos[index[0]] - pos[index[1]]).norm(dim=1, keepdim=True)
+    return pos.new_zeros(len(pos), 8).index_add(0, index[1], self.radial(length).sin()).tanh().sum(), length
+
+
+def in_place(self, pos, index):
+    pos.requires_grad_()
+    energy, _ = energy_of(self, pos, index)
+    return energy, *torch.autograd.grad(energy, pos, create_graph=True)
+
+
+def by_attribute(self, pos, index):
+    pos = pos.clone()
+    pos.requires_grad = True
+    energy, length = energy_of(self, pos, index)
+    return pos, *torch.autograd.grad([energy], [length, pos], [torch.ones_like(energy) * 2], create_graph=True)
+
+
+def for_a_weight(self, pos, index):
+    energy, _ = energy_of(self, pos, index)
+    return energy + torch.autograd.grad(energy, self.radial.weight, create_graph=True)[0].square().sum()
+
+
+def twice(self, pos, index):
+    pos = pos.detach().requires_grad_()
+    (forces,) = torch.autograd.grad(energy_of(self, pos, index)[0], pos, create_graph=True)
+    return torch.autograd.grad(forces.square().sum(), pos, create_graph=True)
+
+
+def unused(self, pos, index):
+    pos, other = pos.detach().requires_grad_(), pos.detach().requires_grad_()
+    forces, nothing = torch.autograd.grad(energy_of(self, pos, index)[0], (pos, other), allow_unused=True)
+    return forces * (1 if nothing is None else 2)
+
+
+@pytest.mark.parametrize("forward", [in_place, by_attribute, for_a_weight, twice, unused])
+def test_each_way_to_ask(forward):
+    def observed(function, pos, index):
+        model.zero_grad()
+        outputs = [*y] if isinstance(y := function(pos := pos.clone(), index), tuple) else [y]
+        if live := [y for y in outputs if y.requires_grad]:
+            sum(y.square().sum() for y in live).backward()
+        leaves = [pos, *model.parameters(), *(y for y in outputs if y.is_leaf)]
+        return [*outputs, *(x.grad for x in leaves), pos.requires_grad]
+
+    model = Plain(forward, radial=nn.Linear(1, 8))
+    compiled = gnnopt.compile(model, strict=True)
+    for args in (atoms(), atoms(14), atoms()):
+        assert_close(observed(compiled, *args), observed(model, *args))
+
+
+def test_a_hook_on_the_positions_runs_once():
+    model, (pos, index), seen = Plain(in_place, radial=nn.Linear(1, 8)), atoms(), []
+    compiled = gnnopt.compile(model, strict=True)
+    compiled(pos.requires_grad_(), index)
+    pos.register_hook(lambda gradient: (seen.append(type(gradient)), gradient * 2)[1])
+    assert_close(compiled(pos, index), model(pos, index))
+    assert seen == [torch.Tensor] * 2

@@ -13,6 +13,9 @@ from pathlib import Path
 _HEADERS = Path(__file__).parent
 _NATIVE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _FLAGS = ("-O2", "-std=gnu11", "-fopenmp", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_LONG = 3000
+_QUICK_GCC = ("-O1", "--param=ira-max-conflict-table-size=0", "-fno-dse", "-fno-tree-pta")
+"""For a source of more than `_LONG` lines. They turn off the parts of gcc that take quadratic time in a long block."""
 
 
 class ToolchainError(RuntimeError):
@@ -25,9 +28,11 @@ class Toolchain:
     vector_bytes: int
     fingerprint: str
     """Changes with the compiler, its flags, the processor's features and the headers."""
+    quick: tuple[str, ...] = ()
 
     def build(self, source: str, library: Path) -> None:
-        _run([*self.command, "-shared", f"-I{_HEADERS}", "-x", "c", "-", "-o", str(library), "-lm"], source)
+        quick = self.quick if source.count("\n") > _LONG else ()
+        _run([*self.command, *quick, "-shared", f"-I{_HEADERS}", "-x", "c", "-", "-o", str(library), "-lm"], source)
 
 
 def find_toolchain() -> Toolchain:
@@ -47,7 +52,8 @@ def _inspect(compiler: str) -> Toolchain:
     defined = {line.split()[1] for line in macros if line.startswith("#define ")}
     vector_bytes = 64 if "__AVX512F__" in defined else 32 if "__AVX2__" in defined else 16
     headers = [path.read_text() for path in sorted(_HEADERS.glob("*.h"))]
-    return Toolchain(command, vector_bytes, hashlib.sha256(repr((command, macros, headers)).encode()).hexdigest())
+    fingerprint = hashlib.sha256(repr((command, macros, headers)).encode()).hexdigest()
+    return Toolchain(command, vector_bytes, fingerprint, () if "__clang__" in defined else _QUICK_GCC)
 
 
 def _run(command: list[str], source: str) -> str:

@@ -1,0 +1,90 @@
+"""Tensor products with constant, mostly zero coefficients."""
+
+import json
+import random
+
+import pytest
+import torch
+from helpers import WITHOUT_INTERPRETER, Plain, assert_matches, assert_matches_on_triton, output_of, start_python
+from torch import nn
+
+import gnnopt
+
+
+def coefficients(*shape):
+    numbers = torch.randn(shape).mul(2).round().div(3).double()
+    numbers *= torch.rand(shape) < 0.25
+    numbers.view(-1)[0] = 0.5
+    return numbers
+
+
+def tensor_product(self, x, pos, index):
+    with torch.enable_grad():
+        pos = pos.detach().requires_grad_()
+        offset = pos[index[0]] - pos[index[1]]
+        angular, radial = self.angular(offset).sin(), self.radial(offset.square().sum(1, keepdim=True)).cos()
+        if self.spelling == "one":
+            message = torch.einsum("eui,ej,ijk,eu->euk", x[index[0]], angular, self.coupling, radial)
+        elif self.spelling == "chain":
+            message = torch.einsum("eui,eik->euk", x[index[0]], torch.einsum("ej,ijk->eik", angular, self.coupling))
+            message = message * radial[..., None]
+        else:
+            outer = (x[index[0]][..., None] * angular[:, None, None]).flatten(2)
+            message = (outer @ self.coupling.flatten(0, 1)) * radial[..., None]
+        h = message.new_zeros(len(x), *message.shape[1:]).index_add(0, index[1], message)
+        energy = torch.einsum("nuk,nul,kl->nu", h, h, self.on_nodes).mul(0.01).tanh().sum()
+        return h, *torch.autograd.grad(energy, pos, create_graph=True)
+
+
+def case(spelling="one", channels=16, sizes=(3, 5, 3)):
+    members = {"angular": nn.Linear(3, sizes[1]), "radial": nn.Linear(1, channels), "spelling": spelling}
+    model = Plain(tensor_product, **members)
+    model.register_buffer("coupling", coefficients(*sizes))
+    model.register_buffer("on_nodes", coefficients(sizes[2], sizes[2]))
+    x = torch.randn(12, channels, sizes[0], dtype=torch.float64, requires_grad=True)
+    return model, x, torch.randn(12, 3, dtype=torch.float64), torch.randint(12, (2, 40))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_products(seed):
+    choose = random.Random(seed).choice
+    torch.manual_seed(seed)
+    sizes = tuple(choose([1, 2, 3, 5]) for _ in range(3))
+    assert_matches(*case(["one", "chain", "outer"][seed % 3], choose([4, 8, 19, 32]), sizes))
+
+
+@pytest.mark.parametrize("spelling", ["one", "chain", "outer"])
+def test_zeros_are_skipped_and_no_product_is_stored(spelling):
+    report = gnnopt.explain(*case(spelling))
+    assert "without their zero coefficients" in str(report)
+    assert not [x for x in report.saved if x.domain is gnnopt.Domain.EDGE and torch.Size(x.shape).numel() > 16]
+
+
+@pytest.mark.parametrize("edit", [lambda x: x.add_(1), lambda x: x.data.add_(1), lambda x: x.numpy().fill(2)])
+def test_coefficients_that_change(edit, work):
+    model, *args = case(sizes=(3, 2, 2))
+    compiled = assert_matches(model, *args, backend="reference")
+    for _ in range(3):
+        edit(model.coupling)
+        assert_matches(model, *args, compiled=compiled)
+    assert work.count("capture") == 2
+
+
+def test_on_triton():
+    assert_matches_on_triton(*case(channels=8, sizes=(3, 2, 3)))
+
+
+def test_machine_code():
+    source = """
+        import json, torch, gnnopt
+        from machine_code import compiling
+        from passes.test_strands import case
+        torch.manual_seed(0)
+        model, x, pos, index = case(sizes=(3, 2, 3))
+        with compiling(90) as binaries:
+            _, forces = gnnopt.compile(model.float(), backend="triton", strict=True)(x.float(), pos.float(), index)
+            forces.sum().backward()
+        print(json.dumps(["ATOM" in x.sass for x in binaries]))
+    """
+    atomics = json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER)))
+    assert len(atomics) >= 3 and not any(atomics)
