@@ -1,4 +1,4 @@
-"""Gives tensors and numbers from outside their stand-ins. Rows are free; widths and types are guarded."""
+"""Gives tensors and numbers from outside their stand-ins. Rows are free, and so is an axis that has changed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -82,9 +82,6 @@ class Inputs:
         )
         shape = []
         for axis in range(rank):
-            if not ref.varies and axis != rows and len(before) != rank:
-                shape.append(reader.expect("{0}[{1}]", real, axis))
-                continue
             size = reader.read("{0}[{1}]", real, axis, path=f"{real.path} along axis {axis}")
             size.varies = False
             known = [before[axis]] if len(before) == rank else self.candidates * ref.varies

@@ -105,11 +105,39 @@ def test_no_edge_value_reaches_memory(name, work):
     build, inputs = CASES[name]
     model = build()
     compiled = assert_matches(model, *inputs())
-    assert_matches(model, *inputs(5), compiled=compiled)
+    for count in (5, 8):
+        assert_matches(model, *inputs(count), compiled=compiled)
     # An axis other than the first is taken for a width until it changes.
     assert work.count("capture") == 1 + (inputs is batched)
     report = gnnopt.explain(model, *inputs())
     assert report.kernels and not [x for x in report.materialised if x.shape[1:] >= (W,)]
+
+
+@pytest.mark.parametrize("pick", [by_pair, by_offset, by_gather, by_flat_gather])
+def test_clouds_of_new_sizes_are_captured_only_once_more(pick, work):
+    model = edge_conv(pick).eval()
+    compiled = gnnopt.compile(model, strict=True)
+    for points in (7, 9, 12, 10):
+        assert_matches(model, randn(3, points, W), torch.randint(points, (3, points, K)), compiled=compiled)
+    assert work.count("capture") == 2
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, ids: x[ids],
+        lambda x, ids: x[None].expand(len(ids), -1, -1).gather(1, ids[..., None].expand(-1, -1, x.shape[1])),
+    ],
+)
+def test_a_width_that_changes_is_still_fused(pick):
+    model = Plain(lambda self, x, ids: pick(x, ids).tanh().sum(1))
+    compiled = gnnopt.compile(model, strict=True)
+    for width in (3, 5, 6):
+        x, ids = randn(11, width), torch.randint(11, (11, K))
+        assert_matches(model, x, ids, compiled=compiled)
+        with torch.profiler.profile() as run:
+            compiled(x, ids)
+        assert not {"aten::index", "aten::gather", "aten::index_select"} & {event.name for event in run.events()}
 
 
 @pytest.mark.parametrize("pick", [by_pair, by_offset])

@@ -9,7 +9,7 @@ from gnnopt.frontends.indexing.accesses import Access, fill_of, match, may_count
 from gnnopt.frontends.layouts.rows import Layout, Rows, layout_of, unspread
 from gnnopt.frontends.layouts.sinking import regrouped
 from gnnopt.ir import ids, ops
-from gnnopt.ir.program import Node, arguments, calls, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, arguments, calls, extent, has_effect, is_static, is_tensor, shape, value
 from gnnopt.ir.registry import Role, has_role
 
 aten = torch.ops.aten
@@ -94,6 +94,8 @@ class Gathers:
         # Picking single numbers, as in `scores[arange(n), labels]`, passes no message.
         if rank < 2 and math.prod(shape(node)[1:]) == 1:
             return None
+        if rank > 1:
+            _fix_widths(x, axes)
         # The indices' axes come first if a slice lies between two of them.
         first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
         return self._gathered(node, x, axes, given, self._layout(node, range(first, first + rank)))
@@ -107,6 +109,8 @@ class Gathers:
         within = [axis for axis in range(len(shape(x))) if axis not in varying]
         if dim not in varying or shape(source)[dim] != shape(x)[dim] or layout_of(table):
             return None
+        if len(varying) > 1:
+            _fix_widths(x, tuple(varying))
         row = tuple(shape(source)[axis] for axis in within)
         if not is_static(row) or math.prod(row) == 1 or row != tuple(shape(x)[axis] for axis in within):
             return None
@@ -120,3 +124,11 @@ class Gathers:
         return self.emit(
             aten.reshape.default, steps, [-1 if other == axis else 1 for other in range(len(shape(table)))]
         )
+
+
+def _fix_widths(x: Node, indexed: tuple[int, ...]) -> None:
+    """Kernels are specialised on widths. The first axis is none, and neither is a dense adjacency's other side."""
+    counts = {shape(x)[axis] for axis in (0, *indexed)}
+    for size in value(x).shape:
+        if extent(size) not in counts:
+            int(size)
