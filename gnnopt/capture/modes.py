@@ -15,7 +15,7 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.value_reads import READS_VALUE, ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
-from gnnopt.compat.fakes import DynamicOutputShapeException
+from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.state import TorchDispatchMode
 from gnnopt.compat.tensors import storage_of
@@ -44,6 +44,7 @@ class Calls(TorchFunctionMode):
             F.layer_norm: self._layer_norm,
             F.batch_norm: _batch_norm,
             F.dropout: self._dropout,
+            F.multi_head_attention_forward: _attention,
             Tensor.tolist: _to_list,
             Tensor.data_ptr: _address,
             torch.einsum: partial(products.einsum, recorder),
@@ -165,6 +166,12 @@ def _tensor(data: Any, **options: Any) -> Tensor:
     ):
         return torch.tensor(data, **options)
     return torch.stack([torch.full((), number, **options) for number in data])
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """No mode sees the products inside it, and torch 2.11's native ones fix the sizes of a batch."""
+    with symbolic_shape_rules():
+        return F.multi_head_attention_forward(*args, **kwargs)
 
 
 def _address(x: Tensor) -> int:

@@ -81,6 +81,7 @@ class Fakes(FakeTensorMode):
         self._blanks: dict[Hashable, Tensor] = {}
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = _with_plain_axes(func, args)
         if not _depends_on_shapes_alone(func) or not self.symbols.records_answers():
             return super().dispatch(func, types, args, kwargs)
         operands = _Operands(self.symbols)
@@ -126,6 +127,14 @@ class Fakes(FakeTensorMode):
                 with self.symbols.suppress_guards():
                     self._blanks[key] = torch.empty_strided(shape, strides, dtype=result.dtype, device="meta")
             return FakeTensor(self, torch._lazy_clone(self._blanks[key]), result.device)
+
+
+def _with_plain_axes(func: Any, args: Any) -> Any:
+    """Counts a norm's axes from the start. Otherwise torch 2.11's rule keeps one that has length one."""
+    if func is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
+        rank = args[0].dim()
+        return *args[:2], [axis + rank if -rank <= axis < 0 else axis for axis in args[2]], *args[3:]
+    return args
 
 
 @functools.cache

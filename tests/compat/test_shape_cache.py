@@ -5,7 +5,7 @@ import torch
 from helpers import Plain, gather_and_sum, randn
 
 import gnnopt
-from gnnopt.compat.fakes import FakeTensorMode
+from gnnopt.compat.fakes import FakeTensorMode, symbolic_shape_rules
 from gnnopt.compat.shape_cache import Fakes
 from gnnopt.compat.symbols import Symbols, example_of, typical
 from gnnopt.compat.tensors import storage_of
@@ -46,6 +46,14 @@ def test_what_is_remembered_equals_what_torch_works_out(use):
         return mode
 
     assert described(Fakes, use) == described(plain, use)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (1, 3)])
+@pytest.mark.parametrize("axes", [[-1], [0], [-2, -1]])
+def test_a_norm_has_eagers_shape(shape, axes):
+    expected = torch.linalg.vector_norm(torch.ones(shape), dim=axes).shape
+    with Fakes(Symbols()), symbolic_shape_rules():
+        assert torch.linalg.vector_norm(torch.empty(shape), dim=axes).shape == expected
 
 
 def test_other_symbols_share_an_answer_unless_something_is_assumed_of_them(monkeypatch):
