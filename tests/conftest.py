@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,7 +10,8 @@ from gnnopt.kernels.cpu.toolchain import Toolchain
 if not torch.cuda.is_available():
     # Triton reads this when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
-if "PYTEST_XDIST_WORKER" in os.environ:
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:
     # Workers share the cores, and OpenMP threads that spin while they wait would starve each other.
     os.environ["OMP_WAIT_POLICY"] = "passive"
     torch.set_num_threads(1)
@@ -17,7 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture(autouse=True, scope="session")
 def kernel_cache(tmp_path_factory):
-    os.environ.setdefault("GNNOPT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    """One for each run, which its workers share."""
+    root = tmp_path_factory.getbasetemp()
+    os.environ.setdefault("GNNOPT_CACHE_DIR", str((root.parent if IS_WORKER else root) / "kernels"))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection walks all that torch, DGL and PyG imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
