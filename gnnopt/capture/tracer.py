@@ -28,6 +28,7 @@ from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import FewRows, Sizes
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.modules import BUFFERS
+from gnnopt.compat.operators import FILLED_ON_USE
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
@@ -142,6 +143,10 @@ class Tracer(Machine, ABC):
             # A compiled module inside another is part of it.
             _, function, positional, named = args
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
+        if code.co_name == "__getattr__" and args and self.type_of(args[0]) in FILLED_ON_USE:
+            owner, name = self.pin(args[0]), self.pin(args[1])
+            if name not in vars(owner) and hasattr(owner, name) and name in vars(owner):
+                raise Restart  # An operator's first use is then read like any later one.
         if module == "torch.autograd.function" and code.co_name == "apply":
             raise Unsupported("a custom autograd.Function has a backward pass of its own")
         if (module, code.co_name) == ("torch.autograd", "grad"):

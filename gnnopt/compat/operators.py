@@ -33,6 +33,8 @@ def unwrapped(target: Any) -> Callable[..., Any]:
 
 TensorBase = torch._C.TensorBase
 PACKETS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+FILLED_ON_USE = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
+"""`torch.ops` and what it holds. Their `__getattr__` keeps what it finds."""
 _NAMESPACES = [getattr(torch._C, f"_{x}") for x in ("VariableFunctions", "nn", "linalg", "special", "fft", "sparse")]
 _WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
 

@@ -122,6 +122,12 @@ def test_wrapped_ids_made_inside_or_changed_in_place():
     assert ours.tolist() == theirs.tolist() and ours.sparse_size() == (10, 10)
 
 
+def test_an_operators_first_use_is_no_break(work, monkeypatch):
+    monkeypatch.delitem(vars(torch.ops.aten), "segment_reduce", raising=False)
+    model = Plain(lambda self, x, ptr: torch.ops.aten.segment_reduce.default(x.sin(), "sum", offsets=ptr))
+    assert_whole(model, segments(), segments(2, 7, 2), work)
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
 def test_torch_scatter(reduce, work):
     package = pytest.importorskip("torch_scatter")
@@ -131,7 +137,7 @@ def test_torch_scatter(reduce, work):
         return (
             getattr(package, f"scatter_{reduce}")(messages, index[0], 0, dim_size=len(x)),
             getattr(package, f"segment_{reduce}_csr")(messages, ptr),
-            getattr(package, f"segment_{reduce}_coo")(messages.T, index[1][None]),
+            getattr(package, f"segment_{reduce}_coo")(messages, index[1]),
         )
 
     assert_whole(Plain(forward), sorted_edges(), sorted_edges(2, 7, 2), work)
