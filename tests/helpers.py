@@ -123,12 +123,16 @@ def gather_and_sum(x, index):
     return torch.zeros_like(x).index_add(0, index[1], x[index[0]])
 
 
+def _is_live(x):
+    return isinstance(x, torch.Tensor) and x.requires_grad
+
+
 def results(model, args, function=None):
     """The outputs, and the gradient of a fixed random projection of them to every argument and parameter."""
     outputs = pytree.tree_leaves((model if function is None else function)(*args))
-    leaves = [x for x in (*pytree.tree_leaves(args), *model.parameters()) if getattr(x, "requires_grad", False)]
+    leaves = [x for x in (*pytree.tree_leaves(args), *model.parameters()) if _is_live(x)]
     generator = torch.Generator().manual_seed(1)
-    live = [y for y in outputs if getattr(y, "requires_grad", False)]
+    live = [y for y in outputs if _is_live(y)]
     seeds = [torch.randn(y.shape, generator=generator, dtype=torch.float64).to(y) for y in live]
     return outputs + list(torch.autograd.grad(live, leaves, seeds, allow_unused=True) if live else ())
 
