@@ -10,4 +10,4 @@ if [ ! -x "$environment/bin/pytest" ]; then
     python3 -m venv "$environment"
     "$environment/bin/pip" install -q 'torch==2.11.*' -e '.[dev]'
 fi
-exec "$environment/bin/pytest" -q -n auto tests/capture tests/compat tests/frontends tests/runtime tests/test_catalogue.py "$@"
+exec "$environment/bin/pytest" -q -n auto -m "" tests/capture tests/compat tests/frontends tests/runtime tests/test_catalogue.py "$@"

@@ -282,7 +282,7 @@ if __name__ == "__main__":
         Each layer here is tested against eager, outputs and gradients, in float64. The compiler knows none of them by
         name, so a layer of your own gains in the same way. `python tests/catalogue.py` writes this page.
 
-        PyG's layers are also tested in each other form of input that they take: COO, CSR and CSC matrices, `EdgeIndex`,
+        PyG's layers are also tested in the other forms of input that they take: COO, CSR and CSC matrices, `EdgeIndex`,
         `Index`, `ptr`, bipartite features, and `SparseTensor` where torch_sparse is installed.
     """
     lines = [inspect.cleandoc(introduction)]

@@ -22,6 +22,7 @@ def required_by(*names):
     return found
 
 
+@pytest.mark.slow
 def test_the_gpu_path_runs_with_every_other_package_blocked(tmp_path):
     pytest.importorskip("triton")
     allowed = required_by("torch", "triton", "numpy", "torch-geometric") | {"gnnopt"}

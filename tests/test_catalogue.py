@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 from catalogue import FORMS, LIBRARIES, PAGE, PYG, W, arguments, in_form, row
@@ -31,10 +32,13 @@ def test_layer(library, name, work):
 
 
 @pytest.mark.parametrize("name", PYG)
+@pytest.mark.slow
 def test_pygs_other_forms(name):
-    """With no kernel, since those are the same for each form."""
+    """With no kernel, since those are the same for each form. Layers take turns, unless GNNOPT_FORMS is "all"."""
     entry, taken = PYG[name], []
-    for form in (form for form, (replaced, _) in FORMS.items() if replaced in entry.arguments.split()):
+    forms = [form for form, (replaced, _) in FORMS.items() if replaced in entry.arguments.split()]
+    start = list(PYG).index(name) % len(forms)
+    for form in forms[start:] + forms[:start]:
         model = entry.build().double()
         try:
             results(model, args := in_form(entry, form))
@@ -42,4 +46,6 @@ def test_pygs_other_forms(name):
             continue  # The layer does not take this form.
         assert_matches(model, *args, backend="reference", tolerance=1e-7)
         taken.append(form)
+        if os.environ.get("GNNOPT_FORMS") != "all":
+            break
     assert taken

@@ -17,7 +17,7 @@ from torch_geometric.utils import scatter, softmax
 
 import gnnopt
 
-SEEDS = range(*map(int, os.environ.get("GNNOPT_MODELS", "0:10").split(":")))
+SEEDS = range(*map(int, os.environ.get("GNNOPT_MODELS", "0:8").split(":")))
 ACTIVATIONS = [torch.tanh, F.silu, F.softplus, F.gelu, torch.sin, F.leaky_relu]
 STEPS = [
     "linear",

@@ -1,10 +1,13 @@
 """What capture asks of each way in which people write message passing."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.rebuild import Builder, Plan
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.graph.kinds import topology_of
+from gnnopt.ir.derived import Recipes
 from gnnopt.ir.program import Program
 
 if TYPE_CHECKING:
@@ -17,8 +20,22 @@ class FrontEnd:
     modules: tuple[str, ...] = ()
     """Of its native code that may call back into the model."""
 
+    disguises: Mapping[type, type] = {}
+    """What objects of these classes pass for, where they come from outside."""
+
+    topology_of = staticmethod(topology_of)
+    """Reads the edges of a graph from outside."""
+
     def __init__(self, tracer: "Tracer") -> None:
         self.tracer = tracer
+
+    def recipes(self) -> Recipes:
+        """For a new stretch."""
+        return Recipes()
+
+    def shape_of(self, ref: Ref, *, is_fixed: bool) -> Ref:
+        """The shape that the model sees of a tensor from outside. A parameter's and a buffer's are fixed."""
+        return self.tracer.reader.read("{0}.shape", ref, path=f"the shape of {ref.path}")
 
     def type_of(self, x: Any) -> type | None:
         """What one of its own objects passes for."""

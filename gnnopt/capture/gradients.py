@@ -115,12 +115,14 @@ def _check(recorder: Recorder, outputs: list[Any], inputs: list[Any], seeds: Seq
     if any(storage_of(x) in recorder.inputs and not calls(recorder.node(x), gradients.track) for x in inputs):
         for node in (x for x in before if x.op == "placeholder" and is_tensor(x) and value(x).requires_grad):
             _, ref = recorder.inputs[storage_of(value(node))]
-            if not recorder.vm.reader.expect("{0}({1})", is_bare_leaf, ref):
+            # Backward ends at the only tensor that it is taken for, whatever made that.
+            is_end = [recorder.node(x) for x in inputs] == [node]
+            if not recorder.vm.reader.expect("{0}({1}, {2})", is_bare_leaf, ref, is_end):
                 raise Unsupported("the model's own backward pass goes on outside the compiled code")
 
 
-def is_bare_leaf(x: Tensor) -> bool:
-    return x.is_leaf and not has_hooks(x)
+def is_bare_leaf(x: Tensor, is_end: bool) -> bool:
+    return (x.is_leaf or (is_end and not x.retains_grad)) and not has_hooks(x)
 
 
 def _pinned(recorder: Recorder, x: Tensor) -> Node:

@@ -1,6 +1,6 @@
 """Gives tensors and numbers from outside their stand-ins. Rows are free, and so is an axis that has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,8 +25,8 @@ class Numbers:
 
 
 class Inputs:
-    def __init__(self, recorder: Recorder, numbers: Numbers) -> None:
-        self._recorder, self._vm, self._numbers = recorder, recorder.vm, numbers
+    def __init__(self, recorder: Recorder, numbers: Numbers, shape_of: Callable[..., Ref]) -> None:
+        self._recorder, self._vm, self._numbers, self._shape_of = recorder, recorder.vm, numbers, shape_of
         self._met: dict[Any, set[Any]] = {}
         self.like: dict[int | None, Sequence[Any]] = {}
         """By slot: the symbolic shape that a tensor had in an earlier stretch."""
@@ -68,13 +68,13 @@ class Inputs:
         dtype, requires_grad = expect("{0}.dtype", ref), expect("{0}.requires_grad", ref)
         device = torch.device("cpu") if expect("{0}.is_cpu", ref) else expect("{0}.device", ref)
         is_fixed = kind is nn.Parameter or BUFFERS in ref.home
-        shape = list(expect("{0}.shape", ref)) if is_fixed else self._shape(ref, dtype)
+        real = self._shape_of(ref, is_fixed=is_fixed)
+        shape = list(expect("{0}", real)) if is_fixed else self._shape(ref, real, dtype)
         options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
         return self._recorder.add_tensor(ref, shape, is_parameter=kind is nn.Parameter, **options)
 
-    def _shape(self, ref: Ref, dtype: torch.dtype) -> list[Any]:
+    def _shape(self, ref: Ref, real: Ref, dtype: torch.dtype) -> list[Any]:
         reader, sizes = self._vm.reader, self._recorder.sizes
-        real = reader.read("{0}.shape", ref, path=f"the shape of {ref.path}")
         rank, before = reader.expect("len({0})", real), self.like.get(ref.slot, ())
         # Two rows of ids are an edge_index.
         rows = int(

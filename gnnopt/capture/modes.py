@@ -17,7 +17,7 @@ from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
-from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.state import TorchDispatchMode, is_autocast_on
 from gnnopt.compat.tensors import storage_of
 
 aten = torch.ops.aten
@@ -43,6 +43,7 @@ class Calls(TorchFunctionMode):
             F.linear: lambda input, weight, bias=None: recorder.call_product(aten.linear.default, input, weight, bias),
             F.layer_norm: self._layer_norm,
             F.batch_norm: _batch_norm,
+            F.cosine_similarity: _cosine_similarity,
             F.dropout: self._dropout,
             F.multi_head_attention_forward: _attention,
             Tensor.tolist: _to_list,
@@ -77,7 +78,9 @@ class Calls(TorchFunctionMode):
         try:
             if name in ("squeeze", "squeeze_", "batch_norm", "__iter__", "unbind") and args[0].dim():
                 dims = [*args[1:], *kwargs.values()]
-                if (
+                if name == "batch_norm" and func is F.batch_norm and kwargs.get("training") is False:
+                    pass  # With running statistics, one row is as good as many.
+                elif (
                     not name.startswith("squeeze")
                     or dims in ([], [0], [-args[0].dim()])
                     or not isinstance(dims[0], int)
@@ -157,6 +160,19 @@ def _batch_norm(
     return y if bias is None else y + by_channel(bias)
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """torch's own clamps the norms in place, out of autograd's sight."""
+    if eps < 0 or x1.dtype != x2.dtype or not x1.is_floating_point() or is_autocast_on():
+        return F.cosine_similarity(x1, x2, dim, eps)
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, True)
+        return x / (norm + (eps - norm.detach()).clamp_min(0))
+
+    x1, x2 = torch.broadcast_tensors(x1, x2)
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
 def _tensor(data: Any, **options: Any) -> Tensor:
     """`torch.tensor` would fix any size among its numbers."""
     if (
@@ -218,6 +234,10 @@ class Operators(TorchDispatchMode):
             recorder.mark_volatile(args[4])
         if func is aten.index.Tensor:
             args = (args[0], without_masks(recorder, *args))
+        if func is aten.convolution.default:
+            # Its shape rule asks about the batch's size only to choose among torch's kernels.
+            with recorder.sizes.suppress_guards():
+                return recorder.call(func, *args, **kwargs)
         try:
             return recorder.call(func, *args, **kwargs)
         except DynamicOutputShapeException:

@@ -187,10 +187,10 @@ class Recorder:
         ref.varies = True
         return ref
 
-    def expect(self, wanted: Recipe) -> Any:
+    def expect(self, wanted: Recipe, about: str = _DERIVED) -> Any:
         """A derived value that must be the same on later calls."""
         with self.for_real():
-            return self.vm.reader.expect("{0}({1})", self.recipes.source(wanted), CALL, about=_DERIVED, key=wanted)
+            return self.vm.reader.expect("{0}({1})", self.recipes.source(wanted), CALL, about=about, key=wanted)
 
     def fake(self, x: Any) -> Any:
         return self._current(x) if isinstance(x, Tensor) and id(x) not in self.nodes else x

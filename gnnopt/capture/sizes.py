@@ -15,7 +15,7 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.script import Ref, described
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
 from gnnopt.ir.derived import Source
@@ -33,8 +33,10 @@ def _template(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> str:
 def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
     """A symbolic size or condition as a function of the symbols' values."""
     names = [f"x{i}" for i in range(len(symbols))]
-    body = _template(sympy.sympify(expr), symbols).format(*names)
-    return eval(f"lambda {', '.join(names)}: {body}", {"math": math, "torch": torch})
+    template = _template(sympy.sympify(expr), symbols)
+    function = eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"math": math, "torch": torch})
+    function.template = template
+    return function
 
 
 @dataclass
@@ -75,6 +77,10 @@ class Sizes(Symbols):
         return self._fixed(ref) if ref.value < 2 and ref.value not in self._few.counts else self.length(ref)
 
     def integer(self, ref: Ref) -> Any:
+        """Under two it is most likely a flag or an axis. But a file must serve a batch of one graph too."""
+        reader = self._vm.reader
+        if reader.call.arguments and int not in reader.call.fixed_kinds and reader.expect("{0} >= 0", ref):
+            return self.length(ref)
         if ref.value < 2:
             return self._fixed(ref)
         self.require_several(integer := self.length(ref))
@@ -103,8 +109,10 @@ class Sizes(Symbols):
         symbols = tuple(sorted(sympy.sympify(expr).free_symbols, key=str))
         if not self._degrees.isdisjoint(symbols):
             return lambda call: None  # It is rewritten away with the mailbox.
-        function, slots = formula(expr, symbols), [self._refs[x].slot for x in symbols]
-        return lambda call: function(*[call.values[slot] for slot in slots])
+        function, refs = formula(expr, symbols), [self._refs[x] for x in symbols]
+        slots: list[Any] = [ref.slot for ref in refs]
+        template = vars(function)["template"]
+        return described(lambda call: function(*[call.values[slot] for slot in slots]), template, *refs)
 
     def as_ref(self, size: Any) -> Ref:
         """For arithmetic that symbols cannot do."""

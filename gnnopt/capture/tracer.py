@@ -21,7 +21,7 @@ from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import NAMES, Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
-from gnnopt.capture.location import Author, author_of_code, user_line
+from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
 from gnnopt.capture.modes import Probability, modes
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
@@ -85,7 +85,8 @@ class Tracer(Machine, ABC):
         self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
         self.sizes = Sizes(self, lessons.few)
         self.recorder = Recorder(self, self.sizes, self._current, modes)
-        self.inputs, self.front_end = Inputs(self.recorder, lessons.numbers), front_end(self)
+        self.front_end = front_end(self)
+        self.inputs = Inputs(self.recorder, lessons.numbers, self.front_end.shape_of)
         self.last_line = self._outer_line = user_line()
         self.better_error: Exception | None = None
         self._model_packages = {"torch_geometric"}
@@ -96,6 +97,7 @@ class Tracer(Machine, ABC):
         self.state.begin()
         self.settings = Settings(self)
         self.recorder.begin(self.settings)
+        self.recorder.recipes = self.front_end.recipes()
         self.inputs.begin()
 
     # What the interpreter asks
@@ -115,7 +117,7 @@ class Tracer(Machine, ABC):
         kind = super().type_of(x)
         if issubclass(kind, _LAZY) and not self.stretch:
             raise Uninitialised
-        return kind
+        return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
 
     def special_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = function.value if isinstance(function, Ref) else function
@@ -197,11 +199,9 @@ class Tracer(Machine, ABC):
         return self.recorder.mark.site, reason if "mailbox" in reason else f"in a reducer over the mailbox, {reason}"
 
     def where(self) -> str:
-        for frame in reversed(self.frames):
-            if author_of_code(frame.code, frame.globals) is Author.USER:
-                self.last_line = f"{frame.code.co_filename}:{frame.instruction.line}"
-                return self.last_line
-        return self._outer_line
+        line = interpreted_line(self.frames, self._outer_line)
+        self.last_line = line if self.frames else self.last_line
+        return line
 
     # Running native code on stand-ins
 

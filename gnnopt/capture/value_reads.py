@@ -44,7 +44,7 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
             return safe
         if op is private.item.default and not args[0].is_floating_point() and args[0].dtype != torch.bool:
             return recorder.sizes.integer(recorder.read(question))
-        return recorder.expect(question)
+        return recorder.expect(question, f"what {recorder.vm.where()} asks of the graph")
 
 
 def real_number(recorder: Recorder, x: Tensor) -> Ref | None:
@@ -52,10 +52,6 @@ def real_number(recorder: Recorder, x: Tensor) -> Ref | None:
     with recorder.paused():
         question = _recipe(recorder, private.item.default, (x,), {})
     return None if question is None else recorder.read(question)
-
-
-def _length(x: Any, position: int, axis: int) -> int:
-    return pytree.tree_leaves(x)[position].shape[axis]
 
 
 def call_with_dynamic_shape(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +63,9 @@ def call_with_dynamic_shape(recorder: Recorder, op: Any, *args: Any, **kwargs: A
         fakes = []
         for position, real in enumerate(reals):
             axes = range(1 if op is aten.nonzero.default else real.dim())
-            lengths = [recorder.sizes.length(recorder.read(recipe(_length, whole, position, axis))) for axis in axes]
+            lengths = [
+                recorder.sizes.length(recorder.read(recipe(ops.length_of, whole, position, axis))) for axis in axes
+            ]
             with recorder.fake_mode:
                 fakes.append(torch.empty((*lengths, *real.shape[len(lengths) :]), dtype=real.dtype, device=real.device))
         result = pytree.tree_unflatten(fakes, tree)

@@ -54,7 +54,7 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
         written = recorder.record(pure, (operands, named), x, effect=draws(op))
         for view_op, base, before, rest in chain:
             operands = (before, written, *rest) if view_op in SCATTERED else (before, written)
-            written = recorder.record(SCATTERED.get(view_op, _reshaped_like), (operands, {}), base)
+            written = recorder.record(SCATTERED.get(view_op, ops.reshaped_like), (operands, {}), base)
         return x
 
 
@@ -80,10 +80,6 @@ def _bases(recorder: Recorder, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]
         op, x, rest = recorder.views[id(x)]
         chain.append((op, x, recorder.node(x), rest))
     return chain
-
-
-def _reshaped_like(before: Tensor, x: Tensor) -> Tensor:
-    return x.reshape(before.shape)
 
 
 def _pure_form(op: Any) -> Any:

@@ -20,3 +20,9 @@ def is_hooked(module: nn.Module) -> bool:
 
 def call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def without_checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `torch.utils.checkpoint.checkpoint` computes."""
+    own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+    return function(*args, **{name: x for name, x in kwargs.items() if name not in own})

@@ -60,3 +60,17 @@ def is_tensor_function(function: Any) -> bool:
     if kind in PACKETS:
         return str(function).startswith("aten.")
     return kind in (MethodDescriptorType, WrapperDescriptorType) and function.__objclass__ in (TensorBase, torch.Size)
+
+
+@functools.cache
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether torch has fast products in this type of 16 bits, on this processor."""
+    mkldnn = torch.ops.mkldnn
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(mkldnn, name)()
+
+
+@functools.cache
+def multiplies_on_tiles(dtype: torch.dtype) -> bool:
+    """Whether torch's products in this type use AMX, which is several times as fast as any vectors."""
+    return dtype == torch.bfloat16 and multiplies_natively(dtype) and torch.cpu._is_amx_tile_supported()

@@ -12,8 +12,6 @@ is_zero_tensor = Tensor._is_zerotensor
 assert_on_device = torch._assert_async
 make_wrapper = Tensor._make_wrapper_subclass
 """A tensor of a given class and shape that has no memory."""
-int8_product = torch._int_mm
-has_vnni = torch.cpu._is_vnni_supported
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -76,7 +76,7 @@ def _constant(program: Program, tracer: Tracer, wanted: Node) -> Node | None:
         tensor = real[wanted].clone(memory_format=torch.contiguous_format)
     if tensor.is_meta or not 0 < tensor.count_nonzero() <= min(tensor.numel() // 2, MAX_TERMS):
         return None
-    if any(tracer.inputs.varies(Ref(fingerprint(ref.value), None, ref.path)) for ref in refs):
+    if any(ref.varies or tracer.inputs.varies(Ref(fingerprint(ref.value), None, ref.path)) for ref in refs):
         return None
     for ref in refs:
         tracer.reader.expect("{0}({1})", fingerprint, ref)

@@ -1,8 +1,6 @@
 """A constant, mostly zero operand of a contraction, such as Clebsch-Gordan coefficients."""
 
-from torch import Tensor
-
-from gnnopt.ir.program import Node
+from torch import Tensor, fx
 
 MAX_TERMS = 2**13
 """The most nonzero coefficients that are written out."""
@@ -22,5 +20,5 @@ class Coefficients:
         return self.tensor
 
 
-def is_coefficients(node: Node) -> bool:
+def is_coefficients(node: fx.Node) -> bool:
     return isinstance(node.target, Coefficients)

@@ -49,3 +49,15 @@ def kept_ids(sizes: Sequence[int], kept: Sequence[int], device: torch.device) ->
     """For each element of a tensor of these sizes: its place in a sum over all but the `kept` axes."""
     shape = [size if axis in kept else 1 for axis, size in enumerate(sizes)]
     return torch.arange(math.prod(shape), device=device).view(shape).expand(*sizes).reshape(-1)
+
+
+def are_same(a: Tensor, b: Tensor) -> bool:
+    return bool((a == b).all())
+
+
+def has_no_negative(ids: Tensor) -> bool:
+    return bool((ids >= 0).all())
+
+
+def wrapped(ids: Tensor, count: int) -> Tensor:
+    return torch.where(ids < 0, ids + count, ids)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.fakes import FakeTensor, is_fake
-from gnnopt.compat.tensors import assert_on_device
+from gnnopt.compat.tensors import assert_on_device, pytree
 from gnnopt.graph.keyed import Keyed
 from gnnopt.graph.operators import Edges, result_like
 from gnnopt.graph.operators import degree as degree
@@ -147,22 +147,26 @@ def centre(*terms: tuple[Edges, Tensor, Side]) -> Tensor:
         low, high = a.amin(0, keepdim=True), a.amax(0, keepdim=True)
         if b is not a:
             low, high = low.minimum(b.amin(0)), high.maximum(b.amax(0))
-        gaps = a.index_select(0, _sampled_ends(graph, side, a.device))
-        gaps = gaps.sub_(b.index_select(0, _sampled_ends(other_graph, other_side, a.device))).abs_()
+        gaps = a.index_select(0, sampled_ends(graph, side, a.device))
+        gaps = gaps.sub_(b.index_select(0, sampled_ends(other_graph, other_side, a.device))).abs_()
         sizes, most = torch.cat([high - low, gaps]).flatten(1).amax(1), _MAX_SPAN[a.element_size()]
         if a.is_cuda and torch.cuda.is_current_stream_capturing():
             assert_on_device(sizes[0] <= most * sizes[1:].mean(), "these rows lie too far apart for this CUDA graph")
             return low.lerp_(high, 0.5)
         span, *sample = sizes.tolist()
-        # A self loop's difference is zero, and exact.
-        if not math.inf > span <= most * statistics.median([x for x in sample if x] or [0]):
-            raise WouldCancel
+        check_span(span, sample, a.element_size())
         return low.lerp_(high, 0.5)
 
 
-def _sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
+def check_span(span: float, gaps: Sequence[float], number_bytes: int) -> None:
+    # A self loop's difference is zero, and exact.
+    if not math.inf > span <= _MAX_SPAN[number_bytes] * statistics.median([x for x in gaps if x] or [0]):
+        raise WouldCancel
+
+
+def sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
     def build() -> Tensor:
-        places = np.random.default_rng(0).integers(graph.num_edges, size=_SAMPLED_EDGES)
+        places = np.random.default_rng(0).integers(graph.num_edges, size=SAMPLED_EDGES)
         return graph.ids(side, device).index_select(0, torch.from_numpy(places).to(device))
 
     return graph.cache.get(("sampled ends", side, device), build)
@@ -171,6 +175,21 @@ def _sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
 def rows_first(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """These axes as one axis of rows."""
     return x.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
+
+
+def rows_back(x: Tensor, sizes: Sequence[int], axes: tuple[int, ...], order: tuple[int, ...], on_edges: bool) -> Tensor:
+    """The reverse of `rows_first`. `order` is that of the axes in eager's memory, on which a dropout mask depends."""
+    whole = x.reshape(*sizes, *x.shape[1:]).movedim(tuple(range(len(axes))), axes)
+    return whole.permute(order).contiguous().movedim(tuple(range(len(order))), order)
+
+
+def reshaped_like(before: Tensor, x: Tensor) -> Tensor:
+    return x.reshape(before.shape)
+
+
+def length_of(x: Any, position: int, axis: int) -> int:
+    """Along an axis of one of an operator's results."""
+    return pytree.tree_leaves(x)[position].shape[axis]
 
 
 def expand_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -215,7 +234,7 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
-_SAMPLED_EDGES = 32
+SAMPLED_EDGES = 32
 _MAX_SPAN = {2: 2**5, 4: 2**9, 8: 2**21}
 """By the bytes in a number."""
 

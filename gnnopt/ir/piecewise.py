@@ -5,7 +5,7 @@ Backward runs each piece's forward again, so nothing but the operands is saved.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from gnnopt.compat.state import without_autocast, without_transforms
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.graph.pieces import Piece, pieces
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.ir.program import Program
 from gnnopt.ir.runner import Runner
+
+if TYPE_CHECKING:
+    from gnnopt.ir.program import Program
 
 Whose = Side | Literal["shared", "seed"] | None
 """Whose rows a tensor has: those of the nodes on a side, or of the edges if None."""
@@ -30,7 +32,7 @@ _MIN_EDGES = 256
 class Piecewise:
     """As a node's target it takes the graph and then the operands."""
 
-    program: Program
+    program: "Program"
     """From one piece and its rows of the operands to its rows of the results."""
     operands: list[Whose]
     results: list[Side | None]

@@ -1,7 +1,6 @@
 """A captured forward pass: a functional fx graph whose values carry a fake tensor with symbolic row counts."""
 
 import copy
-import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain, node_domain
+from gnnopt.ir.recursion import closure as closure
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.
 Node = Any
@@ -235,18 +235,6 @@ def merge_key(node: Node) -> Hashable:
     # repr tells 1 from 1.0 and True, and names each node uniquely.
     branch = node.meta.get("branch") if is_tensor(node) and value(node).is_floating_point() else None
     return node.target, repr((node.args, node.kwargs)), branch
-
-
-def closure(start: Iterable[Node], step: str | Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """All that is reached by one or more steps: to `users`, to `all_input_nodes`, or as a function gives them."""
-    neighbours = operator.attrgetter(step) if isinstance(step, str) else step
-    found: set[Node] = set()
-    pending = list(start)
-    while pending:
-        fresh = set(neighbours(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def sort_nodes(graph: fx.Graph) -> None:

@@ -1,8 +1,9 @@
 """Recursion over a program or a region, which may be longer than Python's stack is deep."""
 
 import functools
+import operator
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,3 +58,15 @@ def shallow(function: F) -> F:
         return results[args]
 
     return cast(F, call)
+
+
+def closure(start: Iterable[Any], step: str | Callable[[Any], Iterable[Any]]) -> set[Any]:
+    """All that is reached by one or more steps: to `users`, to `all_input_nodes`, or as a function gives them."""
+    neighbours = operator.attrgetter(step) if isinstance(step, str) else step
+    found: set[Any] = set()
+    pending = list(start)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found

@@ -1,7 +1,8 @@
 """A fused region: the work that one group of kernels does, and the plan for its backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -42,9 +43,28 @@ class Region:
     """Inputs that the caller holds anyway, so that keeping them costs nothing."""
     output_types: list[torch.dtype] = field(default_factory=list)
     """What the program expects, which may be narrower than `dtype`. If empty, results stay as computed."""
+    input_types: list[torch.dtype] = field(default_factory=list)
+    """Likewise."""
+    storage: torch.dtype | None = None
+    """The type of 16 bits that the program gives all these values, if it does. They may be stored in it."""
 
     def __post_init__(self) -> None:
         self.__name__ = "region"
+
+    def like(self, inputs: Mapping[Value, torch.dtype], outputs: Sequence[tuple[Value, torch.dtype]]) -> "Region":
+        """Other work in the same types and on the same graph."""
+        values, types = [x for x, _ in outputs], [dtype for _, dtype in outputs]
+        made = Region(list(inputs), values, self.dtype, self.bipartite, policy=self.policy, storage=self.storage)
+        made.input_types, made.output_types = list(inputs.values()), types
+        return made
+
+    @property
+    def typed_inputs(self) -> dict[Value, torch.dtype]:
+        return dict(zip(self.inputs, self.input_types or repeat(self.dtype), strict=False))
+
+    @property
+    def typed_outputs(self) -> list[tuple[Value, torch.dtype]]:
+        return list(zip(self.outputs, self.output_types or repeat(self.dtype), strict=False))
 
     def __call__(self, graph: Any, *tensors: torch.Tensor) -> Any:
         assert self.reference is not None
@@ -72,7 +92,9 @@ class Training:
         read = V.walk(gradients(self._seeds(region.outputs), self.wanted, names).values(), names)
         self.kept_inputs += [x for x in read if x.op is Op.INPUT and x not in self.kept_inputs]
         self.recomputed = [x for x in V.walk(needed, set(kept)) if x not in kept and x.op not in FREE]
-        self.forward = Region(region.inputs, region.outputs + self.checkpoints, region.dtype, region.bipartite)
+        self.forward = region.like(
+            region.typed_inputs, region.typed_outputs + [(x, region.dtype) for x in self.checkpoints]
+        )
         active = varying(self.forward.outputs, self.wanted)
         self.differentiable = [x in active for x in self.forward.outputs]
 
@@ -81,7 +103,8 @@ class Training:
 
         The inputs at the positions `unused` get none.
         """
-        seeds = self._seeds([y for y, flag in zip(self.forward.outputs, present, strict=True) if flag])
+        arriving = [y for y, flag in zip(self.forward.typed_outputs, present, strict=True) if flag]
+        seeds = self._seeds([y for y, _ in arriving])
         kept = self._names()
         found = {x: y for x, y in gradients(seeds, self.wanted, kept).items() if x.attr not in unused}
         leaves = [*self.kept_inputs, *kept.values(), *(seed for _, seed in seeds)]
@@ -89,8 +112,12 @@ class Training:
         renamed = inputs | {x: inputs[name] for x, name in kept.items()}
         assert all(x in inputs for x in V.walk(found.values(), renamed) if x.op is Op.INPUT), "an input was not kept"
         outputs = V.substitute(list(found.values()), renamed)
-        region = self._region
-        derivative = Region(list(inputs.values()), outputs, region.dtype, region.bipartite, policy=region.policy)
+        region, given = self._region, self._region.typed_inputs
+        types = given | {seed: dtype for (_, seed), (_, dtype) in zip(seeds, arriving, strict=True)}
+        derivative = region.like(
+            {new: types.get(x, region.dtype) for x, new in inputs.items()},
+            [(y, given[x]) for x, y in zip(found, outputs, strict=True)],
+        )
         return derivative, [x.attr for x in found]
 
     def _names(self) -> dict[Value, Value]:

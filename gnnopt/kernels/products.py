@@ -108,9 +108,12 @@ class TilesOrCsr:
             region, total = self._region, product.total
             operands = [product.gathered.args[0], *filter(None, [product.weight])]
             result = V.argument(len(region.inputs), total.domain, total.shape)
-            before = Region(region.inputs, operands, region.dtype, region.bipartite)
+            # The tiles' kernel reads an input in its own type.
+            given = region.typed_inputs
+            before = region.like(given, [(x, given.get(stored_as(x), region.dtype)) for x in operands])
             rest = V.substitute(region.outputs, {total: result})
-            after = Region([*region.inputs, result], rest, region.dtype, region.bipartite)
+            types = [dtype for _, dtype in region.typed_outputs]
+            after = region.like(given | {result: region.dtype}, list(zip(rest, types, strict=True)))
             first, second = (TilesOrCsr(part, self._make_code, self._tiles, self._method) for part in (before, after))
             self._parts[product] = first, second
         return product

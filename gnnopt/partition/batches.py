@@ -15,8 +15,8 @@ from gnnopt.runtime.compiler import Compiler
 _ALIGNMENT = 16
 
 
-def metis(graph: Structure, parts: int) -> np.ndarray:
-    """The part of each node."""
+def metis(graph: Structure, parts: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """The part of each node. The parts have about the same number of nodes, or the same total of their weights."""
     try:
         import pymetis
     except ImportError as error:
@@ -26,7 +26,8 @@ def metis(graph: Structure, parts: int) -> np.ndarray:
     keys = np.sort(np.stack([src << 31 | dst, dst << 31 | src])[:, src != dst], axis=None)
     keys = keys[np.diff(keys, prepend=-1) != 0]
     offsets = np.searchsorted(keys >> 31, np.arange(graph.counts["dst"] + 1))
-    return np.asarray(pymetis.part_graph(parts, pymetis.CSRAdjacency(offsets, keys & 2**31 - 1))[1])
+    adjacency = pymetis.CSRAdjacency(offsets, keys & 2**31 - 1)
+    return np.asarray(pymetis.part_graph(parts, adjacency, vweights=weights)[1])
 
 
 class Encoding(ABC):

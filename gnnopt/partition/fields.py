@@ -17,6 +17,7 @@ from gnnopt.errors import CaptureError
 from gnnopt.graph.neighbourhoods import edges_of, node_ids
 from gnnopt.graph.structure import Side, Structure, opposite
 from gnnopt.ir import ops
+from gnnopt.ir.local import LocalOperator
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, calls, closure, op_name, value
 from gnnopt.passes import optimise
@@ -53,15 +54,6 @@ def localise(compiler: Compiler, model: nn.Module, args: Any, kwargs: Any) -> tu
         _local_programs[executable] = LocalProgram(executable)
     local = _local_programs[executable]
     return local, [node.meta["source"](call) if node.users else None for node in local.placeholders]
-
-
-class LocalOperator:
-    """A feature's own operator: row-wise, after a sum of the first operand over `graph` if that is given."""
-
-    side: Side | None
-    """Where the sum goes."""
-    shared: tuple[str, ...]
-    """The keyword operands that have no rows."""
 
 
 class Field(NamedTuple):

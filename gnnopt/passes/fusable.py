@@ -15,7 +15,7 @@ from gnnopt.passes.outline import input_value
 
 DTYPES = (torch.float32, torch.float64)
 # torch has faster versions, so these are fused only where that saves an edge tensor.
-_SLOW = {torch.float32: {Op.POW}, torch.float64: {Op.LOG, Op.LOG1P, Op.ERF, Op.SIN, Op.COS, Op.POW}}
+_SLOW = {torch.float32: {Op.POW}, torch.float64: {Op.ERF, Op.POW}}
 
 
 def lowered(node: Node, rows: Rows) -> Value | None:

@@ -73,11 +73,11 @@ def _build(group: Group, rows: dict[Node, Rows]) -> tuple[Region, fx.Graph, list
 
     outputs = [values[x] for x in group.results]
     resident = {x for (node, _), x in inputs.items() if is_resident(node)}
-    return (
-        Region(list(inputs.values()), outputs, group.dtype, value(group.graph).bipartite, resident=resident),
-        body,
-        operands,
-    )
+    region = Region(list(inputs.values()), outputs, group.dtype, value(group.graph).bipartite, resident=resident)
+    region.input_types = [value(x).dtype for x in operands]
+    types = {value(x).dtype for x in group.members} - {torch.bool}
+    region.storage = types.pop() if len(types) == 1 and group.dtype not in types else None
+    return region, body, operands
 
 
 def is_resident(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Quantised matrices, and what an integer kernel does to its sums before it stores them."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ MAX_SUM = 2**31 - 1
 SMALLEST_RANGE = 1e-30
 """Numbers that span less all get the code 0."""
 
-Layout = Literal["bytes", "rows", "columns"]
-"""One int8 for each code, less 128; or planes of each row, or of each column, as `pack` makes them."""
+Layout = Literal["bytes", "slots", "rows", "columns"]
+"""One int8 for each code, less 128; words with `slots`; or planes of each row, or each column, as `pack` makes them."""
 Output = Literal["float", "rows", "columns"]
 """Numbers; or codes with a scale found for each row, or given for each column."""
 
@@ -43,6 +44,29 @@ def unpack(planes: Tensor, length: int) -> Tensor:
     return codes.flatten(1)[:, :length]
 
 
+@functools.cache
+def slots(width: int, bits: int) -> tuple[int, int]:
+    """The 32-bit words of a row, a multiple of four, and the bits of a slot. Slot k of word j has column k * words + j.
+
+    Vectors of any size then pack and unpack a row by shifts alone. A slot is as wide as the fewest words allow, and has
+    at least two bits, so that three one-bit rows add up in place.
+    """
+    sizes = [(4 * -(-width * slot // 128), slot) for slot in (8, 4, 2) if slot >= bits]
+    return min(sizes, key=lambda size: size[0])
+
+
+def _to_slots(codes: Tensor, bits: int) -> Tensor:
+    (rows, width), (words, slot) = codes.shape, slots(codes.shape[1], bits)
+    padded = F.pad(codes.to(torch.uint8), (0, words * 32 // slot - width)).reshape(rows, 4, 8 // slot, words)
+    octets = functools.reduce(torch.bitwise_or, (x << k * slot for k, x in enumerate(padded.unbind(2))))
+    return torch.stack(octets.unbind(1), 2).view(rows, 4 * words).view(torch.int32)
+
+
+def _from_slots(data: Tensor, width: int, bits: int) -> Tensor:
+    slot, octets = slots(width, bits)[1], data.view(torch.uint8).view(*data.shape, 4).mT.contiguous()
+    return torch.stack([octets >> shift & 2**slot - 1 for shift in range(0, 8, slot)], 2).flatten(1)[:, :width]
+
+
 class Codes(NamedTuple):
     """A matrix of numbers, each `low + scale * code`."""
 
@@ -56,6 +80,8 @@ class Codes(NamedTuple):
     def unsigned(self) -> Tensor:
         if self.layout == "bytes":
             return self.data.view(torch.uint8) ^ 128
+        if self.layout == "slots":
+            return _from_slots(self.data, self.shape[1], self.bits)
         return unpack(self.data, self.shape[1]) if self.layout == "rows" else unpack(self.data, self.shape[0]).T
 
     def laid_out(self, layout: Layout) -> "Codes":
@@ -67,39 +93,68 @@ class Codes(NamedTuple):
 def lay_out(codes: Tensor, layout: Layout, bits: int) -> Tensor:
     if layout == "bytes":
         return (codes.to(torch.uint8) ^ 128).view(torch.int8).contiguous()
+    if layout == "slots":
+        return _to_slots(codes, bits)
     return pack(codes if layout == "rows" else codes.T, bits)
 
 
+def inverse(scale: Tensor) -> Tensor:
+    return torch.where(scale > SMALLEST_RANGE, 1 / scale, 0)
+
+
 class Epilogue(NamedTuple):
-    """From the integer sums s to the output, with `by_row` r and `by_column` c, rounding at each step in this order:
+    """From the integer sums s to the output, with the `tables` r and c, rounding at each step in this order:
 
     y = r0 * (c0 * s + r2 * c1) + r1 * c2 + c3 + addend, or else the float input; then ReLU if asked; then times r3.
-    A column's codes are (y - c4) * c5, rounded and clipped. c6 is the sum of a weight's codes.
+    A column's codes are (y - c4) * c5, rounded and clipped. Tensors are contiguous float32.
     """
 
-    by_row: Tensor
-    by_column: Tensor
-    addend: Tensor | None
+    shape: tuple[int, int]
+    device: torch.device
     relu: bool
     output: Output
     bits: int
+    of_rows: Tensor | None
+    """The `statistics` of a product's input."""
+    degree: Tensor | None
+    of_columns: Tensor | None
+    """The `statistics` of rows that are summed; or of weights, then the sums of their numbers and of their codes."""
+    before: Tensor | None
+    bias: Tensor | None
+    addend: Tensor | None
+    after: Tensor | None
     ranges: Tensor | None
     """The `statistics` of an output by columns."""
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.by_row.shape[1], self.by_column.shape[1]
+    def tables(self) -> tuple[Tensor, Tensor]:
+        r = torch.ones(4, self.shape[0], dtype=torch.float32, device=self.device)
+        c = r.new_zeros(7, self.shape[1])
+        if self.of_rows is not None and self.of_columns is not None:
+            r[:3], c[:3], c[6] = self.of_rows, self.of_columns[:3], self.of_columns[3]
+        if self.degree is not None and self.of_columns is not None:
+            r[2], c[:2] = self.degree, self.of_columns
+        if self.before is not None:
+            r[:2] *= self.before
+        if self.after is not None:
+            r[3] = self.after
+        if self.bias is not None:
+            c[3] = self.bias
+        if self.ranges is not None:
+            c[4], c[5] = self.ranges[1], inverse(self.ranges[0])
+        return r, c
 
     def allocate(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """The output and its statistics."""
-        (rows, width), new = self.shape, self.by_row.new_empty
-        statistics = new((3, rows)) if self.ranges is None else self.ranges.clone()
-        if self.output == "float" or layout == "bytes":
-            return empty(
-                self.shape, torch.float32 if self.output == "float" else torch.int8, statistics.device
-            ), statistics
+        (rows, width), device = self.shape, self.device
+        if self.output == "float":
+            return (numbers := empty(self.shape, torch.float32, device)), numbers
+        statistics = empty((3, rows), torch.float32, device) if self.ranges is None else self.ranges.clone()
+        if layout == "bytes":
+            return empty(self.shape, torch.int8, device), statistics
+        if layout == "slots":
+            return empty((rows, slots(width, self.bits)[0]), torch.int32, device), statistics
         lines, length = (rows, width) if layout == "rows" else (width, rows)
-        return new((self.bits, lines, -(-length // 32)), dtype=torch.int32).zero_(), statistics
+        return torch.zeros((self.bits, lines, -(-length // 32)), dtype=torch.int32, device=device), statistics
 
     def result(self, data: Tensor, layout: Layout, statistics: Tensor) -> Tensor | Codes:
         return data if self.output == "float" else Codes(data, layout, self.bits, self.shape, statistics)

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gnnopt.errors import CaptureError
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.kernels.launch import checked
-from gnnopt.partition.fields import LocalOperator
-from gnnopt.quant.codes import MAX_SUM, SMALLEST_RANGE, Codes, Epilogue, Output
+from gnnopt.ir.local import LocalOperator
+from gnnopt.kernels.sequence import checked
+from gnnopt.quant.codes import MAX_SUM, Codes, Epilogue, Output
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,25 @@ class IntegerOp(LocalOperator):
         return self.runner.run(self, source, **operands)
 
 
-def inverse(scale: Tensor) -> Tensor:
-    return torch.where(scale > SMALLEST_RANGE, 1 / scale, 0)
+class Stages:
+    """Runs the integer operators of one model. A matrix is its planes, the length of its rows, and its ranges."""
+
+    def __init__(
+        self, integers: Any, bits: int, matrices: list[tuple[Tensor, int, Tensor]], ranges: list[Tensor]
+    ) -> None:
+        self._integers, self._bits, self._ranges, self._weights = integers, bits, ranges, []
+        for planes, length, of_columns in matrices:
+            codes = Codes(planes, "rows", bits, (planes.shape[1], length), of_columns)
+            (scale, low), sums = of_columns, codes.unsigned().sum(1).float()
+            statistics = torch.stack([scale, low, scale * sums + length * low, sums])
+            self._weights.append((statistics, integers.prepare(codes)))
+
+    def run(self, op: IntegerOp, source: Any, **operands: Any) -> Any:
+        ranges = next((x for i, x in enumerate(self._ranges) if i == op.ranges), None)
+        if op.ranges is not None and (ranges is None or ranges.shape[1] != op.width):
+            raise CaptureError("this call takes a path through the model that the example did not calibrate")
+        weights = None if op.weight is None else self._weights[op.weight]
+        return run_integers(op, self._integers, weights, ranges, self._bits, source, **operands)
 
 
 def run_integers(
@@ -55,30 +73,36 @@ def run_integers(
     addend: Tensor | None = None,
     after: Tensor | None = None,
 ) -> Tensor | Codes:
-    """`weights` holds a matrix's statistics and its prepared codes."""
+    """`weights` holds a matrix's `of_columns` and its prepared codes."""
     device = source.data.device
     rows = graph.counts[op.side] if graph and op.side else source.shape[0]
-    by_row, by_column = (
-        torch.ones(4, rows, dtype=torch.float32, device=device),
-        torch.zeros(7, op.width, dtype=torch.float32, device=device),
-    )
+    of_rows = degree = of_columns = None
     if weights is not None:
-        scale, low, sums = weights[0]
-        by_row[:3] = source.statistics
-        by_column[0], by_column[1], by_column[2], by_column[6] = scale, low, scale * sums + source.shape[1] * low, sums
+        of_rows, of_columns = source.statistics, weights[0]
     elif graph and op.side:
         _check_aggregate(graph, op.side, source)
-        by_row[2], by_column[:2] = graph.degree(op.side, torch.float32, device), source.statistics
-    if before is not None:
-        by_row[:2] *= before
-    if after is not None:
-        by_row[3] = after
-    if bias is not None:
-        by_column[3] = bias.reshape(-1)
-    if ranges is not None:
-        by_column[4], by_column[5] = ranges[1], inverse(ranges[0])
-    addend = None if addend is None else checked(addend, (rows, op.width), torch.float32, device)
-    epilogue = Epilogue(by_row, by_column, addend, op.relu, op.output, bits, ranges)
+        degree, of_columns = graph.degree(op.side, torch.float32, device), source.statistics
+
+    def dense(x: Tensor | None, *shape: int) -> Tensor | None:
+        if x is not None and (x.shape != shape or x.dtype != torch.float32):
+            x = x.float().expand(1, *shape)[0]
+        return None if x is None else checked(x, shape, torch.float32, device)
+
+    epilogue = Epilogue(
+        (rows, op.width),
+        device,
+        op.relu,
+        op.output,
+        bits,
+        dense(of_rows, 3, rows),
+        dense(degree, rows),
+        dense(of_columns, 2 if weights is None else 4, op.width),
+        dense(before, rows),
+        dense(bias, op.width),
+        dense(addend, rows, op.width),
+        dense(after, rows),
+        dense(ranges, 2, op.width),
+    )
     if weights is not None:
         return integers.linear(source, weights[1], epilogue)
     if graph is not None:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -17,10 +16,10 @@ from gnnopt.graph.kinds import is_graph
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.program import Node, Program, calls
 from gnnopt.partition.batches import Batches, Encoding
-from gnnopt.quant import rewrite
+from gnnopt.quant import rewrite, saved
 from gnnopt.quant.backends import integers_for
-from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, pack
-from gnnopt.quant.integer_op import IntegerOp, inverse, run_integers
+from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, inverse, pack
+from gnnopt.quant.integer_op import IntegerOp, Stages
 from gnnopt.quant.reference import Integers, column_codes
 from gnnopt.quant.simulation import Simulation, column_ranges
 from gnnopt.runtime import backends
@@ -29,7 +28,6 @@ from gnnopt.runtime.faces import Face, make_face, original
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.rewritten import Rewritten
 
-FORMAT = 1
 aten = torch.ops.aten
 
 
@@ -104,10 +102,8 @@ class _Rewrite:
             serves_only_this = all(
                 calls(x, kind) and x.args[0] is not node and x.meta["val"].dim() == 2 for x in node.users
             )
-            owned = any(tensor is x for x in call.values[0].__self__.parameters())
-            if not (
-                self._may_add and serves_only_this and owned and isinstance(tensor, nn.Parameter) and tensor.dim() == 2
-            ):
+            owned = self._may_add and any(tensor is x for x in call.values[0].__self__.parameters())
+            if not (serves_only_this and owned and isinstance(tensor, nn.Parameter) and tensor.dim() == 2):
                 return None
             self._matrices.append((tensor, is_transposed))
             return len(self._matrices) - 1
@@ -162,7 +158,7 @@ class Quantised(Rewritten):
     def __init__(self, model: nn.Module, simulation: Simulation, backend: str) -> None:
         super().__init__()
         self.bits, self._backend = simulation.bits, backend
-        self.register_buffer("format", torch.tensor([FORMAT, self.bits]))
+        self.register_buffer("format", torch.tensor([saved.FORMAT, self.bits]))
         self.matrices: Any = nn.ModuleList()
         for number, (weight, is_transposed) in enumerate(simulation.matrices):
             names = [name for name, x in model.named_parameters(remove_duplicate=False) if x is weight]
@@ -217,21 +213,17 @@ class Quantised(Rewritten):
     def _integers(self) -> Any:
         return integers_for(self._backend, [*self.matrices, *self.features][0].ranges.device)
 
+    @property
+    def _tables(self) -> tuple[int, list[tuple[Tensor, int, Tensor]], list[Tensor]]:
+        """What `Stages` takes. Exported files hold it."""
+        return self.bits, [(x.planes, x.length, x.ranges) for x in self.matrices], [x.ranges for x in self.features]
+
     @cached_property
-    def _prepared(self) -> list[tuple[Tensor, Any]]:
-        prepared = []
-        for matrix in self.matrices:
-            codes = Codes(matrix.planes, "rows", self.bits, (matrix.planes.shape[1], matrix.length), matrix.ranges)
-            statistics = torch.cat([matrix.ranges, codes.unsigned().sum(1)[None].float()])
-            prepared.append((statistics, self._integers.prepare(codes)))
-        return prepared
+    def _prepared(self) -> Stages:
+        return Stages(self._integers, *self._tables)
 
     def run(self, op: IntegerOp, source: Any, **operands: Any) -> Any:
-        ranges = next((x.ranges for i, x in enumerate(self.features) if i == op.ranges), None)
-        if op.ranges is not None and (ranges is None or ranges.shape[1] != op.width):
-            raise CaptureError("this call takes a path through the model that the example did not calibrate")
-        weights = None if op.weight is None else self._prepared[op.weight]
-        return run_integers(op, self._integers, weights, ranges, self.bits, source, **operands)
+        return self._prepared.run(op, source, **operands)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -250,31 +242,17 @@ class Quantised(Rewritten):
         # Some modules save their weight whatever it is.
         for name in (name for matrix in self.matrices for name in matrix.names):
             state.pop(f"{prefix}model.{name}", None)
+        if hasattr(state, "_metadata"):
+            state._metadata[prefix[:-1]]["lengths"] = [matrix.length for matrix in self.matrices]
         return state
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        """Everything is checked before anything is copied."""
-        version, bits = state[f"{prefix}format"].tolist()[:2] if f"{prefix}format" in state else (None, None)
-        if version is None:
-            raise ValueError("this is not the state of a quantised module: it has no format")
-        if version > FORMAT:
-            raise ValueError(f"this quantised model was saved in format {version}; upgrade gnnopt to load it")
-        if bits != self.bits:
-            raise ValueError(f"this state has {bits} bits, and the module {self.bits}")
-        for name, own in (own_state := self.state_dict(prefix=prefix)).items():
-            if name not in state or (state[name].shape, state[name].dtype) != (own.shape, own.dtype):
-                raise ValueError(f"the state is incomplete, or another model's: {name} is missing or of another shape")
-        if extra := [name for name in state if name.startswith(prefix) and name not in own_state]:
-            raise ValueError(f"the state is another model's: this one has no {extra[0]}")
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        given = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+        saved.check(given, self.state_dict(), [matrix.length for matrix in self.matrices], metadata.get("lengths"))
         vars(self).pop("_prepared", None)
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
     def load(self, path: str | os.PathLike[str]) -> "Quantised":
         """Load a file written by `torch.save(quantised.state_dict(), path)`."""
-        with open(path, "rb") as file:
-            try:
-                state = torch.load(file, "cpu", weights_only=True)
-            except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-                raise ValueError(f"{path} is truncated, or is not a saved state_dict") from error
-        self.load_state_dict(state)
+        self.load_state_dict(saved.read(path))
         return self

@@ -27,19 +27,21 @@ class Integers:
         return weights.unsigned().double().T
 
     def quantise(self, x: Tensor, epilogue: Epilogue) -> Tensor | Codes:
-        y = (x.relu() if epilogue.relu else x) * epilogue.by_row[3, :, None]
+        r, c = epilogue.tables()
+        y = (x.relu() if epilogue.relu else x) * r[3, :, None]
         if epilogue.output == "float":
             return y
         if epilogue.ranges is None:
             codes, scale, low = row_codes(y, epilogue.bits)
             statistics = torch.stack([scale[:, 0], low[:, 0], codes.sum(1)])
         else:
-            codes, statistics = column_codes(y, *epilogue.by_column[4:6], epilogue.bits), epilogue.ranges.clone()  # type: ignore[call-arg]
+            codes, statistics = column_codes(y, c[4], c[5], epilogue.bits), epilogue.ranges.clone()
             statistics[0].masked_fill_(~y.isfinite().all(0), torch.nan)
         return epilogue.result(lay_out(codes, "bytes", epilogue.bits), "bytes", statistics)
 
     def _finish(self, sums: Tensor, epilogue: Epilogue) -> Tensor | Codes:
-        r, c = epilogue.by_row[:, :, None], epilogue.by_column
+        by_row, c = epilogue.tables()
+        r = by_row[:, :, None]
         y = r[0] * (c[0] * sums.float() + r[2] * c[1]) + r[1] * c[2] + c[3]
         return Integers.quantise(self, y if epilogue.addend is None else y + epilogue.addend, epilogue)
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.quant.integer_op import IntegerOp, inverse
+from gnnopt.quant.codes import inverse
+from gnnopt.quant.integer_op import IntegerOp
 from gnnopt.quant.reference import column_codes, row_codes
 from gnnopt.runtime.spmm import spmm_on
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gnnopt.io.npz import check_size
+from gnnopt.memory import check_size
 from gnnopt.profiling.measure import median_seconds
 from gnnopt.quant.module import quantize
 from gnnopt.runtime.module import compile

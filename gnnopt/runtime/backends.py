@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnopt.compat.operators import multiplies_on_tiles
 from gnnopt.errors import FallbackWarning
 from gnnopt.graph.devices import common_device as common_device
+from gnnopt.graph.operators import FLOATS
 from gnnopt.ir import hops
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
@@ -26,9 +28,7 @@ from gnnopt.runtime import dense, dropout
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten.linear.default: dense.linear,
-    torch.ops.aten.matmul.default: dense.matmul,
-    torch.ops.aten.addmm.default: dense.addmm,
+    **dense.OPERATORS,
     torch.ops.aten.dropout.default: dropout.dropout,
     hops.dropout_rows: dropout.dropout_rows,
 }
@@ -66,7 +66,7 @@ def select(backend: str, device: torch.device, method: str = "auto") -> Backend 
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         return _triton(device, method)
     if device.type == "cpu":
-        return _cpu(method)
+        return on_cpu(cpu_toolchain(), method)
     if backend == "cpu":
         raise ValueError(f"backend='cpu' was given a tensor on {device}. Move it to the CPU, or use backend='auto'")
     raise NoKernels(f"there are no kernels for {device.type}", "")
@@ -90,25 +90,30 @@ def cpu_toolchain() -> Toolchain:
     return toolchain
 
 
-def _cpu(method: str) -> Backend:
-    toolchain = cpu_toolchain()
+def on_cpu(toolchain: Toolchain, method: str = "auto") -> Backend:
     operators: dict[Any, Any] = {
         operator: partial(function, toolchain) for operator, function in _CPU_OPERATORS.items()
     }
-    limits = Limits(MAX_TRANSPOSED, (torch.float32, torch.float64))
+    limits = Limits(MAX_TRANSPOSED, tuple(x for x in FLOATS if not multiplies_on_tiles(x)))
     return Backend(partial(CpuCode, toolchain=toolchain), None, method, toolchain, operators, limits=limits)
 
 
 def _triton(device: torch.device, method: str) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("Triton is not installed. Run `pip install triton` (Linux only), or use backend='reference'")
-    from gnnopt.kernels.triton import blocks, launch, modules, tile_kernels
+    from gnnopt.kernels.triton import modules
 
     if device.type != "cuda" and not modules.INTERPRETED:
         raise RuntimeError(
             f"backend='triton' needs CUDA tensors, and these are on {device}. Move the model and its features to a "
             "GPU, use backend='auto', or set TRITON_INTERPRET=1 before starting Python to run Triton's slow interpreter"
         )
+    return on_triton(device, method)
+
+
+def on_triton(device: torch.device, method: str = "auto") -> Backend:
+    from gnnopt.kernels.triton import blocks, launch, tile_kernels
+
     tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
     limits = Limits(blocks.MAX_MATRIX, (torch.float32,))
     return Backend(

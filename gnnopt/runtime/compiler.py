@@ -23,6 +23,7 @@ from gnnopt.capture.value_reads import READS_VALUE
 from gnnopt.compat.state import RecomputationDone, is_traced, is_transforming, without_dispatch_modes
 from gnnopt.errors import CaptureError, FallbackWarning
 from gnnopt.frontends import FrontEnds
+from gnnopt.graph import parts
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import CheckFailed
 from gnnopt.ir.program import is_tensor, value
@@ -62,6 +63,8 @@ class Compiler:
         self._checkpoint = self.checkpoint
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if part := parts.among(function, args, kwargs):
+            return part.run(part, self, function, args, kwargs)
         if is_transforming():
             reason = "a torch.func transform or forward-mode differentiation is active"
             self.fall_back(user_line(), reason, "The model runs as torch has it.")
@@ -74,7 +77,7 @@ class Compiler:
         return self.run(function, args, kwargs)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, eager_masks: bool = False) -> Any:
-        recordings, request = self._recordings(function), Request(len(args), tuple(kwargs))
+        recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))
         call, path = Call([function, *args, *kwargs.values()]), []
         call.eager_masks = eager_masks
         choices = recordings.roots.get(request, ())
@@ -98,7 +101,7 @@ class Compiler:
         ):
             return self._trace(recordings, request, call, path, again)
 
-    def _recordings(self, function: Any) -> Recordings:
+    def recordings(self, function: Any) -> Recordings:
         """A closure's are its code's, since it may be made anew for each call."""
         owner, table = getattr(function, "__self__", None), self._of_functions
         if isinstance(owner, nn.Module):
@@ -190,7 +193,7 @@ class Compiler:
         with LOCK, without_dispatch_modes():
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
-            backend = self._backend(tensors) if trace.program.graphs else None
+            backend = self.backend_for(tensors) if trace.program.graphs else None
             is_stored = self.only_runs and not self.options.rewrite
             stretch.executable = Executable(trace, self.options.passes, backend, call, is_stored=is_stored)
         for where, reason in stretch.executable.uncompiled:
@@ -223,7 +226,9 @@ class Compiler:
 
     def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
         """For work that needs the whole model as one program, which is not run."""
-        recordings, request = self._recordings(function), Request(len(args), tuple(kwargs))
+        if parts.among(function, args, kwargs):
+            raise CaptureError(f"{user_line()}: this needs a whole graph, not one rank's shard")
+        recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))
         call = Call([function, *args, *kwargs.values()])
 
         def refuse(stretch: Stretch, is_kept: bool) -> None:
@@ -252,7 +257,7 @@ class Compiler:
             raise CaptureError(f"{definition_line(function)}: it passes no message")
         return last.executable, call
 
-    def _backend(self, tensors: list[Tensor]) -> backends.Backend | None:
+    def backend_for(self, tensors: list[Tensor]) -> backends.Backend | None:
         try:
             device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
             return backends.select(self.options.backend, device)

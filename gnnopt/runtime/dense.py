@@ -1,12 +1,18 @@
-"""Tall matrix products on the CPU, as differentiable functions. Any other product stays torch's."""
+"""Tall matrix products on the CPU, as differentiable functions. Any other product stays torch's.
 
+Where the processor has no instructions for 16-bit products, torch's are many times slower than in float32.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gnnopt.compat.operators import multiplies_natively, multiplies_on_tiles
 from gnnopt.compat.state import without_autocast
 from gnnopt.compat.tensors import is_plain
+from gnnopt.ir import ops
 from gnnopt.ir.gradients import is_wanted
 from gnnopt.kernels.cpu import dense
 from gnnopt.kernels.cpu.toolchain import Toolchain
@@ -15,17 +21,41 @@ from gnnopt.kernels.cpu.toolchain import Toolchain
 def linear(toolchain: Toolchain, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if dense.suits(x, weight) and (bias is None or bias.shape == weight.shape[:1]):
         return _Product.apply(toolchain, x, weight, bias, True)
-    return torch.nn.functional.linear(x, weight, bias)
+    return _by_torch(torch.nn.functional.linear, x, weight, bias)
 
 
 def matmul(toolchain: Toolchain, x: Tensor, matrix: Tensor) -> Tensor:
-    return _Product.apply(toolchain, x, matrix, None, False) if dense.suits(x, matrix) else torch.matmul(x, matrix)
+    if dense.suits(x, matrix):
+        return _Product.apply(toolchain, x, matrix, None, False)
+    return _by_torch(torch.matmul, x, matrix)
 
 
 def addmm(toolchain: Toolchain, start: Tensor, x: Tensor, matrix: Tensor, **factors: Any) -> Tensor:
     if not factors and dense.suits(x, matrix) and start.shape == (len(x), matrix.shape[1]):
         return _Product.apply(toolchain, x, matrix, start, False)
-    return torch.addmm(start, x, matrix, **factors)
+    return _by_torch(torch.addmm, start, x, matrix, **factors)
+
+
+def _by_torch(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    first = args[isinstance(args[0], str)]
+    if first.itemsize != 2 or not first.is_floating_point() or not first.is_cpu or multiplies_natively(first.dtype):
+        return function(*args, **kwargs)
+    wide = (x.float() if isinstance(x, Tensor) and x.dtype == first.dtype else x for x in args)
+    return function(*wide, **kwargs).to(first.dtype)
+
+
+def _other(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda toolchain, *args: _by_torch(function, *args)
+
+
+OPERATORS: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.linear.default: linear,
+    torch.ops.aten.matmul.default: matmul,
+    torch.ops.aten.addmm.default: addmm,
+    torch.ops.aten.bmm.default: _other(torch.bmm),
+    ops.contract: _other(ops.contract),
+    ops.typed_linear: _other(ops.typed_linear),
+}
 
 
 class _Product(torch.autograd.Function):
@@ -45,9 +75,9 @@ class _Product(torch.autograd.Function):
         x, weight = (y if y is not None and is_wanted(edges[i]) else None for y, i in ((x, 1), (weight, 0)))
         of_x = of_weight = of_bias = None
         with without_autocast():
-            is_torchs = torch.is_grad_enabled() or not is_plain(gradient)
+            is_torchs = torch.is_grad_enabled() or not is_plain(gradient) or multiplies_on_tiles(gradient.dtype)
             if x is not None and (is_torchs or x.shape[-1] * gradient.shape[-1] > dense.MAX_TRANSPOSED):
-                of_weight = x.flatten(0, -2).T @ gradient.reshape(-1, gradient.shape[-1])
+                of_weight = _by_torch(torch.mm, x.flatten(0, -2).T, gradient.reshape(-1, gradient.shape[-1]))
             elif x is not None:
                 of_weight, of_bias = dense.transposed(
                     ctx.toolchain, x, gradient, by_columns=ctx.is_linear, with_sum=needs_bias and ctx.shares_bias

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import is_plain
+from gnnopt.graph.operators import FLOATS, accumulation_type
 from gnnopt.ir import hops
-from gnnopt.kernels.cpu.cache import call, shipped_for
+from gnnopt.kernels.cpu.cache import call, shipped_for, storage_of
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.launch import checked
 from gnnopt.kernels.memory import empty
+from gnnopt.kernels.sequence import checked
 
 MIN_NUMBERS = 2**14
 _STATE_BYTES = 5056
@@ -36,7 +37,7 @@ def dropout_rows(toolchain: Toolchain, x: Tensor, p: float, ids: Tensor, count: 
 
 def _dropped(toolchain: Toolchain, x: Tensor, p: float, places: Tensor) -> Tensor | None:
     """None where torch must do it."""
-    if not (x.is_cpu and x.dtype in (torch.float32, torch.float64) and 0 < p < 1):
+    if not (x.is_cpu and x.dtype in FLOATS and 0 < p < 1):
         return None
     if not draws_as_torch(library := shipped_for(toolchain, "dropout.c", x.dtype), x.dtype):
         return None
@@ -81,7 +82,8 @@ class _Scaled(torch.autograd.Function):
         ctx.save_for_backward(kept)
         x, kept = (checked(t, x.shape, dtype, factor.device) for t, dtype in ((x, factor.dtype), (kept, torch.uint8)))
         y = empty(x.shape, x.dtype, x.device)
-        call(library.scale, torch.get_num_threads(), x.numel(), x, kept, factor, y)
+        wide = factor.to(accumulation_type(x.dtype))
+        call(library.scale, torch.get_num_threads(), storage_of(x.dtype), x.numel(), x, kept, wide, y)
         return y
 
     @staticmethod

@@ -1,5 +1,6 @@
 """A trace, optimised and bound to a back end."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from gnnopt.passes.products import NO_PRODUCTS
 from gnnopt.runtime.ahead import wanted_sources
 from gnnopt.runtime.backends import Backend
 from gnnopt.runtime.fused import Fused
+from gnnopt.runtime.variants import Variant, snapshot, variant_for
 
 MAX_PASSED_ON = 2**24
 """The most numbers that a kernel with products may store for another. A larger graph is taken in pieces."""
@@ -60,7 +62,7 @@ class Runnable:
         self._carried = program.carried
         self.may_stop = program.may_not_suit or ops.centre in targets or ops.check in targets
         self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
-        self._generators = {
+        self.generators = {
             value(x).device
             for x in program.graph.nodes
             if is_tensor(x) and (draws(x.target) or calls(x, ops.draw_seed, hops.dropout_rows))
@@ -95,20 +97,7 @@ class Runnable:
 
     def snapshot(self, inputs: list[Any]) -> Callable[[], None]:
         """Returns what takes back the effects of a run that stops half-way."""
-        buffers = [(inputs[i], inputs[i].clone()) for i in self._volatile]
-        generators = [
-            torch.cuda.default_generators[x.index] if x.type == "cuda" else torch.default_generator
-            for x in self._generators
-        ]
-        states = [generator.get_state() for generator in generators]
-
-        def undo() -> None:
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-
-        return undo
+        return snapshot([inputs[i] for i in self._volatile], self.generators)
 
 
 class Executable:
@@ -125,12 +114,12 @@ class Executable:
             except Exception as error:
                 self.uncompiled.append((user_line(), fault(error)))
         self.uncompiled += self.optimised.refusals
-        self._others: dict[bool, Runnable] = {}
+        self._variants: dict[Variant, Runnable] = {"usual": self.optimised, "captured": self._captured}
         self._masked: Executable | None = None
         # A graph that a rewrite makes sees to its own edges.
         remaining = {extent(value(graph).num_edges) for graph in self.optimised.program.graphs}
         given = [extent(value(graph).num_edges) for graph in trace.program.graphs if graph.users]
-        self._need_edges = [i for i, edges in enumerate(given) if edges in remaining]
+        self.need_edges = [i for i, edges in enumerate(given) if edges in remaining]
 
     def _bind(self, passes: Collection[str], call: Call, *, in_pieces: bool = False) -> Runnable:
         return Runnable(self.optimise(passes, call, in_pieces=in_pieces, is_stored=self._is_stored), self.backend)
@@ -146,12 +135,12 @@ class Executable:
         with LOCK, without_autocast(), without_dispatch_modes():
             return optimise(program, passes, limits, probe=probe, **options)
 
-    def _other(self, call: Call, *, in_order: bool) -> Runnable:
-        """The program for a large graph, whose products run over pieces; or that with no work moved."""
-        if in_order not in self._others:
-            passes = set(self.passes) - ({"reorder"} if in_order else set())
-            self._others[in_order] = self._bind(passes, call, in_pieces=True)
-        return self._others[in_order]
+    def variant(self, name: Variant, call: Call) -> Runnable:
+        if name not in self._variants:
+            passes = set(self.passes) - ({"reorder"} if name == "in_order" else set())
+            is_plain = self.optimised is self._captured
+            self._variants[name] = self._captured if is_plain else self._bind(passes, call, in_pieces=True)
+        return self._variants[name]
 
     def _with_eager_masks(self, call: Call) -> "Executable":
         if self._masked is None:
@@ -166,17 +155,15 @@ class Executable:
             self._masked = Executable(trace, self.passes, self.backend, call) if dropouts else self
         return self._masked
 
+    @property
+    def most_edges(self) -> float:
+        """Beyond this, a graph is large."""
+        passed_on = self.optimised.program.passed_on
+        return MAX_PASSED_ON // passed_on if passed_on and "recompute" in self.passes else math.inf
+
     def runnable_for(self, call: Call) -> Runnable:
-        """Moving work to nodes assumes that some edge exists, and with no edges at all there is nothing to gain."""
-        if self.optimised is self._captured:
-            return self.optimised
         counts = [count(call) for count in self.trace.edge_counts]
-        if not any(counts) and counts:
-            return self._captured
-        if not all(counts[i] for i in self._need_edges):
-            return self._other(call, in_order=True)
-        is_large = max(counts, default=0) * self.optimised.program.passed_on > MAX_PASSED_ON
-        return self._other(call, in_order=False) if is_large and "recompute" in self.passes else self.optimised
+        return self.variant(variant_for(counts, self.need_edges, self.most_edges), call)
 
     def __call__(self, call: Call, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:
         if call.eager_masks and (other := self._with_eager_masks(call)) is not self:
@@ -195,5 +182,5 @@ class Executable:
                     undo()
                 if isinstance(stop, ops.CheckFailed):
                     raise
-            runnable = self._other(call, in_order=True)
+            runnable = self.variant("in_order", call)
             return run(runnable, runnable.inputs(call))

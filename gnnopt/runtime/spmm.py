@@ -39,7 +39,7 @@ def spmm_on(
         device = device if weight.device == device else backends.common_device(tensors)
     wide = accumulation_type(dtype)
     try:
-        fused = _fused(backend, device, method, wide, width, weight is not None)
+        fused = _fused(backend, device, method, width, dtype, *[tensor.dtype for tensor in tensors])
     except backends.NoKernels as error:
         warnings.warn("{}. spmm runs in plain torch, slowly.{}".format(*error.args), FallbackWarning, stacklevel=2)
         fused = None
@@ -65,14 +65,15 @@ def _check(graph: Structure, x: Tensor, weight: Tensor | None) -> None:
 
 @functools.cache
 def _fused(
-    backend: str, device: torch.device, method: str, dtype: torch.dtype, width: int, weighted: bool
+    backend: str, device: torch.device, method: str, width: int, dtype: torch.dtype, *given: torch.dtype
 ) -> Fused | None:
     chosen = backends.select(backend, device, method)
     if chosen is None or (method == "tiles" and backend != "triton" and device.type == "cpu"):
         return None
     x, weight = V.argument(0, Domain.SRC, (width,)), V.argument(1, Domain.EDGE, ())
-    message = M.gather(x, "src") * weight if weighted else M.gather(x, "src")
-    region = Region([x, weight][: 1 + weighted], [M.edge_sum(message, "dst", Domain.DST)], dtype, bipartite=True)
+    total = M.edge_sum(M.gather(x, "src") * weight if given[1:] else M.gather(x, "src"), "dst", Domain.DST)
+    region = Region([x, weight][: len(given)], [total], accumulation_type(dtype), bipartite=True)
+    region.input_types, region.output_types = list(given), [dtype]
     if reason := chosen.refusal(region):
         raise backends.NoKernels(reason, "")
     return Fused(region, chosen)

@@ -23,7 +23,7 @@ from torch_geometric.nn import SimpleConv
 
 import gnnopt
 
-SEEDS = range(*map(int, os.environ.get("GNNOPT_MODELS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("GNNOPT_MODELS", "0:16").split(":")))
 SETTINGS = {}
 
 

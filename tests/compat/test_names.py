@@ -2,14 +2,16 @@
 
 import math
 import re
+from datetime import timedelta
 
 import pytest
 import sympy
 import torch
+import torch.distributed as dist
 from helpers import ROOT
 from torch import Tensor, nn
 
-from gnnopt.compat import fakes, modules, operators, script, sparse, state, symbols, tensors
+from gnnopt.compat import fakes, groups, modules, operators, script, sparse, state, symbols, tensors
 
 PRIVATE = re.compile(
     r"\btorch(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_\w|\baten\._[a-z]|torch\.fx\.experimental"
@@ -57,6 +59,15 @@ def test_what_an_operator_says_of_itself():
     assert operators.unwrapped(add) is not add and operators.unwrapped(add)(torch.ones(()), 1) == 2
 
 
+def test_a_groups_timeout(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=77))
+    try:
+        assert groups.timeout_of(dist.group.WORLD) == timedelta(seconds=77)
+    finally:
+        dist.destroy_process_group()
+
+
 def test_state():
     class Refuse(torch.overrides.TorchFunctionMode):
         __torch_function__ = None
@@ -82,7 +93,6 @@ def test_tensors():
     x = torch.ones(32, 32, dtype=torch.int8)
     assert tensors.storage_of(x) == tensors.storage_of(x[1]) != tensors.storage_of(x.clone())
     assert tensors.version_of(x) + 1 == tensors.version_of(x.add_(0))
-    assert (tensors.int8_product(x, x) == 32).all() and tensors.has_vnni() in (True, False)
     assert tensors.is_zero_tensor(torch._efficientzerotensor(2)) and not tensors.is_zero_tensor(x)
     leaf = torch.ones(1, requires_grad=True)
     assert not tensors.has_hooks(leaf) and leaf.register_hook(torch.neg) and tensors.has_hooks(leaf)
@@ -158,3 +168,9 @@ def test_torchscript():
     assert torch.ops.aten.linear.default in map(script.operator_of, module.inlined_graph.nodes())
     cast = torch.jit.trace(lambda x: x.to(torch.bfloat16), torch.ones(1))
     assert script.DTYPES[next(cast.graph.nodes()).i("value")] is torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_processor_is_asked_for_its_products(dtype):
+    assert operators.multiplies_natively(dtype) in (False, True)
+    assert operators.multiplies_on_tiles(dtype) <= (operators.multiplies_natively(dtype) and dtype == torch.bfloat16)

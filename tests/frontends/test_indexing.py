@@ -269,6 +269,7 @@ def test_a_size_passes_for_an_int(work):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("build", [pyg.GCNConv, pyg.GATv2Conv])
+@pytest.mark.slow
 def test_as_a_backend_of_torch_compile(build, dynamic, monkeypatch):
     torch.compiler.reset()
     model = build(4, 3).double()
@@ -279,3 +280,8 @@ def test_as_a_backend_of_torch_compile(build, dynamic, monkeypatch):
         launches.clear()
         assert_close(results(model, args, compiled), results(model, args))
         assert len(launches) >= 2, "forward and backward must each run a generated kernel"
+
+
+def test_ids_that_are_made_from_an_earlier_poolings_result():
+    model = Plain(lambda self, x: self.second(self.first(x).sin()), first=pyg.GraphNorm(3), second=pyg.GraphNorm(3))
+    assert_matches(model, randn(9, 3), backend="reference")

@@ -25,6 +25,7 @@ def test_widths(name, width, heads):
 
 @pytest.mark.parametrize("compiler", ["cc -march=x86-64", "cc -mno-avx512f", "clang"])
 @pytest.mark.parametrize("name", ["gatv2", "edgeconv"])
+@pytest.mark.slow
 def test_other_vector_sizes_and_compilers(compiler, name, monkeypatch):
     if ("-m" in compiler and platform.machine() != "x86_64") or not shutil.which(compiler.split()[0]):
         pytest.skip(f"needs {compiler}")
@@ -119,11 +120,13 @@ def test_narrow_functions_run_across_the_edges_of_a_block(heads, is_staged):
 
 
 @pytest.mark.parametrize("function", [torch.log, torch.log1p, torch.erf, torch.sin, torch.cos])
-def test_float32_functions_are_within_a_few_units_in_the_last_place(function):
-    special = torch.tensor([0, -0.0, 1, -1, 1e-42, 3e38, torch.inf, -torch.inf, torch.nan, 4096, 5000, 1e20])
-    x = torch.cat([special, torch.randn(65524) * 10 ** torch.empty(65524).uniform_(-8, 4)]).view(-1, 16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_are_within_a_few_units_in_the_last_place(function, dtype):
+    eps, tiny, most = (getattr(torch.finfo(dtype), name) for name in ("eps", "tiny", "max"))
+    special = [0, -0.0, 1, -1, tiny / 9000, most, torch.inf, -torch.inf, torch.nan, 4096, 5000, 1e20]
+    x = torch.randn(65524, dtype=dtype) * 10 ** torch.empty(65524).uniform_(-8, 4)
+    x = torch.cat([torch.tensor(special, dtype=dtype), x]).view(-1, 16)
     model = Plain(lambda self, x, ids: torch.zeros_like(x).index_add(0, ids[1], function(x[ids[0]]) * 1))
     ours, exact = gnnopt.compile(model, strict=True)(x, torch.arange(len(x)).repeat(2, 1)), function(x.double())
-    torch.testing.assert_close(
-        ours.double(), exact, rtol=4e-7, atol=1e-10 * (function in (torch.sin, torch.cos)) + 1e-44, equal_nan=True
-    )
+    slack = eps / 1000 * (function in (torch.sin, torch.cos)) + 8 * eps * tiny
+    torch.testing.assert_close(ours.double(), exact, rtol=3.4 * eps, atol=slack, equal_nan=True)

@@ -23,10 +23,14 @@ def both(toolchain, x, matrix, bias, y, by_columns=False):
         (100, 7, 16, torch.float64),
         (13, 100, 64, torch.float32),
         (293, 24, 32, torch.float64),
+        (293, 7, 32, torch.float16),
+        (3, 100, 64, torch.bfloat16),
     ],
 )
 def test_products_match_float64_and_stay_inside_their_tensors(depth, width, vector_bytes, dtype, monkeypatch):
     toolchain, rng = dataclasses.replace(find_toolchain(), vector_bytes=vector_bytes), random.Random(depth)
+    monkeypatch.setattr(dense, "multiplies_on_tiles", lambda dtype: False)
+    tolerance = torch.finfo(dtype).eps if dtype.itemsize == 2 else None
     for rows in (1, 6, 47, 513, rng.randrange(1000, 5000)):
         at_end, by_columns, has_bias = (rng.random() < 0.5 for _ in range(3))
         shapes = (rows, depth), (width, depth) if by_columns else (depth, width), (width,), (rows, width)
@@ -35,8 +39,8 @@ def test_products_match_float64_and_stay_inside_their_tensors(depth, width, vect
         matrix = matrix.T if by_columns else matrix
         expected = x.double() @ matrix.double() + bias * has_bias, x.double().T @ y.double(), y.double().sum(0)
         found = both(toolchain, x, matrix, bias if has_bias else None, y, by_columns)
-        assert_close(found[: 2 + has_bias], expected[: 2 + has_bias])
-        assert_close([dense.product(toolchain, x, matrix, y)], [x.double() @ matrix.double() + y])
+        assert_close(found[: 2 + has_bias], expected[: 2 + has_bias], tolerance)
+        assert_close([dense.product(toolchain, x, matrix, y)], [x.double() @ matrix.double() + y], tolerance)
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Layer, assert_matches, propagate, randn, random_graph
 
+from gnnopt.graph.operators import FLOATS
 from gnnopt.kernels.cpu.cache import shipped_for
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 from gnnopt.runtime import dropout
@@ -10,7 +11,7 @@ from gnnopt.runtime import dropout
 
 @pytest.fixture
 def draws(monkeypatch):
-    for dtype in (torch.float32, torch.float64):
+    for dtype in FLOATS:
         if not dropout.draws_as_torch(shipped_for(find_toolchain(), "dropout.c", dtype), dtype):
             pytest.skip("this build of torch draws its masks in another way")
     shapes, draw = [], dropout._draw
@@ -18,7 +19,7 @@ def draws(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("p", "earlier", "count"), [(0.5, 0, 312 * 60), (0.6, 1, 20_001), (1e-20, 623, 2**14)])
 def test_values_gradients_and_the_generator_equal_torchs(dtype, p, earlier, count, draws):
     x, runs = torch.randn(count, dtype=dtype), []

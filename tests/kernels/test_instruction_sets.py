@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Plain, assert_close, randn, results
+from helpers import Plain, assert_close, gather_and_sum, randn, results
 from torch import nn
 from torch_geometric.utils import scatter, softmax
 
@@ -20,7 +20,7 @@ from gnnopt.kernels.cpu import edges, toolchain
 from gnnopt.kernels.cpu.cache import source_for
 from gnnopt.kernels.cpu.launch import CpuCode
 
-FLAGS = [*toolchain._FLAGS, f"-I{toolchain._HEADERS}"]
+FLAGS = [*toolchain._FLAGS, f"-I{toolchain.HEADERS}"]
 
 
 def forward(self, x, index, kind):
@@ -36,6 +36,10 @@ def assert_matches_float64():
     exact = results(model, (x, index, kind))
     compiled = gnnopt.compile(model.float(), strict=True)
     assert_close(results(compiled, (x.detach().float().requires_grad_(), index, kind)), exact, 1e-4)
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = (x * 3).detach().to(dtype)
+        expected = gather_and_sum(narrow.double(), index)
+        assert_close([gnnopt.compile(gather_and_sum, strict=True)(narrow, index)], [expected], torch.finfo(dtype).eps)
 
 
 def with_vectors_of(size, monkeypatch):
@@ -58,6 +62,7 @@ def test_vectors_of_64_bytes_are_right_and_build_for_avx512(monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_neon_under_emulation(monkeypatch, tmp_path):
     compiler, emulator = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     if not shutil.which(compiler) or not shutil.which(emulator):
@@ -76,13 +81,19 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
     program = functools.cache(lambda source: built(source, *shared))
 
     def call(self, position, graph, rows, buffers):
-        kernel, tables = self.schedule.kernels[position], [0] * 9
+        kernel, tables = self.schedule.kernels[position], [0] * 10
         if kernel.side:
             adjacency = edges.adjacency(chosen, *graph.locate(kernel.side))
             work = edges.divide(chosen, adjacency.offsets)
             starts = [(address - work.memory.ctypes.data) // 4 for address in work.addresses]
-            tables = [*work.counts, *adjacency, *(work.memory[start:] for start in starts)]
-        words = [1, rows, *tables, len(kernel.contractions()), *(x.detach().numpy() for x in buffers)]
+            tables = [*work.counts, *adjacency, *(work.memory[start:] for start in starts), 0]
+        words = [
+            1,
+            rows,
+            *tables,
+            len(kernel.contractions()),
+            *(x.detach().reshape(-1).view(torch.uint8).numpy() for x in buffers),
+        ]
         arrays = [x for x in words if isinstance(x, np.ndarray)]
         heads = [(0, x.nbytes) if isinstance(x, np.ndarray) else (x, 0) for x in words]
         given = np.int64(len(words)).tobytes() + np.int64(heads).tobytes() + b"".join(x.tobytes() for x in arrays)

@@ -119,7 +119,7 @@ def test_wide_offsets_give_the_same_results(monkeypatch):
 
 
 def test_totals_span_several_blocks_of_a_program(monkeypatch):
-    monkeypatch.setattr("gnnopt.kernels.triton.launch._MAX_SUMMING_PROGRAMS", 2)
+    monkeypatch.setattr("gnnopt.kernels.triton.calls._MAX_SUMMING_PROGRAMS", 2)
     assert_matches_on_triton(any_layer("gatv2", 6, 32, 4), *inputs("gatv2", small(), 6))
 
 
@@ -141,7 +141,7 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
     monkeypatch.setattr(modules, "launch", lambda function, grid, args, **_: launched.extend(args))
     # Only a new graph reads values, for these two.
     tasks = [x.to("meta") for x in divide(torch.arange(0, 130, 10, dtype=torch.int32))]
-    monkeypatch.setattr("gnnopt.kernels.triton.launch.divide", lambda offsets, window: tasks)
+    monkeypatch.setattr("gnnopt.kernels.triton.calls.divide", lambda offsets, window: tasks)
     monkeypatch.setattr(Structure, "touched_rows", lambda *args: None)
     options = {"allow_zero_in_degree": True} | ({"attn_drop": 0.5} if name == "gat" else {})
     layer = build(name, **options) if HAS_DGL else any_layer(name)
@@ -191,11 +191,13 @@ def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
 def test_machine_code(capability):
+    names = ["gat", *["gcn", "gatv2", "edgeconv", "gmm"] * (capability == 90)]
     source = f"""
         import json, torch, gnnopt
-        from helpers import HAS_DGL, any_graph
-        from layers import LAYERS, any_layer, inputs
+        from helpers import any_graph
+        from layers import any_layer, inputs
         from machine_code import compiling
         graph = any_graph(700, 300, hub=3000)
         try:
@@ -203,9 +205,12 @@ def test_machine_code(capability):
         except RuntimeError as error:
             print(error)
         with compiling({capability}) as binaries:
-            for name in LAYERS.keys() - ({{"gin"}} if HAS_DGL else {{"gin", "dot"}}):
+            for name in {names}:
                 model = gnnopt.compile(any_layer(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
                 model(*inputs(name, graph, 64, torch.float32)).sum().backward()
+            for dtype in (torch.bfloat16, torch.float16)[: {capability == 90} * 2]:
+                model = gnnopt.compile(any_layer("gcn", 64, 16, 4, dtype), backend="triton", strict=True)
+                model(*inputs("gcn", graph, 64, dtype)).sum().backward()
             for width in (128, 256):
                 for weight in (None, torch.rand(graph.num_edges())):
                     gnnopt.ops.spmm(graph, torch.randn(700, width), weight, method="tiles", backend="triton")

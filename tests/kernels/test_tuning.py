@@ -47,6 +47,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_settings_change_at_most_the_order_of_sums(name, monkeypatch):
     (make, mixed), index = LAYERS[name], torch.stack(any_graph(10, 12, hub=6, loops=False, isolated=1).edges())
     args = [torch.randn(10, 6, requires_grad=True), index]
@@ -167,6 +168,7 @@ def test_what_keeps_the_default(timings, launches, monkeypatch):
             warps_of_a_sum(launches, as_new_process=True)
 
 
+@pytest.mark.slow
 def test_machine_code_follows_the_settings():
     source = """
         import json, re, torch, gnnopt, torch_geometric.nn as pyg

@@ -63,7 +63,7 @@ def test_what_is_stored_for_each_edge_is_reported():
     narrow, wide = (gnnopt.explain(mlp_model(width, width, width), randn(40, width), edges()) for width in (24, 96))
     assert not any(x.domain is Domain.EDGE for x in narrow.saved)
     assert [x.shape for x in wide.saved if x.name == "product"] == [(96,), (96,)]
-    assert [x.shape for x in narrow.passed_on] == [(24,)] and "passed between kernels" in narrow.summary()
+    assert [x.shape for x in narrow.passed_on] == [(24,)] and "passed between kernels" in narrow.details()
 
 
 def test_a_graph_too_large_for_that_runs_in_pieces(monkeypatch, work):
@@ -122,7 +122,7 @@ def test_products_on_nodes_are_fused_once_there_are_enough(nodes, count):
 def test_products_stay_inside_their_tensors(at_end, monkeypatch):
     monkeypatch.setattr("gnnopt.passes.products.MIN_NUMBERS", 0)
     monkeypatch.setattr(
-        "gnnopt.kernels.launch.empty", lambda shape, dtype, _: fenced(torch.empty(shape, dtype=dtype), at_end)
+        "gnnopt.kernels.sequence.empty", lambda shape, dtype, _: fenced(torch.empty(shape, dtype=dtype), at_end)
     )
     model = node_model()
     for parameter in model.parameters():
@@ -161,6 +161,7 @@ def test_on_triton(widths, shape):
     assert_matches_on_triton(model, randn(40, *shape, widths[0], dtype=torch.float32), edges(count=100), tolerance=2e-4)
 
 
+@pytest.mark.slow
 def test_machine_code_uses_tensor_cores_and_no_atomic():
     source = """
         import json, torch, gnnopt

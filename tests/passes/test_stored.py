@@ -97,6 +97,7 @@ def test_a_damaged_entry_is_made_again_and_explain_needs_none(optimised):
     assert gnnopt.explain(scaled(), *inputs()).kernels
 
 
+@pytest.mark.slow
 def test_another_process_finds_it(tmp_path):
     source = """
         import logging, torch, gnnopt, helpers

@@ -74,6 +74,7 @@ def test_on_triton():
     assert_matches_on_triton(*case(channels=8, sizes=(3, 2, 3)))
 
 
+@pytest.mark.slow
 def test_machine_code():
     source = """
         import json, torch, gnnopt

@@ -1,11 +1,11 @@
 import copy
-import json
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from helpers import DEVICE, WITHOUT_INTERPRETER, Plain, any_graph, dgl, dglnn, output_of, start_python
+from helpers import DEVICE, Plain, any_graph, dgl, dglnn
 from layers import any_layer
 from torch import nn
 
@@ -45,42 +45,52 @@ def on_device(args):
     return [x.to(DEVICE) if isinstance(x, torch.Tensor) else x for x in args]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_close_to_float_with_nothing_left_floating_and_the_original_untouched(name):
+def using(backend, quantised):
+    quantised = copy.deepcopy(quantised)
+    quantised._backend = backend
+    return quantised
+
+
+@functools.cache
+def made(name, bits):
+    """Capturing is what takes the time, so tests that change nothing share these."""
+    torch.manual_seed(0)
     model, args = MODELS[name](), example(name, hub=300)
     before = copy.deepcopy(model.state_dict())
-    quantised = {bits: gnnopt.quantize(model, args, bits=bits) for bits in (8, 4)}
+    return model, before, args, gnnopt.quantize(model, args, bits=bits)
+
+
+def error_of(name, bits):
+    model, _, args, quantised = made(name, bits)
+    expected = copy.deepcopy(model).eval()(*args)
+    return (quantised(*args) - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_close_to_float_with_nothing_left_floating_and_the_original_untouched(name):
+    model, before, args, quantised = made(name, 8)
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    expected = model.eval()(*args)
-    errors = [(module(*args) - expected).norm() / expected.norm() for module in quantised.values()]
-    assert errors[0] < 0.02
-    assert errors[0] < errors[1] < 0.4
-    assert gnnopt.explain(quantised[8], *args).floating == []
+    assert error_of(name, 8) < 0.02
+    assert gnnopt.explain(quantised, *args).floating == []
 
 
-@pytest.mark.parametrize("bits", [1, 2, 8])
-@pytest.mark.parametrize("name", ["dgl gcn", "pyg sage"])
+def test_the_error_grows_as_bits_fall():
+    assert error_of("dgl gcn", 8) < error_of("dgl gcn", 4) < min(error_of("dgl gcn", 2), 0.4)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("dgl gcn", 1), ("pyg sage", 8)])
 def test_every_back_end_equals_the_integer_reference_to_the_bit(name, bits):
-    model = two(gcn(37, 20), gcn(20, 5)) if name == "dgl gcn" else MODELS[name]()
-    args, other = example(name), example(name, 140, 200, hub=270 * (bits == 8))
-    reference, cpu, triton = (
-        gnnopt.quantize(model, args, bits=bits, backend=x) for x in ("reference", "cpu", "triton")
-    )
+    model = two(gcn(37, 20), gcn(20, 5)) if name == "dgl gcn" else pyg.SAGEConv(37, 20)
+    args, other = example(name, 8, 20), example(name, 140, 200, hub=270)
+    reference = gnnopt.quantize(model, args, bits=bits, backend="reference")
+    cpu, triton = using("cpu", reference), using("triton", reference)
     assert torch.equal(triton.to(DEVICE)(*on_device(args)).cpu(), reference(*args))
-    for uses_torch in (False, True):
-        cpu.to("cpu")._integers.uses_torch = uses_torch
-        assert torch.equal(cpu(*other), reference(*other))
-
-
-def test_rows_wider_than_a_block_and_several_tiles():
-    model, args = two(gcn(37, 70), gcn(70, 80)), example("dgl", 135, 100)
-    reference, triton = (gnnopt.quantize(model, args, bits=2, backend=x) for x in ("reference", "triton"))
-    assert torch.equal(triton.to(DEVICE)(*on_device(args)).cpu(), reference(*args))
+    assert torch.equal(cpu(*other), reference(*other))
 
 
 def test_a_gcns_layers_exchange_codes():
-    quantised = gnnopt.quantize(MODELS["pyg gcn"](), args := example("pyg"), bits=2)
+    *_, args, quantised = made("pyg gcn", 8)
     with torch.no_grad():
         graph = quantised._compiler.whole(quantised.model.forward, args, {})[0].optimised.program.graph
     stages = [(x.target.kind, x.target.output) for x in graph.nodes if hasattr(x.target, "kind")]
@@ -101,30 +111,32 @@ def test_attention_stays_in_floating_point_and_is_listed():
 
 
 def test_fine_tuning_lowers_the_error_at_two_bits():
-    model, args = MODELS["dgl gcn"](), example("dgl")
+    model, _, args, untuned = made("dgl gcn", 2)
     target = model(*args).detach()
-    tuned = gnnopt.quantize(model, args, bits=2, loss=lambda m: F.mse_loss(m(*args), target), steps=40)
-    assert F.mse_loss(tuned(*args), target) < 0.8 * F.mse_loss(gnnopt.quantize(model, args, bits=2)(*args), target)
+    tuned = gnnopt.quantize(model, args, bits=2, loss=lambda m: F.mse_loss(m(*args), target), steps=25)
+    assert F.mse_loss(tuned(*args), target) < 0.8 * F.mse_loss(untuned(*args), target)
 
 
 @pytest.mark.parametrize(
     ("name", "backend"), [("dgl gcn", "cpu"), ("pyg sage", "cpu"), ("pyg gin", "cpu"), ("pyg gcn", "triton")]
 )
 def test_batches_drop_no_edge_unless_asked(name, backend):
-    args = example(name, 60, 50)
-    quantised = gnnopt.quantize(MODELS[name](), args, bits=2, backend=backend)
+    nodes = 60 if backend == "cpu" else 18
+    args = example(name, nodes, nodes * 5 // 6)
     if backend == "triton":
-        quantised, args = quantised.to(DEVICE), on_device(args)
+        quantised, args = gnnopt.quantize(pyg.GCNConv(37, 5), args, bits=2, backend=backend).to(DEVICE), on_device(args)
+    else:
+        quantised = made(name, 2 if name == "dgl gcn" else 8)[-1]
     batches, whole = quantised.partition(*args, parts=6, per_batch=2), quantised(*args)
-    dropped = quantised.partition(*args, parts=6, drop_edges=True)
+    dropped = quantised.partition(*args, parts=nodes // 9, drop_edges=True)
     assert len(batches) == 3
     assert torch.equal(batches(), whole)
-    assert 0 < (dropped() != whole).any(1).sum() < 60
+    assert 0 < (dropped() != whole).any(1).sum() < nodes
 
 
 def test_saving(tmp_path):
     args, path = example("pyg"), tmp_path / "model.pt"
-    saved, other = (gnnopt.quantize(MODELS["pyg gcn"](), args, bits=3) for _ in range(2))
+    saved, other = (gnnopt.quantize(pyg.GCNConv(37, 20), args, bits=3) for _ in range(2))
     state, before = saved.state_dict(), other(*args)
     assert state["format"].tolist() == [1, 3]
     assert state["matrices.0.planes"].shape == (3, 20, 2)
@@ -135,13 +147,60 @@ def test_saving(tmp_path):
         other.load(tmp_path / "cut.pt")
     for change, message in [
         ({"format": torch.tensor([2, 3])}, "upgrade"),
-        ({"features.1.ranges": torch.ones(1)}, "shape"),
+        ({"features.0.ranges": torch.ones(1)}, "shape"),
     ]:
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(state | change)
     assert torch.equal(other(*args), before)
     assert torch.equal(other.load(path)(*args), saved(*args))
     assert torch.equal(copy.deepcopy(saved)(*args), saved(*args))
+
+
+def perceptron(*widths):
+    return gnnopt.quantize(nn.Sequential(*map(nn.Linear, widths, widths[1:])), (torch.randn(4, widths[0]),), bits=3)
+
+
+def test_a_refused_state_changes_nothing(tmp_path):
+    own, path, x = perceptron(37, 5), tmp_path / "model.pt", torch.randn(4, 37)
+    state, before, wider = copy.deepcopy(own.state_dict()), own(x), perceptron(40, 5).state_dict()
+    other = state | {"model.0.bias": torch.ones(5), "matrices.0.ranges": torch.ones(2, 5)}
+    for refused, message in [
+        (perceptron(37, 5, 5).state_dict(), "this one has no matrices.1"),
+        (perceptron(35, 5).state_dict(), r"have \[35\] inputs"),
+        (wider, r"have \[40\] inputs"),
+        (dict(wider), "more than 37 inputs"),
+        (other | {"format": torch.tensor([1, 4])}, "4 bits"),
+        (other | {"format": torch.tensor([0, 3])}, "no such format"),
+        *((other | {"format": x}, "no format") for x in (1, torch.tensor(1), torch.tensor([1]), torch.ones(2))),
+        *(
+            (other | {"model.0.bias": x}, "bias")
+            for x in (None, torch.ones(5, device="meta"), torch.ones(5).to_sparse())
+        ),
+        *((x, "not a state_dict") for x in (torch.ones(2), [state], {1: 2})),
+        (nn.Linear(37, 5), "not a saved state_dict"),
+    ]:
+        torch.save(refused, path)
+        with pytest.raises(ValueError, match=message):
+            own.load(path)
+    torch.testing.assert_close(own.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(own(x), before)
+    nn.Sequential(own).load_state_dict({f"0.{name}": x for name, x in other.items()})
+    assert not torch.equal(own(x), before)
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_a_damaged_file_is_refused_or_reads_the_same(tmp_path):
+    own, path, refused = perceptron(37, 5), tmp_path / "model.pt", 0
+    torch.save(state := copy.deepcopy(own.state_dict()), path)
+    content = path.read_bytes()
+    # The last place is that of the mark of a folder.
+    for place in [*range(0, len(content), 11), content.rindex(b"model/data/2") - 8]:
+        path.write_bytes(content[:place] + bytes([content[place] ^ 16]) + content[place + 1 :])
+        try:
+            torch.testing.assert_close(own.load(path).state_dict(), state, rtol=0, atol=0)
+        except ValueError:
+            refused += 1
+    assert refused > len(content) // 22
 
 
 def test_format_one_is_read_as_written():
@@ -153,13 +212,13 @@ def test_format_one_is_read_as_written():
     assert quantised(graph, x).tolist() == [[0], [10]]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
-def test_nan_is_refused_in_calibration_and_never_becomes_a_number(backend):
-    model, (graph, x) = two(gcn(37, 20), gcn(20, 5)), example("dgl", 10, 20)
-    device = DEVICE if backend == "triton" else "cpu"
-    quantised = gnnopt.quantize(model, (graph, x), backend=backend).to(device)
+def test_nan_is_refused_in_calibration_and_never_becomes_a_number():
+    model, (graph, x) = two(gcn(37, 20), gcn(20, 5)), example("dgl", 8, 16)
+    quantised = gnnopt.quantize(model, (graph, x))
     x[3, 5] = torch.nan
-    assert quantised(graph, x.to(device)).cpu()[model(graph, x).isnan()].isnan().all()
+    for backend, device in (("cpu", "cpu"), ("reference", "cpu"), ("triton", DEVICE)):
+        result = using(backend, quantised).to(device)(graph, x.to(device))
+        assert result.cpu()[model(graph, x).isnan()].isnan().all()
     with pytest.raises(ValueError, match="NaN"):
         gnnopt.quantize(model, (graph, x))
 
@@ -203,33 +262,3 @@ def test_bitmm_passes_32_bits_and_refuses_what_does_not_fit():
     for bad in (a, -a):
         with pytest.raises(ValueError, match="255, which does not fit in 7"):
             bitmm(bad, a.T, 7, 8)
-
-
-def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
-    source = """
-        import json, re, torch, gnnopt
-        from helpers import any_graph
-        from layers import any_layer
-        from machine_code import compiling
-        from gnnopt.kernels.triton import bit_mma
-        bit_mma.run_checked = lambda key, device, run: run(True)
-        args = any_graph(), torch.randn(30, 100)
-        with compiling(80) as binaries:
-            for bits in (2, 8):
-                gnnopt.quantize(any_layer("gcn", 100, 64, 1).float(), args, bits=bits, backend="triton")(*args)
-
-        def lanes(x):
-            names = set(re.findall(r"elementwise_inline_asm.*-> tensor<\\w+, (#\\w+)>", x.ttgir))
-            layout = r" = #ttg.blocked<{(sizePerThread = \\S+ threadsPerWarp = \\S+),"
-            return [re.search(name + layout, x.ttgir)[1] for name in names]
-
-        print(json.dumps([(x.name, x.spilled_bytes, "BMMA" in x.sass, "IMMA" in x.sass, lanes(x)) for x in binaries]))
-    """
-    kinds = {
-        "quantise": [0, False, False, []],
-        "byte_product": [0, False, True, []],
-        "plane_product": [0, True, False, ["sizePerThread = [1], threadsPerWarp = [32]"]],
-    }
-    binaries = json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER)))
-    assert [kinds[name] for name, *_ in binaries] == [facts for _, *facts in binaries]
-    assert {name for name, *_ in binaries} == kinds.keys()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Plain, assert_close, assert_matches, assert_matches_on_triton
+from helpers import Plain, assert_close, assert_matches, assert_matches_on_triton, results
 from torch import nn
 
 import gnnopt
@@ -88,6 +88,14 @@ def test_each_way_to_ask(forward):
     compiled = gnnopt.compile(model, strict=True)
     for args in (atoms(), atoms(14), atoms()):
         assert_close(observed(compiled, *args), observed(model, *args))
+
+
+def test_positions_that_were_computed_outside_need_no_break():
+    model, (pos, index) = Plain(in_place, radial=nn.Linear(1, 8)), atoms()
+    compiled, pos = gnnopt.compile(model, strict=True), pos.requires_grad_()
+    assert not gnnopt.explain(model, pos * 2, index).breaks
+    ours, theirs = (results(model, [pos], lambda x, f=f: f(x * 2, index)) for f in (compiled, model))
+    assert_close(ours, theirs)
 
 
 def test_a_hook_on_the_positions_runs_once():

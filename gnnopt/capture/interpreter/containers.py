@@ -118,6 +118,10 @@ def _from_outside(vm: "Machine", owner: Any, name: str, ref: Ref, args: list[Any
     if owner in SETS:
         if name == "__contains__":
             return vm.reader.expect("{0}({1}, {2})", owner.__contains__, ref, vm.as_key(args[0]))
+        if name in ("add", "discard") and len(args) == 1:
+            # Assigning to a buffer does one of these, to no effect.
+            is_member = _from_outside(vm, owner, "__contains__", ref, args, kwargs)
+            return None if is_member == (name == "add") else MISSING
         return Items(iter(state.keys(ref, owner))) if name == "__iter__" else MISSING
     if owner in SEQUENCES:
         if name == "__getitem__" and vm.type_of(args[0]) is not slice:

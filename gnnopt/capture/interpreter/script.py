@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 NAMES: dict[str, Any] = {"math": math}
 """The modules that a template may name."""
@@ -43,15 +43,35 @@ class Call:
         """For whatever sources share during a stretch."""
         self.eager_masks = False
         """Whether dropout on edges must draw what eager would."""
+        self.arguments: tuple[Any, ...] | None = None
+        """Set for a trace that will never be made again. What is read from this tuple is then taken to vary."""
+        self.fixed_kinds: tuple[type, ...] = ()
+        """The exceptions to that."""
 
 
 CALL = Ref(None, key="call")
 """Stands for the `Call` among a template's arguments."""
 
 
+class Slot(NamedTuple):
+    number: int
+
+
+class Step(NamedTuple):
+    """A read into `slot`, or with none a guard. Each operand is a `Slot`, `CALL` or a constant."""
+
+    template: str
+    operands: tuple[Any, ...]
+    slot: int | None = None
+    answer: Any = None
+    about: str = ""
+
+
 class Script:
     def __init__(self, first_slot: int) -> None:
         self.first_slot = first_slot
+        self.steps: list[Step] = []
+        """The reads and guards as data, if the call has `arguments`."""
         self.known: dict[Hashable, Any] = {}
         """The slot of each read, and each answer."""
         self._lines: list[tuple[str, str]] = []
@@ -180,8 +200,11 @@ class Reader:
                 ref = Ref(value, len(values), path)
                 self.script.add_read(template.format(*map(self.script.spell, args)), len(values), path)
                 self.script.known[key] = len(values)
+                self._note(template, args, slot=len(values))
                 values.append(value)
             ref.varies = any(isinstance(x, Ref) and x.varies for x in args)
+            if (given := self.call.arguments) and (ref.varies or ref.value is given):
+                ref.varies = not isinstance(ref.value, self.call.fixed_kinds)
             self._seen[key] = ref, args
         return self._seen[key][0]
 
@@ -225,11 +248,28 @@ class Reader:
     def _guard(self, template: str, args: tuple[Any, ...], answer: Any, about: str) -> None:
         about = about or next((x.path for x in args if isinstance(x, Ref) and x.path), "")
         expression = template.format(*map(self.script.spell, args))
+        self._note(template, args, answer=answer, about=about)
         self.script.add_guard(
             expression, answer, about, by_value=isinstance(answer, self.by_value) and type(answer) is not bool
         )
 
+    def _note(self, template: str, args: tuple[Any, ...], **outcome: Any) -> None:
+        if self.call.arguments is not None:
+            self.script.steps.append(Step(template, tuple(map(_operand, args)), **outcome))
+
+
+def _operand(x: Any) -> Any:
+    if x is CALL or not isinstance(x, Ref):
+        return x
+    return x.value if x.slot is None else Slot(x.slot)
+
+
+def described(source: Callable[[Call], Any], template: str, *args: Any) -> Callable[[Call], Any]:
+    """The same function, with the read that it amounts to as its `step`."""
+    vars(source)["step"] = Step(template, tuple(map(_operand, args)))
+    return source
+
 
 def source_of(ref: Ref) -> Callable[[Call], Any]:
     slot, value = ref.slot, ref.value if ref.slot is None else None
-    return (lambda call: value) if slot is None else lambda call: call.values[slot]
+    return described((lambda call: value) if slot is None else lambda call: call.values[slot], "{0}", ref)

@@ -17,7 +17,6 @@ from gnnopt.frontends.dgl.features import Features
 from gnnopt.frontends.dgl.mailbox import reduce_over_mailbox
 from gnnopt.graph.graph import Count, Graph
 from gnnopt.graph.interface import Interface
-from gnnopt.graph.kinds import topology_of
 from gnnopt.graph.schema import Relation, Schema
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.program import SymbolicEdges
@@ -130,7 +129,7 @@ def stand_in_for(tracer: Tracer, real: Ref, topology: Ref) -> StandIn:
     reader, kind = tracer.reader, tracer.type_of(real)
     is_dgl = not issubclass(kind, Graph)
     reader.expect("{0}({1})", _signature, real, about=f"the types of {real.path}")
-    schema, relations = _dgl_schema(real.value) if is_dgl else real.value._schema, []
+    schema, relations = real.value._schema if isinstance(real.value, Graph) else _dgl_schema(real.value), []
 
     def count(template: str, *args: Any) -> Any:
         return tracer.sizes.count(reader.read(template, *args, path=f"the size of {real.path}"))
@@ -155,7 +154,7 @@ def stand_in_for(tracer: Tracer, real: Ref, topology: Ref) -> StandIn:
 
 def read_topology(tracer: Tracer, real: Ref) -> Ref:
     try:
-        return tracer.reader.read("{0}({1})", topology_of, real, path=real.path)
+        return tracer.reader.read("{0}({1})", tracer.front_end.topology_of, real, path=real.path)
     except IdOutOfRange as error:
         tracer.reject(error)
 

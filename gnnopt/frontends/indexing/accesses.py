@@ -103,7 +103,7 @@ def gathers(node: Node) -> bool:
     return has_role(node, Role.GATHER)
 
 
-def match(node: Node) -> Access | None:
+def match(node: Node, *, any_type: bool = False) -> Access | None:
     if calls(node, ops.scatter_rows):
         start, ids, *rest = node.args
         return Access(node, _vector(ids, 0) or ids, start, 0, *rest) if value(node).is_floating_point() else None
@@ -127,7 +127,7 @@ def match(node: Node) -> Access | None:
     if messages is None:
         return Access(node, ids, rows, axis)
     reduce = {"add": "sum"}.get(given.get("reduce", "sum"), given.get("reduce", "sum"))
-    if shape(messages) != on_edges or not value(rows).is_floating_point():
+    if shape(messages) != on_edges or not (any_type or value(rows).is_floating_point()):
         return None
     include_self = given.get("include_self", True)
     if reduce not in ("sum", "mean", "amax", "amin") or (reduce[0] == "a" and include_self and fill_of(rows) is None):
@@ -142,7 +142,11 @@ def may_count_from_the_end(node: Node) -> bool:
 @functools.cache
 def excluded_start_ties() -> bool:
     """Whether this torch gives a share of a maximum's gradient to a starting value that it was told to leave out."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+    ):
         x = torch.zeros(1, requires_grad=True, device="cpu")
         best = torch.zeros_like(x).scatter_reduce(0, x.long(), x, "amax", include_self=False)
         return bool(torch.autograd.grad(best, x)[0] != 1)

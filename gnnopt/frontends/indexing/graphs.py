@@ -57,7 +57,7 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
     accesses = {node: access for node in nodes if (access := match(node))}
     _share_counts(accesses.values(), recorder)
     groups: list[dict[_End, list[Access]]] = []
-    for members in _connected(nodes, accesses):
+    for members in (part for found in _connected(nodes, accesses) for part in _in_turn(found, recipes)):
         groups.append(defaultdict(list))
         for access in members:
             groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
@@ -94,6 +94,16 @@ def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list
                 yield members
 
 
+def _in_turn(members: list[Access], recipes: dict[Node, Any]) -> Iterable[list[Access]]:
+    """Ids that are made from the result of an access cannot be an end of that access's graph."""
+    own, parts = {access.node for access in members}, defaultdict(list)
+    computed = {access.ids for access in members if not recipes[access.ids]}
+    before = {x: frozenset(closure([x], "all_input_nodes") & own) for x in computed}
+    for access in members:
+        parts[before.get(access.ids, frozenset())].append(access)
+    return parts.values()
+
+
 def _share_counts(accesses: Iterable[Access], recorder: Recorder) -> None:
     """Tensors that the same ids index, and that are equally long now, are taken to have the same rows."""
     first: dict[tuple[Node, int], Any] = {}
@@ -103,18 +113,14 @@ def _share_counts(accesses: Iterable[Access], recorder: Recorder) -> None:
             assume(count == access.num_rows)
 
 
-def _same_ids(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool((a == b).all())
-
-
 def _merge_segments(uses: dict[_End, list[Access]], recipes: dict[Node, Any], recorder: Recorder) -> None:
     """Offsets often come beside the ids that they were made from. Where the two agree, they are one end."""
     for end in [x for x in uses if calls(x.ids, ids.members, aten.repeat_interleave.Tensor) and recipes[x.ids]]:
         for other in [x for x in uses if x != end and recipes[x.ids]]:
-            question = recipe(_same_ids, recipes[end.ids], recipes[other.ids])
+            question = recipe(ids.are_same, recipes[end.ids], recipes[other.ids])
             counts = [uses[x][0].num_rows for x in (end, other)]
             is_likely = recorder.sizes.actual(counts[0]) == recorder.sizes.actual(counts[1])
-            if is_likely and recorder.evaluate(question) and recorder.expect(question):
+            if is_likely and recorder.evaluate(question) and recorder.expect(question, "whether offsets and ids agree"):
                 assume(counts[0] == counts[1])
                 uses[other] += uses.pop(end)
                 break
@@ -131,14 +137,6 @@ def uncompiled(program: Program) -> list[tuple[str, str]]:
         elif gathers(node) or calls(node, ops.to_edges, ops.lookup) or not gathered.isdisjoint(node.all_input_nodes):
             gathered |= set() if calls(node, ops.to_nodes) else {node}
     return found
-
-
-def _has_no_negative(ids: torch.Tensor) -> bool:
-    return bool((ids >= 0).all())
-
-
-def _wrapped(ids: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.where(ids < 0, ids + count, ids)
 
 
 class _Rewriter:
@@ -177,9 +175,9 @@ class _Rewriter:
         for end in [end for end in others if end not in paired]:
             for access in uses[end]:
                 if is_static(shape(access.rows)[1:]):
-                    ids, count = self._ids(end, [access]), self.recorder.node(access.num_rows)
+                    index, count = self._ids(end, [access]), self.recorder.node(access.num_rows)
                     with self.program.replacing(access.node):
-                        self.replaced[access.node] = self.program.emit(ops.lookup, ids, access.rows, count)
+                        self.replaced[access.node] = self.program.emit(ops.lookup, index, access.rows, count)
 
     def _graph_with(self, end: _End, accesses: list[Access]) -> tuple[Node, Side] | None:
         """A graph that has this end, and that does not itself depend on these uses of it."""
@@ -192,11 +190,13 @@ class _Rewriter:
         """The ids, counted from the start."""
         if not all(may_count_from_the_end(access.node) for access in accesses):
             return end.ids
-        if (ids := self.recipes[end.ids]) and self.recorder.expect(recipe(_has_no_negative, ids)):
+        if (known := self.recipes[end.ids]) and self.recorder.expect(
+            recipe(ids.has_no_negative, known), "whether no id is negative"
+        ):
             return end.ids
         count = self.recorder.node(accesses[0].num_rows)
         with self.program.replacing(self.program.graph.output_node()):
-            return self.program.emit(_wrapped, end.ids, count)
+            return self.program.emit(ids.wrapped, end.ids, count)
 
     def _graph(self, src: _End, dst: _End, uses: dict[_End, list[Access]], is_pooling: bool) -> Node:
         counts = {side: uses[end][0].num_rows for side, end in (("src", src), ("dst", dst))}

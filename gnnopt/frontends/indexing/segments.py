@@ -38,7 +38,7 @@ def _members(recorder: Recorder, offsets: Tensor, count: Any) -> Tensor:
     with recorder.paused():
         operands = [recorder.node(x) for x in (offsets, count)]
         known = [recorder.recipe(x) if not isinstance(x, int) else x for x in operands]
-    _require(known[0] is not None and recorder.expect(recipe(ids.covers, *known)))
+    _require(known[0] is not None and recorder.expect(recipe(ids.covers, *known), "whether the offsets cover all rows"))
     return recorder.call(ids.members, offsets, count, "a segment's offsets")
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ids, ops
+from gnnopt.ir.ops import rows_back as rows_back
 from gnnopt.ir.ops import rows_first
 from gnnopt.ir.program import Node, Program, calls, extent, has_effect, shape, value
 from gnnopt.ir.registry import Role, has_role
@@ -17,12 +17,6 @@ from gnnopt.ir.registry import Role, has_role
 aten = torch.ops.aten
 
 Axes = tuple[int, ...]
-
-
-def rows_back(x: Tensor, sizes: Sequence[int], axes: Axes, order: Axes, on_edges: bool) -> Tensor:
-    """The reverse. `order` is that of the axes in eager's memory, on which a dropout mask depends."""
-    whole = x.reshape(*sizes, *x.shape[1:]).movedim(tuple(range(len(axes))), axes)
-    return whole.permute(order).contiguous().movedim(tuple(range(len(order))), order)
 
 
 class Layout(NamedTuple):

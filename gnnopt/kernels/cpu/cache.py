@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from gnnopt import disk
-from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
+from gnnopt.graph.operators import accumulation_type
+from gnnopt.kernels.cpu.toolchain import HEADERS, Toolchain, ToolchainError
 from gnnopt.log import logger, note_progress, timed
 
 _loaded: dict[str, ctypes.CDLL] = {}
 
 
 @functools.cache
-def _source(file: str | Path, **macros: float) -> str:
+def package_source(file: str | Path, **macros: float) -> str:
     """A C file of the package; by its name alone, one in this folder."""
     defines = "".join(f"#define {macro} {number}\n" for macro, number in macros.items())
     return defines + (Path(__file__).parent / file).read_text()
@@ -30,17 +31,30 @@ def _source(file: str | Path, **macros: float) -> str:
 
 def source_for(name: str, toolchain: Toolchain, dtype: torch.dtype, **macros: int) -> str:
     """One that includes vector.h."""
-    return _source(name, REAL_BITS=8 * dtype.itemsize, VECTOR_BYTES=toolchain.vector_bytes, **macros)
+    return package_source(name, REAL_BITS=8 * dtype.itemsize, VECTOR_BYTES=toolchain.vector_bytes, **macros)
 
 
 @functools.cache
 def shipped(toolchain: Toolchain, file: str | Path, **macros: float) -> ctypes.CDLL:
-    return load_libraries(toolchain, [_source(file, **macros)])[0]
+    if toolchain.prebuilt:
+        return toolchain.prebuilt(library_name(file, macros))
+    return load_libraries(toolchain, [package_source(file, **macros)])[0]
 
 
 @functools.cache
 def shipped_for(toolchain: Toolchain, name: str, dtype: torch.dtype) -> ctypes.CDLL:
-    return load_libraries(toolchain, [source_for(name, toolchain, dtype)])[0]
+    return shipped(
+        toolchain, name, REAL_BITS=8 * accumulation_type(dtype).itemsize, VECTOR_BYTES=toolchain.vector_bytes
+    )
+
+
+def storage_of(dtype: torch.dtype) -> int:
+    """Its number in stored.h."""
+    return {torch.bfloat16: 1, torch.float16: 2}.get(dtype, 0)
+
+
+def library_name(file: str | Path, macros: dict[str, float]) -> str:
+    return f"{Path(file).stem}{macros.get('REAL_BITS', '')}"
 
 
 def call(function: Any, *args: int | np.ndarray | Tensor) -> int:
@@ -63,17 +77,33 @@ def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.
     return [_loaded[key] for key in keys]
 
 
+def built(toolchain: Toolchain, source: str, headers: Path = HEADERS) -> bytes:
+    """A library that need not suit this processor."""
+    included = "".join(path.read_text() for path in sorted(headers.glob("*.h"))) if headers != HEADERS else ""
+    key = disk.key_for((toolchain.fingerprint + included + source).encode())
+    if content := disk.read(path := disk.cache_directory() / f"{key}{disk.KERNEL}"):
+        return content
+    with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
+        toolchain.build(source, library := Path(folder) / path.name, headers)
+        disk.write(path, content := library.read_bytes())
+    return content
+
+
+def opened(content: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
+        # The loader knows a library by its path, for as long as the process lasts.
+        (library := Path(folder) / f"{disk.key_for(content)}{disk.KERNEL}").write_bytes(content)
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
+
+
 def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
     path = disk.cache_directory() / f"{key}{disk.KERNEL}"
     with contextlib.suppress(OSError):
         if disk.read(path):
             logger.debug("kernel cache hit: %s", key)
             return ctypes.CDLL(str(path))
-    with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
-        built = Path(folder) / path.name
-        with timed(f"kernel cache miss: building {key}"):
-            toolchain.build(source, built)
-        try:
-            return ctypes.CDLL(str(path if disk.write(path, built.read_bytes()) else built))
-        except OSError as error:
-            raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
+    with timed(f"kernel cache miss: building {key}"):
+        return opened(built(toolchain, source))

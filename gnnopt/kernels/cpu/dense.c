@@ -2,9 +2,11 @@
  * REAL_BITS and VECTOR_BYTES are defined first.
  *
  * A general GEMM copies both operands into tiles. Here the tall one is read once, where it lies, and fetched a block
- * ahead. The order of every sum follows from the shapes alone, so the number of threads changes no bit. */
+ * ahead. If it is stored in 16 bits, each block is widened as it is reached.
+ * The order of every sum follows from the shapes alone, so the number of threads changes no bit. */
 #include "vector.h"
 #include "dense.h"
+#include "stored.h"
 
 /* A tile of the result stays in registers: 12 of AVX2's 16, or 24 of the 32 in AVX-512 and NEON. */
 #if VECTOR_BYTES == 64 || __aarch64__
@@ -27,23 +29,27 @@ INLINE void copy(real *into, const real *from, int64_t count) {
         if (count & size) memcpy(into, from, size * sizeof(real)), into += size, from += size;
 }
 
-/* Part of a matrix, to be prefetched a few lines at a time between tiles. */
+/* Part of a matrix, to be prefetched a few lines at a time between tiles. Lengths are in bytes. */
 typedef struct {
-    const real *row;
+    const char *row;
     int64_t rows, columns, stride, lines, column;
 } ahead_t;
 
-INLINE ahead_t ahead(const real *first, int64_t rows, int64_t columns, int64_t stride, int64_t steps) {
+INLINE ahead_t ahead(int64_t storage, const void *array, int64_t first, int64_t rows, int64_t columns, int64_t stride, int64_t steps) {
+    const int64_t size = storage == REALS ? sizeof(real) : 2;
     if (columns == stride && rows > 0) columns *= rows, rows = 1;
-    return (ahead_t){first, rows, columns, stride, pieces(rows * pieces(columns, LINE), steps), 0};
+    return (ahead_t){element(storage, array, first), rows, columns * size, stride * size, pieces(rows * pieces(columns * size, 64), steps), 0};
 }
 
 INLINE void fetch(ahead_t *next) {
     for (int64_t i = 0; i < next->lines && next->rows > 0; i++) {
         __builtin_prefetch(next->row + next->column, 0, 2);
-        if ((next->column += LINE) >= next->columns) next->column = 0, next->row += next->stride, next->rows--;
+        if ((next->column += 64) >= next->columns) next->column = 0, next->row += next->stride, next->rows--;
     }
 }
+
+/* A thread's own part of memory in which each has `size` numbers. */
+INLINE real *share(real *memory, int64_t size, int64_t *started) { return memory + __atomic_fetch_add(started, 1, __ATOMIC_RELAXED) * size; }
 
 /* result[i] = start[i] + the sum over p of a[i * a_row + p * a_step] * panel[p], for the first `rows` of a tile. */
 typedef struct {
@@ -129,14 +135,17 @@ APART void multiply_block(int64_t rows, int64_t depth, int64_t width, const real
 }
 
 /* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
- * Returns nonzero if out of memory. */
-int product(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride, int64_t width_stride,
-            const real *x, const real *matrix, const real *bias, const real *addend, real *y) {
+ * `storage` is that of x, addend and y. Returns nonzero if out of memory. */
+int product(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
+            int64_t width_stride, const void *x, const real *matrix, const real *bias, const void *addend, void *y) {
     const int64_t panels = pieces(width, PANEL), steps = panels * BLOCK / TILE;
-    real *const packed = allocate(panels * (depth + 1) * PANEL);
+    const int64_t packed_size = panels * (depth + 1) * PANEL, spare_size = storage == REALS ? 0 : BLOCK * (depth + width);
+    real *const packed = allocate(packed_size + threads * spare_size);
+    int64_t started = 0;
     if (!packed) return 1;
 #pragma omp parallel num_threads(threads)
     {
+        real *const spare_x = share(packed + packed_size, spare_size, &started), *const spare_y = spare_x + BLOCK * depth;
 #pragma omp for
         for (int64_t first = 0; first < width; first += PANEL) {
             real *const panel = packed + first * (depth + 1);
@@ -147,11 +156,14 @@ int product(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t
 #pragma omp for schedule(guided, 2) nowait
         for (int64_t block = 0; block < rows; block += BLOCK) {
             const int64_t end = least(block + BLOCK, rows), later = least(BLOCK, rows - end);
-            ahead_t next[] = {ahead(x + end * depth, later, depth, depth, steps),
-                              ahead(y + end * width, later, width, width, steps),
-                              ahead(addend ? addend + end * width : y, addend ? later : 0, width, width, steps)};
-            multiply_block(end - block, depth, width, x + block * depth, packed, addend ? addend + block * width : 0,
-                           y + block * width, next);
+            const int64_t count = end - block;
+            ahead_t next[] = {ahead(storage, x, end * depth, later, depth, depth, steps),
+                              ahead(storage, y, end * width, later, width, width, steps),
+                              ahead(storage, addend ? addend : y, end * width, addend ? later : 0, width, width, steps)};
+            multiply_block(count, depth, width, widened(storage, x, block * depth, count * depth, spare_x), packed,
+                           addend ? widened(storage, addend, block * width, count * width, spare_y) : 0,
+                           room_for(storage, y, block * width, spare_y), next);
+            put_back(storage, y, block * width, count * width, spare_y);
         }
     }
     free(packed);
@@ -199,17 +211,20 @@ APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, 
  *
  * A task takes a group of rows and a strip of x's columns. Its sums go to the group's own copy of the result, in which
  * a last row is the bias. There are few enough groups for those copies to be far smaller than the operands. */
-int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride, int64_t width_stride,
-               const real *x, const real *y, real *matrix, real *bias) {
+int transposed(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
+               int64_t width_stride, const void *x, const void *y, real *matrix, real *bias) {
     const int64_t padded = pieces(width, PANEL) * PANEL, size = (depth + 1) * padded, strips = pieces(depth, STRIP);
     const int64_t affordable = pieces(rows * (depth + width), 16 * size);
     const int64_t groups = least(least(pieces(rows, GROUP_ROWS), MAX_GROUPS), affordable);
     const int64_t group_rows = pieces(pieces(rows, groups), SUMMED) * SUMMED;
     const int64_t strip_columns = pieces(pieces(depth, strips), TILE) * TILE;
-    real *const copies = allocate(groups * size);
+    const int64_t spare_size = storage == REALS ? 0 : SUMMED * (strip_columns + width);
+    real *const copies = allocate(groups * size + threads * spare_size);
+    int64_t started = 0;
     if (!copies) return 1;
 #pragma omp parallel num_threads(threads)
     {
+        real *const spare_y = share(copies + groups * size, spare_size, &started), *const spare_x = spare_y + SUMMED * width;
 #pragma omp for schedule(dynamic)
         for (int64_t task = 0; task < groups * strips; task++) {
             const int64_t group = task / strips, last_row = least((group + 1) * group_rows, rows);
@@ -219,9 +234,13 @@ int transposed(int64_t threads, int64_t depth, int64_t width, int64_t rows, int6
             memset(sums + left * padded, 0, (right - left + with_bias) * padded * sizeof(real));
             for (int64_t block = group * group_rows; block < last_row; block += SUMMED) {
                 const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
-                ahead_t next[] = {ahead(x + end * depth + left, later, right - left, depth, steps),
-                                  ahead(y + end * width, later, width, width, steps)};
-                add_block(end - block, right - left, depth, width, x + block * depth + left, y + block * width,
+                ahead_t next[] = {ahead(storage, x, end * depth + left, later, right - left, depth, steps),
+                                  ahead(storage, y, end * width, later, width, width, steps)};
+                for (int64_t row = block; storage != REALS && row < end; row++)
+                    widened(storage, x, row * depth + left, right - left, spare_x + (row - block) * strip_columns);
+                add_block(end - block, right - left, storage == REALS ? depth : strip_columns, width,
+                          storage == REALS ? (const real *)x + block * depth + left : spare_x,
+                          widened(storage, y, block * width, (end - block) * width, spare_y),
                           sums + left * padded, padded, bias && with_bias ? sums + depth * padded : 0, next);
             }
         }

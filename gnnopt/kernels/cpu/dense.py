@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from gnnopt.kernels.cpu.cache import call, shipped_for
+from gnnopt.compat.operators import multiplies_on_tiles
+from gnnopt.graph.operators import FLOATS, accumulation_type
+from gnnopt.kernels.cpu.cache import call, shipped_for, storage_of
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.launch import checked
 from gnnopt.kernels.memory import empty
+from gnnopt.kernels.sequence import checked
 
 MIN_ROWS = 1024
 MIN_NUMBERS = 2**19
@@ -24,21 +26,33 @@ def suits(x: Tensor, matrix: Tensor) -> bool:
     rows = x.shape[:-1].numel()
     is_small = matrix.dim() == 2 and 0 < matrix.numel() <= MAX_MATRIX
     is_tall = is_small and rows >= MIN_ROWS and rows * sum(matrix.shape) >= MIN_NUMBERS
-    return is_tall and x.is_cpu and x.dtype == matrix.dtype and x.dtype in (torch.float32, torch.float64)
+    return is_tall and x.is_cpu and x.dtype == matrix.dtype and x.dtype in FLOATS
 
 
 def product(toolchain: Toolchain, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ matrix + bias`, with one row of bias or one for each row. All but the last axis of `x` are its rows."""
     (depth, width), rows, dtype = matrix.shape, x.shape[:-1], x.dtype
     x = checked(x, (*rows, depth), dtype, _CPU)
+    if multiplies_on_tiles(dtype):
+        return _on_tiles(x, matrix, bias)
     if matrix.is_contiguous():
-        matrix, strides = checked(matrix, (depth, width), dtype, _CPU), (width, 1)
+        matrix, strides = _wide(checked(matrix, (depth, width), dtype, _CPU)), (width, 1)
     else:
-        matrix, strides = checked(matrix.T, (width, depth), dtype, _CPU), (1, depth)
+        matrix, strides = _wide(checked(matrix.T, (width, depth), dtype, _CPU)), (1, depth)
     addend = None if bias is None or bias.dim() == 1 else checked(bias, (*rows, width), dtype, _CPU)
-    bias = None if bias is None or bias.dim() != 1 else checked(bias, (width,), dtype, _CPU)
+    bias = None if bias is None or bias.dim() != 1 else _wide(checked(bias, (width,), dtype, _CPU))
     y = empty((*rows, width), dtype, _CPU)
     _run(toolchain, "product", dtype, (depth, width), rows.numel(), *strides, x, matrix, bias, addend, y)
+    return y
+
+
+def _on_tiles(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's own, but into huge pages: small ones would take longer to fault in than the product takes."""
+    y = empty((*x.shape[:-1], matrix.shape[1]), x.dtype, _CPU)
+    if bias is None:
+        torch.mm(x.flatten(0, -2), matrix, out=y.flatten(0, -2))
+    else:
+        torch.addmm(bias, x.flatten(0, -2), matrix, out=y.flatten(0, -2))
     return y
 
 
@@ -49,14 +63,20 @@ def transposed(
     rows, depth, width, dtype = x.shape[:-1], x.shape[-1], y.shape[-1], x.dtype
     x, y = checked(x, (*rows, depth), dtype, _CPU), checked(y, (*rows, width), dtype, _CPU)
     strides = (1, depth) if by_columns else (width, 1)
-    matrix, total = x.new_empty_strided((depth, width), strides), x.new_empty(width) if with_sum else None
+    matrix = x.new_empty_strided((depth, width), strides, dtype=accumulation_type(dtype))
+    total = matrix.new_empty(width) if with_sum else None
     _run(toolchain, "transposed", dtype, (depth, width), rows.numel(), *strides, x, y, matrix, total)
-    return matrix, total
+    return matrix.to(dtype), total if total is None else total.to(dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.itemsize == 2 else x
 
 
 def _run(
     toolchain: Toolchain, name: str, dtype: torch.dtype, shape: tuple[int, int], *args: int | Tensor | None
 ) -> None:
     library = shipped_for(toolchain, "dense.c", dtype)
-    if call(getattr(library, name), torch.get_num_threads(), *shape, *(0 if x is None else x for x in args)):
+    operands = (0 if x is None else x for x in args)
+    if call(getattr(library, name), torch.get_num_threads(), storage_of(dtype), *shape, *operands):
         raise MemoryError("a matrix product could not allocate its working memory")

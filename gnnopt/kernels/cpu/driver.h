@@ -3,6 +3,7 @@
 typedef struct {
     int64_t threads, rows, ranges, hubs, chunks;
     const int32_t *offsets, *neighbours, *edge_ids, *range_table, *hub_table, *chunk_table;
+    const int32_t *order; /* the node at each place in `offsets`; null if they are in their own order */
     const dense_t *dense;
     void *buffer[];
 } call_t;

@@ -1,6 +1,7 @@
 /* Dropout with the very mask that torch draws, from its Mersenne Twister, but a vector of words at a time.
  * REAL_BITS and VECTOR_BYTES are defined first. */
 #include "vector.h"
+#include "stored.h"
 
 enum { WORDS = 624, SHIFT = 397, BATCH = 2048 };
 
@@ -68,8 +69,16 @@ void draw(generator_t *generator, int64_t rows, int64_t width, const int64_t *pl
 }
 
 /* It multiplies by zero as torch does, so that NaN is never dropped. */
-void scale(int64_t threads, int64_t count, const real *x, const uint8_t *kept, const real *factor, real *y) {
+void scale(int64_t threads, int64_t storage, int64_t count, const void *x, const uint8_t *kept, const real *factor, void *y) {
     const real by = *factor;
-#pragma omp parallel for simd num_threads(threads)
-    for (int64_t i = 0; i < count; i++) y[i] = x[i] * (kept[i] * by);
+#pragma omp parallel for num_threads(threads)
+    for (int64_t first = 0; first < count; first += BATCH) {
+        real spare[BATCH];
+        const int64_t size = count - first < BATCH ? count - first : BATCH;
+        const real *const from = widened(storage, x, first, size, spare);
+        real *const into = room_for(storage, y, first, spare);
+#pragma omp simd
+        for (int64_t i = 0; i < size; i++) into[i] = from[i] * (kept[first + i] * by);
+        put_back(storage, y, first, size, spare);
+    }
 }

@@ -50,3 +50,56 @@ void divide(int64_t num_rows, int64_t range_cost, const int32_t *offsets, int32_
     }
     counts[0] = num_ranges, counts[1] = num_hubs, counts[2] = num_chunks;
 }
+
+/* The loads of a neighbour's row that would miss a cache of `room` rows, which forgets the oldest.
+ * `stamps` has a zero for each neighbour. */
+void count_misses(int64_t edges, int64_t room, const int32_t *neighbours, int32_t *stamps, int64_t *count) {
+    int64_t misses = 0;
+    for (int64_t j = 0; j < edges; j++) {
+        const int32_t stamp = stamps[neighbours[j]], is_absent = !stamp | (misses - stamp >= room);
+        misses += is_absent;
+        stamps[neighbours[j]] = is_absent ? misses : stamp;
+    }
+    *count = misses;
+}
+
+/* The same lists with the rows in another order. */
+void regroup(int64_t num_rows, const int32_t *order, const int32_t *offsets, const int32_t *neighbours, const int32_t *edge_ids,
+             int32_t *new_offsets, int32_t *new_neighbours, int32_t *new_edge_ids) {
+    new_offsets[0] = 0;
+    for (int64_t r = 0; r < num_rows; r++) new_offsets[r + 1] = new_offsets[r] + offsets[order[r] + 1] - offsets[order[r]];
+    for (int64_t r = 0; r < num_rows; r++) {
+        const int64_t first = offsets[order[r]], bytes = 4 * (int64_t)(new_offsets[r + 1] - new_offsets[r]);
+        const int64_t later = offsets[order[r + 8 < num_rows ? r + 8 : r]];
+        __builtin_prefetch(neighbours + later), __builtin_prefetch(edge_ids + later);
+        memcpy(new_neighbours + new_offsets[r], neighbours + first, bytes);
+        memcpy(new_edge_ids + new_offsets[r], edge_ids + first, bytes);
+    }
+}
+
+/* Orders the rows so that those which share neighbours are close, in linear time. Breadth-first search grows a patch of
+ * rows, through their neighbours' own rows, and the next patch starts at the rim of the earliest one that has any. The rim
+ * of one whole search would outgrow the cache.
+ *
+ * `others` lists the rows of each neighbour, and `cursors` starts as a copy of their offsets. `is_placed` is zero. */
+void order_rows(int64_t num_rows, int64_t patch, const int32_t *offsets, const int32_t *neighbours,
+                const int32_t *other_offsets, const int32_t *others, int32_t *cursors, uint8_t *is_placed, int32_t *order) {
+    int64_t placed = 0, unseen = 0, head = 0, full = patch, rim = 0, rim_edge = 0;
+    while (placed < num_rows) {
+        if (placed >= full) head = placed, full = placed + patch;
+        if (head == placed && rim == placed) {
+            while (is_placed[unseen]) unseen++;
+            is_placed[order[placed++] = unseen] = 1;
+            continue;
+        }
+        const int grows = head < placed;
+        const int64_t row = order[grows ? head++ : rim], most = grows ? full : placed + 1;
+        int64_t j = offsets[row] + (grows ? 0 : rim_edge);
+        for (; j < offsets[row + 1]; j++) {
+            for (int32_t *const next = cursors + neighbours[j]; *next < other_offsets[neighbours[j] + 1] && placed < most; ++*next)
+                if (!is_placed[others[*next]]) is_placed[order[placed++] = others[*next]] = 1;
+            if (placed == most) break;
+        }
+        if (!grows) rim += placed < most, rim_edge = placed < most ? 0 : j - offsets[row];
+    }
+}

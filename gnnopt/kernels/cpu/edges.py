@@ -7,13 +7,16 @@ import numpy as np
 
 from gnnopt.graph.formats import LOOKAHEAD, Adjacency, Ids
 from gnnopt.graph.structure import Side, Structure, opposite
-from gnnopt.kernels.cpu.cache import call, shipped
+from gnnopt.kernels.cpu.cache import call, package_source, shipped
 from gnnopt.kernels.cpu.toolchain import Toolchain
 
 CHUNK_EDGES = 1024
+ROWS_AHEAD = 4
+"""Where rows are visited out of order, kernels prefetch those of the node this far on."""
 _ROW_COST, _RANGE_COST = 4, 4096
 """A task's cost counts its edges, and a few more for each row."""
 _HEAVY_TASKS, _LEAST_HEAVY_COST = 32, 256
+_MACROS = {"CHUNK_EDGES": CHUNK_EDGES, "ROW_COST": _ROW_COST}
 
 
 class Work(NamedTuple):
@@ -24,8 +27,12 @@ class Work(NamedTuple):
     memory: Ids
 
 
+def source() -> str:
+    return package_source("edges.c", **_MACROS)
+
+
 def library(toolchain: Toolchain) -> ctypes.CDLL:
-    return shipped(toolchain, "edges.c", CHUNK_EDGES=CHUNK_EDGES, ROW_COST=_ROW_COST)
+    return shipped(toolchain, "edges.c", **_MACROS)
 
 
 def adjacency(toolchain: Toolchain, graph: Structure, side: Side) -> Adjacency:

@@ -65,8 +65,9 @@ def _spell(x: Value, operands: list[str]) -> str:
 
 
 class Expressions:
-    def __init__(self, kernel: Kernel, buffers: dict[Value, str], style: Style) -> None:
-        self.kernel, self.buffers, self._style = kernel, buffers, style
+    def __init__(self, kernel: Kernel, buffers: dict[Value, str], style: Style, narrow: dict[str, str]) -> None:
+        """`narrow` has the type of each buffer of 16 bits."""
+        self.kernel, self.buffers, self._style, self.narrow = kernel, buffers, style, narrow
         self.width, self.block = style.width, style.block
         self._least_wide = min(style.rolled or math.inf, _MAX_VECTORS * self.width + 1)
         self.waiting: list[Action] | None = None
@@ -78,6 +79,8 @@ class Expressions:
         """Values that this kernel has left in memory."""
         self.streams: dict[tuple[Value, str], None] = {}
         """Buffers that the present sweep reads out of order, and the index into each."""
+        self.own_rows: dict[Value, None] = {}
+        """Buffers in which the kernel reads the present row."""
         self.scratch_size = 0
         self._reads = set(kernel.reads)
         self._numbers = itertools.count()
@@ -112,7 +115,9 @@ class Expressions:
         if x.domain is Domain.NONE:
             return self.buffers[x]
         index = index or ("row" if x.domain is self.kernel.domain else "edge")
-        if index != "row":
+        if index == "row":
+            self.own_rows[x] = None
+        else:
             self.streams[x, index] = None
         return f"{self.buffers[x]} + {index} * {x.size}"
 
@@ -127,7 +132,7 @@ class Expressions:
 
     def ahead(self) -> "Expressions":
         """For another function of the kernel, which shares its scratch memory but has no present row."""
-        other = Expressions(self.kernel, self.buffers, self._style)
+        other = Expressions(self.kernel, self.buffers, self._style, self.narrow)
         other.own_side, other.scratch_size = None, self.scratch_size
         return other
 
@@ -243,11 +248,18 @@ class Expressions:
         if (x, "array") not in scope.known:
             pointer = self.allocate(x)
             if x.op in V.LAYOUT and (self.is_wide(x) or self.is_wide(x.args[0])):
-                scope.lines.extend(nests.loops(x, pointer, self.array(x.args[0])))
+                scope.lines.extend(nests.loops(x, pointer, self._reals(x.args[0], scope)))
             else:
                 self.store(x, pointer, scope)
             scope.known[x, "array"] = pointer
         return scope.known[x, "array"]
+
+    def _reals(self, x: Value, scope: Scope) -> str:
+        """Its address, for code that reads no narrow numbers."""
+        if kind := self.narrow.get((pointer := self.array(x)).partition(" ")[0]):
+            scope.lines.append(f"widen_{kind}({(wide := self.allocate(x))}, {pointer}, {x.size});")
+            return wide
+        return pointer
 
     def store(self, x: Value, pointer: str, scope: Scope) -> None:
         if self.is_wide(x):

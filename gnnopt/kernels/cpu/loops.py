@@ -14,7 +14,7 @@ from gnnopt.kernels.plan import Sweep
 
 _BLOCK = LOOKAHEAD
 """The edges that several loops take in turn. Each prefetches for the next block, so that memory is never idle."""
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _MAX_PREFETCHED_LINES = 16
 
 
@@ -93,9 +93,12 @@ def _printed(code: Expressions, loop: BlockLoop) -> _Loop:
 
 
 def prefetches_of(code: Expressions, distance: int, real_bytes: int) -> list[str]:
-    lines = []
-    for x, index in code.streams:
-        ahead = f"{code.buffers[x]} + (int64_t){code.index_arrays()[index]}[j + {distance}] * {x.size}"
-        offsets = range(0, x.size, _LINE_BYTES // real_bytes)[:_MAX_PREFETCHED_LINES]
-        lines += [f"__builtin_prefetch({lanes.at(ahead, offset)});" for offset in offsets]
-    return lines
+    ahead = ((x, f"{code.index_arrays()[index]}[j + {distance}]") for x, index in code.streams)
+    return [line for x, row in ahead for line in prefetch_row(code, x, row, real_bytes)]
+
+
+def prefetch_row(code: Expressions, x: Value, row: str, real_bytes: int) -> list[str]:
+    start = f"{code.buffers[x]} + (int64_t){row} * {x.size}"
+    per_line = LINE_BYTES // (2 if code.buffers[x] in code.narrow else real_bytes)
+    offsets = range(0, x.size, per_line)[:_MAX_PREFETCHED_LINES]
+    return [f"__builtin_prefetch({lanes.at(start, offset)});" for offset in offsets]

@@ -1,35 +1,42 @@
 """Prints one scheduled kernel as a C file. Nothing in it comes from the user's text."""
 
 from collections import defaultdict
-from itertools import accumulate
+from collections.abc import Callable
+from itertools import accumulate, filterfalse
 
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
+from gnnopt.kernels.cpu.edges import ROWS_AHEAD
 from gnnopt.kernels.cpu.expressions import Expressions, Style
-from gnnopt.kernels.cpu.loops import edge_loops
+from gnnopt.kernels.cpu.loops import LINE_BYTES, edge_loops, prefetch_row
 from gnnopt.kernels.cpu.producers import Producers
 from gnnopt.kernels.cpu.shared_loops import rolled_size, together
 from gnnopt.kernels.plan import Kernel, Sweep
 
 
-def print_kernel(kernel: Kernel, real_bytes: int, vector_bytes: int, *, is_exact: bool = True) -> str:
+def print_kernel(
+    kernel: Kernel, real_bytes: int, vector_bytes: int, narrow: dict[Value, str], *, is_exact: bool
+) -> str:
     """The source of a function whose buffers are the kernel's reads and then its writes.
 
-    With `is_exact`, a value rounds as it does in any other kernel.
+    `narrow` has the types of those in halves.h. With `is_exact`, a value rounds as it does in any other kernel.
     """
-    return _Printer(kernel, real_bytes, vector_bytes, is_exact).source()
+    return _Printer(kernel, real_bytes, vector_bytes, narrow, is_exact).source()
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, real_bytes: int, vector_bytes: int, is_exact: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, real_bytes: int, vector_bytes: int, narrow: dict[Value, str], is_exact: bool
+    ) -> None:
         self.kernel, self.real_bytes, self.vector_bytes = kernel, real_bytes, vector_bytes
         self.reads = {x: f"in{i}" for i, x in enumerate(kernel.reads)}
         self.writes = {x: f"out{i}" for i, x in enumerate(kernel.writes)}
         rolled = rolled_size(kernel, width := vector_bytes // real_bytes)
         style = Style(width, 16 // real_bytes, rolled, fuses=bool(rolled) and not is_exact)
-        self.code = Expressions(kernel, self.writes | self.reads, style)
+        buffers = self.writes | self.reads
+        self.code = Expressions(kernel, buffers, style, {buffers[x]: narrow[x] for x in buffers if x in narrow})
         # A task's sums lie in the order of the buffers. dense.c adds an outer product to them directly.
         self.places = dict(
             zip(kernel.all_totals, accumulate((x.size for x in kernel.all_totals), initial=0), strict=False)
@@ -51,7 +58,7 @@ class _Printer:
             code.row.lines += lines
         with together(code):
             for x in kernel.stores:
-                code.store(x, f"{self.writes[x]} + row * {x.size}", code.row)
+                self._store(x)
             for x in filter(self.totals.__contains__, kernel.totals):
                 self.totals[x].update(code.row)
         flush = self._flush_totals()
@@ -59,10 +66,10 @@ class _Printer:
             *self._declarations(),
             *self._task_range(),
             *code.task.lines,
-            "for (int64_t row = task->first_row; row < task->end_row; row++) {",
-            *(self._edge_range() if kernel.sweeps else []),
+            *self._each_row(),
             *code.row.lines,
             "}",
+            *["if (order) finish_lines();"] * any(map(self._fills_lines, kernel.stores)),
             *flush,
         ]
         return _indent(
@@ -82,6 +89,22 @@ class _Printer:
             ]
         )
 
+    def _fills_lines(self, x: Value) -> bool:
+        is_real = self.writes[x] not in self.code.narrow
+        return bool(self.kernel.sweeps) and is_real and not x.size * self.real_bytes % LINE_BYTES
+
+    def _store(self, x: Value) -> None:
+        code, pointer = self.code, f"{self.writes[x]} + row * {x.size}"
+
+        def lines(read: Callable[[Value], str], k: int | None) -> list[str]:
+            start = f"{pointer} + column" if k is None else lanes.at(pointer, k * code.width)
+            return [f"store_lines(order != 0, {start}, {read(x)});"]
+
+        if self._fills_lines(x):
+            code.each_vector(x, code.row, lines)
+        else:
+            code.store(x, pointer, code.row)
+
     def _producers(self) -> list[str]:
         lines = ["", "static void pack_matrices(const call_t *call, real *packed) {", *self.producers.packing, "}"]
         for number, body in enumerate(self.producers.bodies):
@@ -91,7 +114,8 @@ class _Printer:
 
     def _header(self) -> list[str]:
         defines = [f"#define REAL_BITS {8 * self.real_bytes}", f"#define VECTOR_BYTES {self.vector_bytes}"]
-        return [*defines, *(f'#include "{name}.h"' for name in ("vector", "dense", "driver"))]
+        headers = ["vector", "dense", "driver", *["halves"] * bool(self.code.narrow)]
+        return [*defines, *(f'#include "{name}.h"' for name in headers)]
 
     def _description(self) -> list[str]:
         sizes = {
@@ -110,9 +134,12 @@ class _Printer:
             "};",
         ]
 
+    def _type(self, x: Value, name: str) -> str:
+        return "int32_t" if x.op is Op.ENDS else self.code.narrow.get(name, "real")
+
     def _declarations(self) -> list[str]:
-        buffers = [("const int32_t" if x.op is Op.ENDS else "const real", x, name) for x, name in self.reads.items()]
-        buffers += [("real", *item) for item in self.writes.items() if item[0] not in self.places]
+        buffers = [(f"const {self._type(x, name)}", x, name) for x, name in self.reads.items()]
+        buffers += [(self._type(x, name), x, name) for x, name in self.writes.items() if x not in self.places]
         lines = [
             f"{kind} *const restrict {name} = call->buffer[{i}]; /* {x.domain.value} x {x.size} */"
             for i, (kind, x, name) in enumerate(buffers)
@@ -131,10 +158,20 @@ class _Printer:
         last = "const int64_t last = phase == WHOLE_ROWS ? call->offsets[task->end_row] : task->end_edge;"
         return ["const int phase = task->phase;", *[last] * bool(self.producers.bodies)]
 
-    def _edge_range(self) -> list[str]:
+    def _each_row(self) -> list[str]:
+        if not self.kernel.sweeps:
+            return ["for (int64_t row = task->first_row; row < task->end_row; row++) {"]
+        own = dict.fromkeys([*self.code.own_rows, *filterfalse(self._fills_lines, self.kernel.stores)])
+        later = f"order[place + {ROWS_AHEAD}]"
         return [
-            "const int64_t first = phase == WHOLE_ROWS ? call->offsets[row] : task->first_edge;",
-            "const int64_t end = phase == WHOLE_ROWS ? call->offsets[row + 1] : task->end_edge;",
+            "const int32_t *const order = call->order;",
+            "for (int64_t place = task->first_row; place < task->end_row; place++) {",
+            "const int64_t row = order ? order[place] : place;",
+            "if (order) {",
+            *(line for x in own for line in prefetch_row(self.code, x, later, self.real_bytes)),
+            "}",
+            "const int64_t first = phase == WHOLE_ROWS ? call->offsets[place] : task->first_edge;",
+            "const int64_t end = phase == WHOLE_ROWS ? call->offsets[place + 1] : task->end_edge;",
         ]
 
     def _sweep(self, number: int, sweep: Sweep) -> None:

@@ -52,7 +52,9 @@ class Producers:
     def supply(self, roots: list[Value], domain: Domain) -> Supply:
         """For the loop over the rows or edges of `domain` that computes these."""
         code, reads = self._code, set(self._code.kernel.reads)
-        if not (steps := _steps(roots, domain, reads, code.located, not code.kernel.sweeps)):
+        # Without sweeps, rows come in the order of memory.
+        in_place = {x for x in reads if not code.kernel.sweeps and code.buffers[x] not in code.narrow}
+        if not (steps := _steps(roots, domain, reads, code.located, in_place)):
             return Supply([], {})
         made = [x for step in steps for x in step.held + step.contractions if x.op is not Op.OUTER]
         size = sum(x.size for x in made) * self._real_bytes
@@ -114,11 +116,11 @@ class Producers:
 
 
 def _steps(
-    roots: list[Value], domain: Domain, reads: set[Value], stashed: Container[Value], is_flat: bool
+    roots: list[Value], domain: Domain, reads: set[Value], stashed: Container[Value], in_place: set[Value]
 ) -> list[_Step]:
     """What is stashed belongs to the present row, and so serves the roots but no product.
 
-    Without sweeps, rows come in the order of memory, and a product reads an operand where it lies.
+    A product reads an operand that is `in_place` where it lies.
     """
     known = {x for x in V.walk(roots) if x in reads or x in stashed}
     wanted = [x for x in within(roots, domain, known) if x.op in V.CONTRACTIONS and x not in known]
@@ -131,7 +133,6 @@ def _steps(
             steps[depth[x]].contractions.append(x)
             depth[x] += 1
 
-    in_place = reads if is_flat else set()
     ready, computed_in = set(reads), dict[Value, _Step]()
     for step in [*steps, None] if steps else ():
         operands = [stored_as(y) for x in step.contractions for y in x.args if y.domain is domain] if step else roots

@@ -1,16 +1,19 @@
 """The C compiler: finding it, asking what the processor offers, and building with it."""
 
+import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-_HEADERS = Path(__file__).parent
+HEADERS = Path(__file__).parent
 _NATIVE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _FLAGS = ("-O2", "-std=gnu11", "-fopenmp", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 _LONG = 3000
@@ -29,29 +32,37 @@ class Toolchain:
     fingerprint: str
     """Changes with the compiler, its flags, the processor's features and the headers."""
     quick: tuple[str, ...] = ()
+    prebuilt: Callable[[str], ctypes.CDLL] | None = None
+    """In place of a compiler: gives each of the package's own libraries, by its `library_name`."""
 
-    def build(self, source: str, library: Path) -> None:
+    def build(self, source: str, library: Path, headers: Path = HEADERS) -> None:
         quick = self.quick if source.count("\n") > _LONG else ()
-        _run([*self.command, *quick, "-shared", f"-I{_HEADERS}", "-x", "c", "-", "-o", str(library), "-lm"], source)
+        _run([*self.command, *quick, "-shared", f"-I{headers}", "-x", "c", "-", "-o", str(library), "-lm"], source)
 
 
-def find_toolchain() -> Toolchain:
-    """The compiler in `CC`, or else the first of the usual names."""
-    command = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
+def find_toolchain(processor: tuple[str, ...] = (_NATIVE,)) -> Toolchain:
+    """The compiler in `CC`, or else the first of the usual names. `processor` holds the flags that name one."""
+    command = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
     if command is None:
         raise ToolchainError("no C compiler was found")
-    return _inspect(command)
+    return _inspect(command, processor)
 
 
 @functools.cache
-def _inspect(compiler: str) -> Toolchain:
-    name, *options = shlex.split(compiler)
-    # The user's own options come last, so that they can name another processor.
-    command = (name, _NATIVE, *_FLAGS, *options)
+def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
+    try:
+        words = shlex.split(compiler)
+    except ValueError as error:
+        raise ToolchainError(f"the C compiler in CC, {compiler!r}, is no command: {error}") from error
+    # A launcher such as ccache comes before the compiler's name.
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    options = words[len(names) :]
+    # The user's own options may name another processor than this one, but not than one that was asked for.
+    command = (*names, *_FLAGS, *((*processor, *options) if processor == (_NATIVE,) else (*options, *processor)))
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines())
     defined = {line.split()[1] for line in macros if line.startswith("#define ")}
     vector_bytes = 64 if "__AVX512F__" in defined else 32 if "__AVX2__" in defined else 16
-    headers = [path.read_text() for path in sorted(_HEADERS.glob("*.h"))]
+    headers = [path.read_text() for path in sorted(HEADERS.glob("*.h"))]
     fingerprint = hashlib.sha256(repr((command, macros, headers)).encode()).hexdigest()
     return Toolchain(command, vector_bytes, fingerprint, () if "__clang__" in defined else _QUICK_GCC)
 

@@ -49,7 +49,7 @@ typedef real unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(
 /* A row shorter than a vector is loaded in pieces of n numbers, repeated to fill the lanes. */
 #if GCC_AVX512 || GCC_AVX2 || (VECTOR_BYTES == 16 && !__clang__)
 /* gcc would widen the piece through the stack, where the load stalls on the narrower store. */
-#define LOAD_REPEATED(p, n, ...) load_repeated(p, n * sizeof(real))
+#define LOAD_REPEATED_REALS(p, n, ...) load_repeated(p, n * sizeof(real))
 INLINE vec load_repeated(const real *p, int bytes) {
     typedef int64_t words __attribute__((vector_size(VECTOR_BYTES)));
     typedef int64_t bytes8 __attribute__((aligned(4)));
@@ -66,26 +66,43 @@ INLINE vec load_repeated(const real *p, int bytes) {
     return (vec)(*(const bytes8 *)p + (words){0});
 }
 #elif __has_builtin(__builtin_shufflevector)
-#define LOAD_REPEATED(p, n, ...)                                                                        \
+#define LOAD_REPEATED_REALS(p, n, ...)                                                                  \
     ({                                                                                                  \
         typedef real piece __attribute__((vector_size(n * sizeof(real)), aligned(sizeof(real))));       \
         const piece part = *(const piece *)(p);                                                         \
         __builtin_shufflevector(part, part, __VA_ARGS__);                                               \
     })
 #else
-#define LOAD_REPEATED(p, n, ...)              \
+#define LOAD_REPEATED_REALS(p, n, ...)        \
     ({                                        \
         vec part = {0};                       \
         memcpy(&part, p, n * sizeof(real));   \
         SHUFFLE(part, part, __VA_ARGS__);     \
     })
 #endif
+#define LOAD_REPEATED LOAD_REPEATED_REALS
 
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec splat_id(integer id) { return (vec)(id + (ivec){0}); }
 INLINE vec load(const real *p) { return *(const unaligned *)p; }
 INLINE void store(real *p, vec x) { *(unaligned *)p = x; }
 INLINE void store_first(real *p, vec x, int n) { memcpy(p, &x, n * sizeof(real)); }
+
+/* For aligned, whole cache lines. If they lie at random, it pays not to read them before they are written. */
+INLINE void store_lines(int is_scattered, real *p, vec x) {
+#if GCC_AVX512
+    if (is_scattered) return X86(movnt, 512)(p, x);
+#elif GCC_AVX2
+    if (is_scattered) return X86(movnt, 256)(p, x);
+#endif
+    store(p, x);
+}
+
+INLINE void finish_lines(void) {
+#if GCC_AVX512 || GCC_AVX2
+    __builtin_ia32_sfence();
+#endif
+}
 
 INLINE vec load_one(const real *p) {
     integer bits;

@@ -36,6 +36,14 @@ def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_bfloat16(x: tl.tensor) -> tl.tensor:
+    """The interpreter's own conversion truncates."""
+    bits = x.to(tl.uint32, bitcast=True)
+    nearest = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
+    return (nearest >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97

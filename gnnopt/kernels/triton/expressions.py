@@ -42,8 +42,9 @@ def _scaled(name: str, factor: int) -> str:
 
 
 class Expressions:
-    def __init__(self, kernel: Kernel, buffers: dict[Value, str], real: str) -> None:
-        self.kernel, self.buffers, self.real = kernel, buffers, real
+    def __init__(self, kernel: Kernel, buffers: dict[Value, str], real: str, narrow: dict[Value, str]) -> None:
+        """`narrow` has the type of each buffer of 16 bits."""
+        self.kernel, self.buffers, self.real, self._narrow = kernel, buffers, real, narrow
         self.program, self.row, self.edge = Scope(), Scope("has_row"), Scope("has_edge")
         self.indices: set[str] = set()
         """Which of an edge's ids the present sweep reads."""
@@ -98,6 +99,14 @@ class Expressions:
         addresses, mask = self.access(start, shape, scope.live)
         scope.lines.append(f"tl.store({addresses}, {name}{mask})")
 
+    def write(self, x: Value, scope: Scope) -> None:
+        """To its buffer."""
+        name = self.value(x)
+        if self._narrow.get(x) == "bfloat16":
+            self.calls.add("nearest_bfloat16")
+            name = f"nearest_bfloat16({name})"
+        self.store(self.row_of(x, x), x.shape, name, scope)
+
     @staticmethod
     def row_in(buffer: str, index: str, x: Value) -> str:
         return f"{buffer} + {_scaled(per_row(index, x.shape), x.size)}"
@@ -119,10 +128,10 @@ class Expressions:
         return self._in_memory(x.args[0]) if x.op in (Op.RESHAPE, Op.DETACH, Op.GATHER) else None
 
     def _read(self, place: tuple[Value, str | None, Scope], whole: Value, shape: Shape, start: int = 0) -> str:
-        """Load part of a value. An input may be stored in a narrower type."""
+        """Load part of a value."""
         stored, index, scope = place
         address = self.row_of(stored, whole, index) + (f" + {start}" if start else "")
-        widen = f".to({self.real})" if stored.op is Op.INPUT and stored.kind == "real" else ""
+        widen = f".to({self.real})" if stored in self._narrow else ""
         return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen, lines=scope.loads)
 
     def value(self, x: Value) -> str:

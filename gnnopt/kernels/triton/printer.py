@@ -8,7 +8,7 @@ import textwrap
 
 from gnnopt.graph.tasks import TASK_FIELDS
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Op
+from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.online import OnlineSweep, merge_sweeps
 from gnnopt.kernels.plan import Kernel
 from gnnopt.kernels.triton.accumulators import Accumulators, add, declare, state_of
@@ -25,8 +25,8 @@ class Printed:
     tasks. The buffer of a total has a row for each program, which the launcher sums.
     """
 
-    def __init__(self, kernel: Kernel, real: str, unroll: int) -> None:
-        self.kernel, self.real, self.unroll = kernel, real, unroll
+    def __init__(self, kernel: Kernel, real: str, unroll: int, narrow: dict[Value, str]) -> None:
+        self.kernel, self.real, self.unroll, self.narrow = kernel, real, unroll, narrow
         self.sweeps = merge_sweeps(kernel.sweeps)
         self.partials = [x for sweep in self.sweeps for x in state_of(sweep)]
         self.names = [*(f"chunks_{phase}" for phase in range(len(self.sweeps))), "rows"]
@@ -47,7 +47,7 @@ class _Function:
         self.reads = {x: f"in{i}" for i, x in enumerate(self.kernel.reads)}
         self.writes = {x: f"out{i}" for i, x in enumerate(self.kernel.writes)}
         self.partials = {x: f"part{i}" for i, x in enumerate(module.partials)}
-        self.code = Expressions(self.kernel, self.writes | self.reads, module.real)
+        self.code = Expressions(self.kernel, self.writes | self.reads, module.real, module.narrow)
         totals = self.kernel.all_totals if self.is_last else module.sweeps[phase].totals
         self.totals = {x: declare(self.code, x, self.code.program) for x in totals}
 
@@ -57,7 +57,7 @@ class _Function:
             self._sweep(number, sweep)
         if self.is_last:
             for x in kernel.stores:
-                code.store(code.row_of(x, x), x.shape, code.value(x), code.scope(x))
+                code.write(x, code.scope(x))
             for x in kernel.totals:
                 add(code, self.totals[x], x.args[0], code.row)
         end = Scope()
@@ -122,7 +122,7 @@ class _Function:
             for x in sweep.totals:
                 add(code, self.totals[x], x.args[0], code.edge)
             for x in sweep.stores:
-                code.store(code.row_of(x, x), x.shape, code.value(x), code.edge)
+                code.write(x, code.edge)
             # Each step fetches the next one's ids, so that a gather never waits for its own address.
             ids.append(f"has_edge{suffix} = {_plus('step', copy)} < edges")
             ahead = f"step + {unroll + copy}"

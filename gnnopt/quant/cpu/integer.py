@@ -1,62 +1,84 @@
-"""Calls integer.c."""
+"""Calls the library that is made of this folder's C files."""
 
+import ctypes
+import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gnnopt.compat.tensors import has_vnni, int8_product
+from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.cpu import edges
-from gnnopt.kernels.cpu.cache import call, shipped
+from gnnopt.kernels.cpu.cache import call, load_libraries, package_source
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.memory import empty
-from gnnopt.quant.codes import SMALLEST_RANGE, Codes, Epilogue
+from gnnopt.quant.codes import SMALLEST_RANGE, Codes, Epilogue, slots
 from gnnopt.quant.reference import Integers
 
-_SOURCE = Path(__file__).with_name("integer.c")
-_PANEL = 16
+METHODS = ("shorts", "bytes", "lookup", "dot", "tiles")
+"""Those of methods.c."""
 _OUTPUTS = ("float", "rows", "columns")
+_OPERANDS = ("of_rows", "degree", "of_columns", "before", "bias", "addend", "after", "ranges")
+
+
+def source() -> str:
+    """An exported file holds this library too, under the name "integer"."""
+    first, *rest = (Path(__file__).with_name(name) for name in ("epilogue.c", "methods.c", "products.c", "sums.c"))
+    return "".join(
+        [package_source(first, SMALLEST_RANGE=SMALLEST_RANGE, LOOKAHEAD=LOOKAHEAD), *map(package_source, rest)]
+    )
+
+
+@functools.cache
+def _library(toolchain: Toolchain) -> ctypes.CDLL:
+    return toolchain.prebuilt("integer") if toolchain.prebuilt else load_libraries(toolchain, [source()])[0]
+
+
+class Weights(NamedTuple):
+    """Arranged for one library on one processor, so never stored."""
+
+    method: str
+    plan: np.ndarray
+    panels: Tensor
 
 
 class CpuIntegers(Integers):
-    def __init__(self, toolchain: Toolchain) -> None:
-        self._toolchain, self._library = toolchain, shipped(toolchain, _SOURCE, SMALLEST_RANGE=SMALLEST_RANGE)
-        # torch's int8 product is fast, and exact, only with the instructions that multiply bytes four at a time.
-        self.uses_torch = has_vnni() and torch.backends.mkldnn.is_available()
+    def __init__(self, toolchain: Toolchain, methods: tuple[str, ...] = METHODS) -> None:
+        """A product takes the cheapest of `methods` that can do it here, or else "shorts"."""
+        self._toolchain, self._library = toolchain, _library(toolchain)
+        self._allowed = sum(1 << METHODS.index(name) for name in methods)
 
     def _run(self, function: Any, epilogue: Epilogue, *args: Any) -> Tensor | Codes:
-        out, statistics = epilogue.allocate("bytes")
+        out, statistics = epilogue.allocate("slots")
         settings = (*epilogue.shape, epilogue.relu, _OUTPUTS.index(epilogue.output), 2**epilogue.bits - 1)
-        tensors = (epilogue.by_row, epilogue.by_column, epilogue.addend, out, statistics)
-        fields = np.array([torch.get_num_threads(), *settings, *(0 if x is None else x.data_ptr() for x in tensors)])
+        tensors = (*(getattr(epilogue, name) for name in _OPERANDS), out, statistics)
+        addresses = (0 if x is None else x.data_ptr() for x in tensors)
+        fields = np.array([torch.get_num_threads(), *settings, *slots(epilogue.shape[1], epilogue.bits), *addresses])
         if call(function, fields, *args):
             raise MemoryError("a kernel could not allocate its working memory")
-        return epilogue.result(out, "bytes", statistics)
+        return epilogue.result(out, "slots", statistics)
 
-    def prepare(self, weights: Codes) -> Tensor:
-        signed = weights.laid_out("bytes").data
-        if self.uses_torch:
-            return signed.T.contiguous()
-        padded = F.pad(signed.short(), (0, -signed.shape[1] % 2, 0, -len(signed) % _PANEL))
-        return padded.view(len(padded) // _PANEL, _PANEL, -1, 2).transpose(1, 2).contiguous()
+    def prepare(self, weights: Codes) -> Weights:
+        (width, length), plan = weights.shape, np.zeros(11, np.int64)
+        plan[:5] = weights.bits, *slots(length, weights.bits), width, self._allowed
+        call(self._library.plan_product, plan)
+        method, size, steps = plan[5:8].tolist()
+        rows = weights.laid_out("slots").data
+        call(self._library.arrange_weights, plan, rows, rows.new_zeros(steps), panels := rows.new_zeros(size // 4))
+        return Weights(METHODS[method], plan, panels)
 
     def quantise(self, x: Tensor, epilogue: Epilogue) -> Tensor | Codes:
         return self._run(self._library.quantise, epilogue, x)
 
-    def linear(self, x: Codes, weights: Tensor, epilogue: Epilogue) -> Tensor | Codes:
-        signed = x.laid_out("bytes").data
-        if weights.dtype == torch.int16:
-            return self._run(self._library.linear, epilogue, signed, x.shape[1], weights)
-        sums = int8_product(signed, weights, out=empty(epilogue.shape, torch.int32, signed.device))
-        return self._run(self._library.finish, epilogue, sums, x.shape[1])
+    def linear(self, x: Codes, weights: Weights, epilogue: Epilogue) -> Tensor | Codes:
+        return self._run(self._library.linear, epilogue, weights.plan, x.laid_out("slots").data, weights.panels)
 
     def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
         offsets, neighbours, _ = edges.adjacency(self._toolchain, graph, side)
-        return self._run(self._library.aggregate, epilogue, x.laid_out("bytes").data, offsets, neighbours)
+        return self._run(self._library.aggregate, epilogue, x.laid_out("slots").data, offsets, neighbours)
 
     def bit_product(self, a: Tensor, b: Tensor) -> Tensor:
         a, b = (F.pad(x, (0, x.shape[2] % 2)).contiguous() for x in (a, b))

@@ -1,4 +1,4 @@
-"""Quantised products on tensor cores. Each ends in the epilogue of kernels/codes.py, which requantises and repacks."""
+"""Quantised products on tensor cores. Each ends in the epilogue of quant/codes.py, which requantises and repacks."""
 
 import triton
 import triton.language as tl
@@ -146,7 +146,7 @@ def plane_product(
     NATIVE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Eight rows of `a` times some rows of `b`. With `offsets`, `a` is the tiles of graph/bit_tiles.py."""
+    """Eight rows of `a` times some rows of `b`. With `offsets`, `a` is the tiles of bit_tiles.py."""
     group, rows, words = tl.program_id(0).to(INDEX), rows.to(INDEX), words.to(INDEX)
     # A zero that the compiler cannot see keeps it from vectorising loads, which would put four words in one lane.
     element = tl.arange(0, 4 * COLUMNS) ^ (words >> 31).to(tl.int32)

@@ -30,11 +30,11 @@ def _block(width: int, most: int = _MAX_COLUMNS) -> int:
 
 class TritonIntegers(Integers):
     def _run(self, function: Any, args: list[Any], epilogue: Epilogue, rows: int, columns: int, **settings: Any) -> Any:
-        (count, width), by_row = epilogue.shape, epilogue.by_row
+        count, width = epilogue.shape
         if epilogue.output == "rows" and columns < width:
             # A row's scale needs the whole row in one program.
             numbers = self._run(function, args, epilogue._replace(output="float"), rows, columns, **settings)
-            return self.quantise(numbers, epilogue._replace(by_row=torch.ones_like(by_row), relu=False))
+            return self.quantise(numbers, epilogue._replace(after=None, relu=False))
         layout = _row_layout(epilogue.bits) if epilogue.output == "rows" else "columns"
         output = "float" if epilogue.output == "float" else layout
         settings |= {"WIDTH": width, "RELU": epilogue.relu, "OUTPUT": output, "BITS": epilogue.bits}
@@ -45,8 +45,7 @@ class TritonIntegers(Integers):
             if count:
                 tail = [
                     count,
-                    by_row,
-                    epilogue.by_column,
+                    *epilogue.tables(),
                     epilogue.addend,
                     out.view(torch.uint8) if output == "columns" else out,
                     statistics,
@@ -55,11 +54,11 @@ class TritonIntegers(Integers):
                 modules.launch(
                     function, (-(-count // rows), -(-width // columns)), [*args, *tail], **settings, **choice
                 )
-            return out, statistics if output != "float" else out
+            return out, statistics
 
         key = (*settings.items(), *(x is None for x in (*args, epilogue.addend)))
         uses_mma = function is bit_kernels.plane_product and count
-        out, statistics = bit_mma.run_checked(key, by_row.device, run) if uses_mma else run(None)
+        out, statistics = bit_mma.run_checked(key, epilogue.device, run) if uses_mma else run(None)
         return epilogue.result(out, layout, statistics)
 
     def prepare(self, weights: Codes) -> Codes:
