@@ -1,7 +1,9 @@
 """`ops.bfs`."""
 
+import contextlib
 import functools
 import math
+import operator
 import os
 from typing import Any
 
@@ -75,10 +77,15 @@ def prepare(graph: Any, max_hops: int | None, backend: str) -> tuple[Structure, 
     structure = structure_of(graph)
     if not graph.is_homogeneous:
         raise ValueError("a search needs a graph with one type of node")
-    if max_hops is not None and (type(max_hops) is not int or max_hops < 0):
-        raise ValueError(f"the number of hops must be an integer of at least 0, not {max_hops!r}")
-    limit = -1 if max_hops is None else min(max_hops, structure.counts["dst"])
+    limit = -1 if max_hops is None else min(_hop_count(max_hops), structure.counts["dst"])
     return structure, _engine(backend, graph.device, os.environ.get("CC")), limit
+
+
+def _hop_count(given: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(given, bool) and (hops := operator.index(given)) >= 0:
+            return hops
+    raise ValueError(f"the number of hops must be an integer of at least 0, not {given!r}")
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class Level(NamedTuple):
 
     nodes: int
     load: int
-    """About how many edges it looks at."""
+    """Its cost, as a number of edges followed one by one."""
     step: str
     workers: int
     seconds: float | None

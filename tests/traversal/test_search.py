@@ -68,6 +68,19 @@ def test_every_real_graph(name):
         assert torch.equal(bfs(graph, source, method=method), expected)
 
 
+def test_every_step_on_random_graphs_with_any_number_of_workers():
+    random, steps = np.random.default_rng(0), set()
+    for nodes in (31, 32, 33, 511, 512, 513, 1025, 5000, 40_000):
+        for degree in (2, 7, 30):
+            src, dst = (nodes * random.random((2, nodes * degree)) ** 2).astype(int)
+            graph, sources = gnnopt.Graph(random.permutation(nodes)[src], dst, nodes), random.choice(nodes, 3)
+            for source, expected, most in zip(sources, scipy_hops(graph, sources), (1, 2, 5), strict=True):
+                hops, levels = traced(graph, source, policy=Policy(most, 100))
+                assert torch.equal(hops, expected)
+                steps |= {level.step for level in levels}
+    assert steps == {"push", "dense push", "pull"}
+
+
 def test_many_sources_on_a_deep_graph():
     graph = gnnopt.Graph(torch.arange(699), torch.arange(1, 700), 700)
     assert torch.equal(bfs(graph, torch.arange(0, 700, 50)), scipy_hops(graph, np.arange(0, 700, 50)))
@@ -95,11 +108,11 @@ def test_workers_are_asked_for_and_released_and_no_answer_changes_the_result(bul
 
     monkeypatch.setattr(cpu, "start_thread", start)
     for _ in range(5):
-        hops, levels = traced(bulge[0], 60_000, method=method, policy=Policy(4, 10_000))
+        hops, levels = traced(bulge[0], 60_000, method=method, policy=Policy(4, 5000))
         assert torch.equal(hops, bulge[1])
     workers = [level.workers for level in levels]
     assert (workers[0], max(workers), workers[-1]) == (1, 4, 1)
-    last_busy = max(i for i, level in enumerate(levels) if level.load >= 10_000)
+    last_busy = max(i for i, level in enumerate(levels) if level.load >= 5000)
     assert workers[last_busy + PATIENCE - 1] > 1
     for thread in threads * (answer != "refused"):
         thread.join(30)
@@ -131,12 +144,22 @@ def test_an_interrupt_stops_a_search_and_its_workers(bulge, monkeypatch):
         (IndexError, "id -1, out of range", {"sources": torch.tensor([0, -1])}),
         (TypeError, "integers", {"sources": 0.5}),
         (ValueError, "at least 0", {"sources": 0, "max_hops": -1}),
+        (ValueError, "an integer", {"sources": 0, "max_hops": np.float64(2)}),
+        (ValueError, "an integer", {"sources": 0, "max_hops": True}),
         (ValueError, "unknown method", {"sources": 0, "method": "dfs"}),
     ],
 )
 def test_bad_arguments(error, match, arguments):
     with pytest.raises(error, match=match):
         bfs(make(1), **arguments)
+
+
+@pytest.mark.parametrize("two", [np.int64(2), np.uint8(2), torch.tensor(2)])
+def test_hops_of_any_integer_type(two):
+    graph = make(3)
+    assert torch.equal(bfs(graph, 0, max_hops=two), bfs(graph, 0, max_hops=2))
+    assert torch.equal(k_hop(graph, 0, two).edges, k_hop(graph, 0, 2).edges)
+    assert torch.equal(shortest_paths(graph, max_hops=two), shortest_paths(graph, max_hops=2))
 
 
 def test_a_result_too_large_for_memory():
@@ -149,14 +172,25 @@ def test_a_result_too_large_for_memory():
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(("direction", "flow"), [("in", "source_to_target"), ("out", "target_to_source")])
 @pytest.mark.parametrize("k", [0, 1, 4])
-def test_k_hop_equals_pygs(backend, direction, flow, k):
+@pytest.mark.parametrize("sorted_by", ["src", "dst", None])
+def test_k_hop_equals_pygs(backend, direction, flow, k, sorted_by):
     graph, seeds = power_law(900, 2500), torch.tensor([5, 70, 5])
+    order = getattr(graph, sorted_by).argsort() if sorted_by else torch.randperm(graph.num_edges)
+    graph = gnnopt.Graph(graph.src[order], graph.dst[order], 900)
     nodes, index, _, mask = k_hop_subgraph(seeds, k, torch.stack([graph.src, graph.dst]), True, 900, flow)
     found = k_hop(graph, seeds, k, direction=direction, backend=backend)
     assert torch.equal(found.nodes, nodes)
     assert torch.equal(found.edges, mask.nonzero()[:, 0])
     assert torch.equal(torch.stack([found.graph.src, found.graph.dst]), index)
     assert found.nodes[found.hops == 0].tolist() == [5, 70]
+
+
+def test_a_few_edges_of_a_large_graph_come_in_order():
+    src, dst = torch.randperm(50_000).repeat(2), torch.cat([torch.randperm(50_000), torch.randperm(50_000)])
+    graph = gnnopt.Graph(src, dst, 50_000)
+    found, expected = (k_hop(graph, 7, 3, backend=x) for x in ("cpu", "reference"))
+    assert torch.equal(found.edges, expected.edges)
+    assert torch.equal(found.nodes[found.graph.src], src[found.edges])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -1,4 +1,4 @@
-/* Searches from 64 sources at once, one bit of a word for each; and the subgraph round some nodes. */
+/* Searches from 64 sources at once, one bit of a word for each. */
 #include <stdint.h>
 #include <stdlib.h>
 
@@ -82,48 +82,4 @@ int search_many(int64_t threads, const graph_t *g, const job_t *jobs, int64_t nu
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t i = 0; i < num_jobs; i++) failed |= search(g, jobs + i, sources, max_hops, out, stride);
     return failed;
-}
-
-/* Marks each node within `hops` of the seeds with its distance, lists it in `queue`, and returns their number. */
-int reach(const int32_t *offsets, const int32_t *neighbours, const int32_t *seeds, int64_t count, int64_t hops,
-          int32_t *marks, int32_t *queue) {
-    int64_t end = 0;
-    for (int64_t i = 0; i < count; i++) queue[end] = seeds[i], end += marks[seeds[i]] < 0, marks[seeds[i]] = 0;
-    for (int64_t i = 0; i < end && marks[queue[i]] < hops; i++) {
-        const uint32_t depth = marks[queue[i]] + 1;
-        for (int64_t j = offsets[queue[i]], stop = offsets[queue[i] + 1]; j < stop; j++) {
-            const uint32_t node = neighbours[j], known = marks[node];
-            queue[end] = node, end += known >> 31, marks[node] = known < depth ? known : depth;
-        }
-    }
-    return end;
-}
-
-/* Replaces each node's mark by its new id, and returns how many edges the nodes have. */
-int number(const int32_t *offsets, const int32_t *nodes, int64_t count, int32_t *marks, int32_t *distances) {
-    int edges = 0;
-    for (int64_t i = 0; i < count; i++)
-        distances[i] = marks[nodes[i]], marks[nodes[i]] = i, edges += offsets[nodes[i] + 1] - offsets[nodes[i]];
-    return edges;
-}
-
-int list_edges(const int32_t *offsets, const int32_t *neighbours, const int32_t *edge_ids, const int32_t *nodes,
-               int64_t count, const int32_t *marks, int32_t *listed) {
-    int64_t kept = 0;
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t j = offsets[nodes[i]], stop = offsets[nodes[i] + 1]; j < stop; j++)
-            listed[kept] = edge_ids[j], kept += marks[neighbours[j]] >= 0;
-    return kept;
-}
-
-/* Keeps the candidates, or if there are none given all edges, whose ends both have a new id. The outputs have room for
- * one more than is kept. */
-int induce(int64_t count, const int32_t *candidates, const int32_t *src, const int32_t *dst, const int32_t *new_ids,
-           int32_t *new_src, int32_t *new_dst, int64_t *edge_ids) {
-    int64_t kept = 0;
-    for (int64_t i = 0; i < count; i++) {
-        const int32_t edge = candidates ? candidates[i] : i, from = new_ids[src[edge]], to = new_ids[dst[edge]];
-        new_src[kept] = from, new_dst[kept] = to, edge_ids[kept] = edge, kept += (from | to) >= 0;
-    }
-    return kept;
 }

@@ -9,26 +9,66 @@
 #define WRITE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
 #define ADD(x, value) __atomic_fetch_add(&(x), value, __ATOMIC_ACQ_REL)
 
-enum { PUSH, PULL, SPARSE_SLICES, DENSE_SLICES };
-enum { WIDTH = 16, TICKET_LOAD = 4096, SHARED_LOAD = 8 * TICKET_LOAD, BATCH = 1024 };
+#define UNROLLED _Pragma("GCC unroll 4")
+
+enum { PUSH, PULL, SPARSE_SLICES, DENSE_SLICES, DENSE_PUSH };
+enum { WIDTH = 16, TICKET_LOAD = 4096, SHARED_LOAD = 8 * TICKET_LOAD, BATCH = 1024, SAMPLE = 2048 };
+enum { MASKS_PER_EDGE = 3 }; /* So many are pushed in the time that following an edge of a list takes. */
+
+/* A bitmap has a bit for each node. A mask is those of a node's neighbours that lie in one word of it. Each node's masks
+ * are padded to whole bundles, which spares most branches. */
+typedef struct {
+    uint32_t word, bits;
+} mask_t;
+typedef mask_t bundle_t[4];
 
 /* The host fills the fields up to `board`, and zeroes the rest. */
 typedef struct {
     int32_t *hops;
     int64_t *trace, max_hops;
     int64_t end; /* The queue holds every node reached, in order of depth. */
-    int64_t level, nodes, edges;
-    const int32_t *out_offsets, *out_neighbours, *in_offsets, *in_neighbours;
-    const int32_t *likely; /* Each node's in-neighbour of highest degree, which a search tends to reach first. */
-    const int32_t *fours; /* Optional: four neighbours of each node, or three and a -1 that stands for the rest. */
+    int64_t level, nodes, edges, words;
+    const int32_t *offsets, *neighbours;
+    const int32_t *fours; /* Either this: four neighbours of each node, or three and a -1 that stands for the rest. */
+    const uint32_t *out_offsets, *in_offsets; /* Or these. */
+    const bundle_t *outs, *ins;
+    const mask_t *likely;
     const int32_t *slice_offsets, *slice_rows; /* Optional: if given, every step uses them. */
     const uint16_t *slice_masks;
     uint16_t *frontier_bits;
+    uint32_t *bitmaps; /* Of the nodes seen, then one for each worker's finds, which is clear between levels. */
     int32_t *groups, *queue;
     int64_t *board, finished;
     int64_t first, last, step, items, tickets, load, explored, low_levels, opened_at;
+    int64_t marked, is_collecting, finders;
     int64_t padding[8], unclaimed, unfinished;
 } search_t;
+
+/* Groups lists into masks. `scratch` is zero, with two numbers for each word. If `likely` is given, it gets each node's
+ * mask whose members have most edges by `others`: a search tends to reach one of those first. */
+void build_masks(int64_t nodes, const int32_t *offsets, const int32_t *neighbours, const int32_t *others,
+                 uint32_t (*scratch)[2], uint32_t *bundle_offsets, mask_t *masks, mask_t *likely) {
+    int64_t end = bundle_offsets[0] = 0;
+    for (int64_t node = 0; node < nodes; node++) {
+        const int64_t first = end;
+        for (int64_t j = offsets[node]; j < offsets[node + 1]; j++) {
+            const uint32_t other = neighbours[j];
+            uint32_t *const entry = scratch[other / 32];
+            if (other == node) continue;
+            masks[end].word = other / 32, end += !entry[0], entry[0] |= 1u << other % 32;
+            if (likely) entry[1] += others[other + 1] - others[other];
+        }
+        int64_t best = first, most = 0;
+        for (int64_t i = first; i < end; i++) {
+            uint32_t *const entry = scratch[masks[i].word];
+            best = entry[1] > most ? i : best, most = entry[1] > most ? entry[1] : most;
+            masks[i].bits = entry[0], entry[0] = entry[1] = 0;
+        }
+        if (likely) likely[node] = end > first ? masks[best] : (mask_t){0, 0};
+        for (; end % 4; end++) masks[end] = (mask_t){masks[first].word, 0};
+        bundle_offsets[node + 1] = end / 4;
+    }
+}
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -65,7 +105,7 @@ static inline void visit(found_t *found, int32_t *hops, int32_t node, int32_t de
 
 static void push_alone(search_t *s) {
     int32_t *const restrict hops = s->hops, *const restrict queue = s->queue;
-    const int32_t *const offsets = s->out_offsets, *const neighbours = s->out_neighbours, *const fours = s->fours;
+    const int32_t *const offsets = s->offsets, *const neighbours = s->neighbours, *const fours = s->fours;
     const uint32_t depth = s->level + 1;
     int64_t end = s->end;
     for (int64_t i = s->first, last = s->last; i < last; i++) {
@@ -99,40 +139,122 @@ static void test_slices(search_t *s, found_t *found, int64_t group) {
     }
 }
 
-/* Most nodes are settled by their likely neighbour, without a branch. Only the rest walk their lists. */
-static void pull(search_t *s, found_t *found, int64_t first, int64_t end) {
-    int32_t *const hops = s->hops, *const nodes = found->nodes, rest[BATCH];
-    const int32_t *const offsets = s->in_offsets, *const neighbours = s->in_neighbours, *const likely = s->likely, level = s->level;
-    int count = 0, left = 0;
-    for (int64_t node = first; node < end; node++) {
-        const int is_open = hops[node] < 0, is_hit = __atomic_load_n(hops + likely[node], __ATOMIC_RELAXED) == level;
-        nodes[count] = rest[left] = node, count += is_open & is_hit, left += is_open & !is_hit;
+static void push_masks(search_t *s, uint32_t *restrict finds, int64_t first, int64_t end) {
+    const int32_t *const frontier = s->queue + s->first;
+    const uint32_t *const offsets = s->out_offsets;
+    const bundle_t *const outs = s->outs;
+    for (int64_t i = first; i < end; i++) {
+        __builtin_prefetch(outs + offsets[frontier[i + 8 < end ? i + 8 : i]]);
+        for (const bundle_t *bundle = outs + offsets[frontier[i]], *stop = outs + offsets[frontier[i] + 1]; bundle < stop; bundle++)
+            UNROLLED for (int k = 0; k < 4; k++) finds[(*bundle)[k].word] |= (*bundle)[k].bits;
     }
-    for (int i = 0; i < left; i++)
-        for (int64_t j = offsets[rest[i]], stop = offsets[rest[i] + 1]; j < stop; j++)
-            if (__atomic_load_n(hops + neighbours[j], __ATOMIC_RELAXED) == level) {
-                nodes[count++] = rest[i];
-                break;
-            }
-    for (int i = 0; i < count; i++) __atomic_store_n(hops + nodes[i], level + 1, __ATOMIC_RELAXED);
-    found->count = count, flush(found);
 }
 
-static void run_items(search_t *s, int64_t first, int64_t end, int is_shared) {
+static inline int touches(const mask_t *bundle, const uint32_t *seen) {
+    uint32_t hits = 0;
+    UNROLLED for (int k = 0; k < 4; k++) hits |= seen[bundle[k].word] & bundle[k].bits;
+    return hits != 0;
+}
+
+/* For a range of words. An in-neighbour that was seen, of a node that was not, is on the frontier. Most nodes are settled
+ * by their likely mask or their first bundles, without a branch. Only the rest walk their lists. */
+static void pull(search_t *s, uint32_t *restrict finds, int64_t first, int64_t end) {
+    const uint32_t *const seen = s->bitmaps, *const offsets = s->in_offsets;
+    const bundle_t *const ins = s->ins;
+    const mask_t *const likely = s->likely;
+    uint32_t rest[BATCH];
+    int64_t left = 0;
+    for (int64_t w = first; w < end; w++) {
+        uint32_t hits = 0;
+        for (uint32_t open = ~seen[w]; open; open &= open - 1) {
+            const int64_t node = 32 * w + __builtin_ctz(open);
+            const uint32_t is_hit = (seen[likely[node].word] & likely[node].bits) != 0;
+            hits |= open & -open & -is_hit, rest[left] = node, left += (likely[node].bits != 0) - is_hit;
+        }
+        finds[w] = hits;
+    }
+    for (int round = 0; round < 2; round++) {
+        const int64_t count = left;
+        left = 0;
+        for (int64_t i = 0; i < count; i++) {
+            const uint32_t node = rest[i], at = offsets[node] + round, is_hit = touches(ins[at], seen);
+            finds[node / 32] |= is_hit << node % 32, rest[left] = node, left += !is_hit & (at + 1 < offsets[node + 1]);
+        }
+    }
+    for (int64_t i = 0; i < left; i++)
+        for (int64_t j = offsets[rest[i]] + 2, stop = offsets[rest[i] + 1]; j < stop; j++)
+            if (touches(ins[j], seen)) {
+                finds[rest[i] / 32] |= 1u << rest[i] % 32;
+                break;
+            }
+}
+
+typedef int32_t eight_t __attribute__((vector_size(32), aligned(4)));
+
+/* The places of each byte's set bits. */
+static eight_t places[256];
+__attribute__((constructor)) static void fill_places(void) {
+    for (int byte = 0; byte < 256; byte++)
+        for (int bits = byte, i = 0; bits; bits &= bits - 1) places[byte][i++] = __builtin_ctz(bits);
+}
+
+/* Moves a range of words of the workers' finds to the queue. */
+static void collect(search_t *s, found_t *found, int64_t first, int64_t end) {
+    uint32_t *const restrict seen = s->bitmaps, *const restrict finds = seen + s->words;
+    int32_t *const restrict hops = s->hops, *const restrict nodes = found->nodes, depth = s->level + 1;
+    const int64_t whole_words = s->nodes / 32;
+    for (uint32_t *other = finds + s->words; other < finds + s->finders * s->words; other += s->words)
+        for (int64_t w = first; w < end; w++) finds[w] |= other[w], other[w] = 0;
+    int count = 0;
+    for (int64_t w = first; w < end; w++) {
+        uint32_t fresh = finds[w] & ~seen[w];
+        seen[w] |= fresh, finds[w] = 0;
+        if (!fresh) continue;
+        if (w < whole_words) {
+            UNROLLED for (int32_t k = 0; k < 4; k++) {
+                const int32_t byte = fresh >> 8 * k & 255, node = 32 * w + 8 * k;
+                /* These hops are all -1 so far. */
+                *(eight_t *)(hops + node) += ((byte & (eight_t){1, 2, 4, 8, 16, 32, 64, 128}) != 0) & (depth + 1);
+                *(eight_t *)(nodes + count) = places[byte] + node, count += __builtin_popcount(byte);
+            }
+        } else {
+            for (; fresh; fresh &= fresh - 1) hops[nodes[count++] = 32 * w + __builtin_ctz(fresh)] = depth;
+        }
+        if (count > BATCH - 32) found->count = count, flush(found), count = 0;
+    }
+    found->count = count;
+}
+
+static void run_items(search_t *s, int64_t worker, int64_t first, int64_t end) {
     found_t found;
-    found.search = s, found.is_shared = is_shared, found.count = 0;
-    int32_t *const hops = s->hops;
-    const int32_t level = s->level;
-    if (s->step == PULL) {
-        for (; first < end; first += BATCH) pull(s, &found, first, first + BATCH < end ? first + BATCH : end);
+    found.search = s, found.is_shared = s->tickets > 1, found.count = 0;
+    uint32_t *const finds = s->bitmaps + (1 + worker) * s->words;
+    if (s->is_collecting) {
+        collect(s, &found, first, end);
+    } else if (s->step == DENSE_PUSH || s->step == PULL) {
+        for (int64_t known = READ(s->finders); known <= worker;)
+            __atomic_compare_exchange_n(&s->finders, &known, worker + 1, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+        if (s->step == DENSE_PUSH) push_masks(s, finds, first, end);
+        else for (; first < end; first += BATCH / 32) pull(s, finds, first, first + BATCH / 32 < end ? first + BATCH / 32 : end);
+    } else if (s->step == PUSH && s->tickets == 1) {
+        push_alone(s);
     } else if (s->step == PUSH) {
         for (const int32_t *node = s->queue + s->first + first; node < s->queue + s->first + end; node++)
-            for (int64_t j = s->out_offsets[*node], stop = s->out_offsets[*node + 1]; j < stop; j++)
-                visit(&found, hops, s->out_neighbours[j], level + 1);
+            for (int64_t j = s->offsets[*node], stop = s->offsets[*node + 1]; j < stop; j++)
+                visit(&found, s->hops, s->neighbours[j], s->level + 1);
     } else {
         for (int64_t i = first; i < end; i++) test_slices(s, &found, s->step == DENSE_SLICES ? i : s->groups[i]);
     }
-    flush(&found);
+    if (found.count) flush(&found);
+}
+
+/* Brings the bitmap of nodes seen up to date with the queue. The bits past the last node are set. */
+static void mark_seen(search_t *s) {
+    if (!s->marked) {
+        memset(s->bitmaps, 0, s->nodes / 32 * 4), memset(s->bitmaps + s->nodes / 32, -1, 4 * (s->words - s->nodes / 32));
+        s->bitmaps[s->nodes / 32] <<= s->nodes % 32;
+    }
+    for (; s->marked < s->last; s->marked++) s->bitmaps[s->queue[s->marked] / 32] |= 1u << s->queue[s->marked] % 32;
 }
 
 static void choose_step(search_t *s) {
@@ -150,14 +272,30 @@ static void choose_step(search_t *s) {
         if (s->step == DENSE_SLICES) s->items = groups;
         return;
     }
-    int64_t leaving = s->fours ? count * s->edges / s->nodes : 0;
-    for (int64_t i = s->first; !s->fours && i < s->last; i++) leaving += s->out_offsets[s->queue[i] + 1] - s->out_offsets[s->queue[i]];
-    /* A node not yet reached looks at in-edges until one comes from the frontier. Each costs a mispredicted branch. */
-    const int64_t unexplored = s->edges - s->explored, unreached = s->nodes - s->last;
+    s->step = PUSH, s->items = count;
+    if (s->fours) {
+        s->load = count * s->edges / s->nodes;
+        return;
+    }
+    int64_t leaving = 0;
+    for (int64_t i = s->first, stride = 1 + count / SAMPLE; i < s->last; i += stride)
+        leaving += 4 * stride * (s->out_offsets[s->queue[i] + 1] - s->out_offsets[s->queue[i]]);
+    /* Costs are in masks pushed. A node not yet reached looks at masks until one touches the frontier. */
+    const int64_t left = 4ll * s->out_offsets[s->nodes] - s->explored, unexplored = left > leaving ? left : leaving;
+    const int64_t unreached = s->nodes - s->last;
     const double tries = (double)unreached * unexplored / (leaving + 1);
-    const int64_t pulling = s->nodes / 2 + 2 * unreached + (tries < unexplored - leaving ? tries : unexplored - leaving) / 4;
-    s->step = !s->fours && pulling < leaving ? PULL : PUSH;
-    s->items = s->step == PULL ? s->nodes : count, s->load = s->step == PULL ? pulling : leaving, s->explored += leaving;
+    const int64_t pushing = leaving + 4 * count, pulling = 3 * unreached + (tries < unexplored - leaving ? tries : unexplored - leaving);
+    s->explored += leaving, s->load = pushing / MASKS_PER_EDGE;
+    if (2 * pushing < s->words) return;
+    mark_seen(s);
+    s->step = pulling < pushing ? PULL : DENSE_PUSH, s->finders = 1;
+    if (s->step == PULL) s->items = s->words, s->load = pulling / MASKS_PER_EDGE;
+}
+
+static void offer_tickets(search_t *s, int is_shared, int64_t load) {
+    s->tickets = !is_shared || load < SHARED_LOAD ? 1 : load / TICKET_LOAD < s->items ? load / TICKET_LOAD : s->items;
+    s->unfinished = s->tickets;
+    WRITE(s->unclaimed, s->tickets);
 }
 
 static int64_t ask_if_needed(search_t *s) {
@@ -168,8 +306,16 @@ static int64_t ask_if_needed(search_t *s) {
     return 1;
 }
 
-/* Closes the level, if there was one, and opens the next. Only one worker is ever here. */
+/* Closes the level, if there was one, and opens the next. A step into bitmaps first has its finds collected. Only one
+ * worker is ever here. */
 static void advance(search_t *s) {
+    if (s->is_collecting) {
+        s->is_collecting = 0, s->marked = s->end;
+    } else if (s->step == DENSE_PUSH || s->step == PULL) {
+        s->is_collecting = 1, s->items = s->words;
+        offer_tickets(s, s->finders > 1, s->load / 4);
+        return;
+    }
     if (s->trace) {
         const int64_t now = nanoseconds(), entry[] = {s->last - s->first, s->load, s->step, READ(s->board[GRANTED]), now - s->opened_at};
         if (s->last) memcpy(s->trace + 5 * s->level, entry, sizeof entry);
@@ -181,10 +327,7 @@ static void advance(search_t *s) {
         return;
     }
     choose_step(s);
-    const int is_shared = (ask_if_needed(s) || READ(s->board[GRANTED]) > 1) && s->load >= SHARED_LOAD;
-    s->tickets = !is_shared ? 1 : s->load / TICKET_LOAD < s->items ? s->load / TICKET_LOAD : s->items;
-    s->unfinished = s->tickets;
-    WRITE(s->unclaimed, s->tickets);
+    offer_tickets(s, ask_if_needed(s) || READ(s->board[GRANTED]) > 1, s->load);
 }
 
 /* Worker 0 is the host's own thread, so it returns to answer a request, and now and then for signals. Others return
@@ -203,8 +346,7 @@ int work(search_t *s, int64_t worker) {
         int64_t left = READ(s->unclaimed);
         if (left > (worker > 0) && __atomic_compare_exchange_n(&s->unclaimed, &left, left - 1, 0, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
             const int64_t ticket = s->tickets - left;
-            if (s->tickets == 1 && s->step == PUSH) push_alone(s);
-            else run_items(s, s->items * ticket / s->tickets, s->items * (ticket + 1) / s->tickets, s->tickets > 1);
+            run_items(s, worker, s->items * ticket / s->tickets, s->items * (ticket + 1) / s->tickets);
             if (ADD(s->unfinished, -1) == 1) advance(s);
             idle = 0;
         } else if (++idle > 20000) {

@@ -1,5 +1,6 @@
 """Calls search.c and reach.c, and answers a search's requests with threads."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -13,18 +14,19 @@ import torch
 from torch import Tensor
 
 from gnnopt.graph.formats import Adjacency, Ids
-from gnnopt.graph.structure import Side, Structure
+from gnnopt.graph.structure import SIDES, Side, Structure
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call, shipped
 from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.traversal.cpu.subgraph import Walk
 from gnnopt.traversal.reference import Neighbourhood, Search
 from gnnopt.traversal.slices import slices_of
 from gnnopt.traversal.workers import PATIENCE, Allocator, Field, Level, Policy
 
 LOAD_PER_WORKER = 100_000
-_STEPS = ("push", "pull", "sparse slices", "dense slices")
+_STEPS = ("push", "pull", "sparse slices", "dense slices", "dense push")
 _SEARCH, _REACH = (Path(__file__).with_name(name) for name in ("search.c", "reach.c"))
-_STATE_WORDS = 41
+_STATE_WORDS = 48
 _HOST = ctypes.c_int64(0)
 
 
@@ -36,14 +38,6 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def start_thread(work: Callable[[], Any]) -> Future[Any]:
     return _pool(os.getpid()).submit(work)
-
-
-def _likely(graph: Structure) -> Ids:
-    (offsets, neighbours, _), degrees = graph.adjacency("dst"), np.diff(graph.adjacency("src").offsets)
-    likely, filled = np.arange(len(degrees), dtype=np.int32), np.diff(offsets) > 0
-    ranked = degrees[neighbours[: graph.num_edges]].astype(np.int64) << 31 | neighbours[: graph.num_edges]
-    likely[filled] = np.maximum.reduceat(ranked, offsets[:-1][filled]) & 2**31 - 1
-    return likely
 
 
 def _fours(outgoing: Adjacency) -> Ids | None:
@@ -61,12 +55,22 @@ def _fours(outgoing: Adjacency) -> Ids | None:
 class _Memory:
     """A `search_t` of search.c with its board and buffers, which one search after another can use."""
 
-    def __init__(self, nodes: int, edges: int, formats: list[int], arrays: Any) -> None:
-        self.queue, self._arrays = np.empty(nodes + 1, np.int32), arrays
-        self._groups = np.zeros(nodes // 16 + 1, np.uint16), np.empty(nodes // 16 + 1, np.int32)
+    def __init__(self, graph: Structure, formats: list[Any], workers: int) -> None:
+        nodes = graph.counts["dst"]
+        # Whole cache lines keep the workers' bitmaps apart.
+        words = nodes // 512 * 16 + 16
+        self.queue, self.workers = np.empty(nodes + 1, np.int32), workers
+        self.helping: set[int] = set()
         state = np.zeros(_STATE_WORDS + len(Field), np.int64)
-        buffers = [x.ctypes.data for x in (*self._groups, self.queue, state[_STATE_WORDS:])]
-        state[5:20] = nodes, edges, *formats, *buffers
+        self._arrays = [
+            *formats,
+            np.zeros(nodes // 16 + 1, np.uint16),
+            np.zeros((1 + workers, words), np.uint32),
+            np.empty(nodes // 16 + 1, np.int32),
+            self.queue,
+            state[_STATE_WORDS:],
+        ]
+        state[5:24] = nodes, graph.num_edges, words, *(0 if x is None else x.ctypes.data for x in self._arrays)
         self.words, self.fresh, self.address = state.data, state.copy().data, ctypes.c_void_p(state.ctypes.data)
         self.board = self.words[_STATE_WORDS:]
 
@@ -75,15 +79,41 @@ class CpuSearch(Search):
     def __init__(self, toolchain: Toolchain) -> None:
         super().__init__(torch.device("cpu"))
         fields = {field.name: field.value for field in Field}
-        self._toolchain, self._work = toolchain, shipped(toolchain, _SEARCH, PATIENCE=PATIENCE, **fields).work
+        self._toolchain, self._library = toolchain, shipped(toolchain, _SEARCH, PATIENCE=PATIENCE, **fields)
+        self._work = self._library.work
 
-    def _lists(self, graph: Structure) -> list[Ids]:
-        return [ids for side in ("src", "dst") for ids in edges.adjacency(self._toolchain, graph, side)[:2]]
+    def _lists(self, graph: Structure, side: Side) -> Adjacency:
+        return edges.adjacency(self._toolchain, graph, side)
 
-    def _formats(self, graph: Structure, by_slices: bool) -> tuple[list[int], Any]:
-        arrays: list[Any] = [*[None] * 6, *(x.numpy() for x in slices_of(graph))] if by_slices else self._lists(graph)
-        arrays += [] if by_slices else [_likely(graph), _fours(graph.adjacency("src")), None, None, None]
-        return [0 if x is None else x.ctypes.data for x in arrays], arrays
+    def _masks(self, graph: Structure, side: Side, likely: Any = 0) -> tuple[np.ndarray, np.ndarray]:
+        nodes, lists, outgoing = graph.counts["dst"], self._lists(graph, side), self._lists(graph, "src")
+        offsets, scratch = np.empty(nodes + 1, np.uint32), np.zeros((nodes // 32 + 1, 2), np.uint32)
+        masks = np.empty((graph.num_edges + 3 * nodes + 1, 2), np.uint32)
+        call(self._library.build_masks, nodes, *lists[:2], outgoing.offsets, scratch, offsets, masks, likely)
+        masks.resize((4 * int(offsets[-1]), 2), refcheck=False)
+        return offsets, masks
+
+    def _spreads_slowly(self, graph: Structure) -> bool:
+        """As a road network or a grid does, whose frontiers never grow wide enough for bitmaps."""
+        seeds = np.arange(0, graph.counts["dst"], graph.counts["dst"] // 16 + 1, dtype=np.int32)
+        return len(Walk(self._toolchain, graph, "src")(seeds, 12).nodes) <= 1500 * len(seeds)
+
+    def _formats(self, graph: Structure, by_slices: bool) -> list[Any]:
+        if by_slices:
+            return [*[None] * 8, *(x.numpy() for x in slices_of(graph))]
+        lists = self._lists(graph, "src")
+        if (fours := _fours(lists)) is not None and self._spreads_slowly(graph):
+            return [*lists[:2], fours, *[None] * 8]
+        likely = np.empty((graph.counts["dst"], 2), np.uint32)
+        (out_offsets, outs), (in_offsets, ins) = self._masks(graph, "src"), self._masks(graph, "dst", likely)
+        return [*lists[:2], None, out_offsets, in_offsets, outs, ins, likely, None, None, None]
+
+    def _memory(self, graph: Structure, by_slices: bool, workers: int, spare: list[_Memory]) -> _Memory:
+        """Memory that a worker has yet to leave is given up to it."""
+        with contextlib.suppress(IndexError):
+            if not (memory := spare.pop()).helping and memory.workers >= workers:
+                return memory
+        return _Memory(graph, graph.cache.get(("search", by_slices), lambda: self._formats(graph, by_slices)), workers)
 
     def search(
         self,
@@ -95,15 +125,11 @@ class CpuSearch(Search):
         trace: list[Level] | None,
     ) -> Tensor:
         """Hops from the nearest of some distinct sources."""
-        count = graph.counts["dst"]
+        count, policy = graph.counts["dst"], policy or Policy(torch.get_num_threads(), LOAD_PER_WORKER)
         spare: list[_Memory] = graph.cache.get(("spare searches", by_slices), list)
-        try:
-            memory = spare.pop()
-        except IndexError:
-            memory = _Memory(
-                count, graph.num_edges, *graph.cache.get(("search", by_slices), lambda: self._formats(graph, by_slices))
-            )
-        hops, entries = torch.empty(count, dtype=torch.int32), None if trace is None else np.empty((count, 5), np.int64)
+        memory = self._memory(graph, by_slices, policy.most, spare)
+        hops = torch.empty(count, dtype=torch.int32, device=self.device)
+        entries = None if trace is None else np.empty((count, 5), np.int64)
         words, board, address = memory.words, memory.board, memory.address
         memory.queue[: len(sources)] = sources
         words[:] = memory.fresh
@@ -113,13 +139,19 @@ class CpuSearch(Search):
             max_hops,
             len(sources),
         )
-        started = []
 
         # A thread keeps the memory alive, so one that starts late finds a finished search and nobody waits for it.
-        def start(worker: int, held: Any = (memory, hops, entries)) -> None:
-            started.append(start_thread(lambda: (self._work(address, ctypes.c_int64(worker)), held)[0]))
+        def assist(worker: int, held: Any = (hops, entries)) -> None:
+            self._work(address, ctypes.c_int64(worker))
+            memory.helping.remove(worker)
 
-        allocator = Allocator(board, policy or Policy(torch.get_num_threads(), LOAD_PER_WORKER), start)
+        def start(worker: int) -> None:
+            # One that was released may not have left yet, and two must not share a bitmap.
+            if worker not in memory.helping:
+                memory.helping.add(worker)
+                start_thread(functools.partial(assist, worker))
+
+        allocator = Allocator(board, policy, start)
         try:
             while not self._work(address, _HOST):
                 allocator.poll()
@@ -129,13 +161,13 @@ class CpuSearch(Search):
             trace += [
                 Level(n, load, _STEPS[step], w, ns / 1e9) for n, load, step, w, ns in entries[: words[4]].tolist()
             ]
-        if not started:
-            spare.append(memory)
+        spare.append(memory)
         return hops
 
     def search_many(self, graph: Structure, jobs: np.ndarray, sources: Ids, max_hops: int, out: Tensor) -> None:
         """`jobs` are those of reach.c."""
-        lists, threads = np.array([ids.ctypes.data for ids in self._lists(graph)]), torch.get_num_threads()
+        lists = np.array([x.ctypes.data for side in SIDES for x in self._lists(graph, side)[:2]])
+        threads = torch.get_num_threads()
         # Back in Python after a bounded amount of work, an interrupt can be taken.
         at_once = threads * max(2**20 // int(jobs[:, 1].max(initial=1)), 1)
         for start in range(0, len(jobs), at_once):
@@ -145,27 +177,11 @@ class CpuSearch(Search):
                 raise MemoryError("a search could not allocate its working memory")
 
     def neighbourhood(self, graph: Structure, side: Side, seeds: Ids, hops: int) -> Neighbourhood:
-        """Takes time in proportion to the result: the marks on nodes are kept with the graph, and wiped after use."""
-        library, count = shipped(self._toolchain, _REACH), graph.counts["dst"]
-        lists = edges.adjacency(self._toolchain, graph, side)
-        spare: list[tuple[Ids, Ids]] = graph.cache.get("spare marks", list)
+        spare: list[Walk] = graph.cache.get(("spare walks", side), list)
         try:
-            marks, queue = spare.pop()
+            walk = spare.pop()
         except IndexError:
-            marks, queue = np.full(count, -1, np.int32), np.empty(count + 1, np.int32)
-        found = call(library.reach, *lists[:2], seeds, len(seeds), hops, marks, queue)
-        nodes, distances = np.sort(queue[:found]), np.empty(found, np.int32)
-        candidates = call(library.number, lists.offsets, nodes, found, marks, distances)
-        # For a large part of the graph, one pass over all edges costs less than sorting its own.
-        listed: Any = 0
-        if 3 * candidates < graph.num_edges:
-            listed = np.empty(candidates + 1, np.int32)
-            listed = listed[: call(library.list_edges, *lists, nodes, found, marks, listed)]
-            listed.sort()
-        scanned = len(listed) if isinstance(listed, np.ndarray) else graph.num_edges
-        room = min(scanned, candidates) + 1
-        (src, dst), ids = np.empty((2, room), np.int32), np.empty(room, np.int64)
-        kept = call(library.induce, scanned, listed, *graph.ends.values(), marks, src, dst, ids)
-        marks[nodes] = -1
-        spare.append((marks, queue))
-        return Neighbourhood(nodes.astype(np.int64), distances, ids[:kept], src[:kept], dst[:kept])
+            walk = Walk(self._toolchain, graph, side)
+        found = walk(seeds, hops)
+        spare.append(walk)
+        return found
