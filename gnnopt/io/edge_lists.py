@@ -1,157 +1,148 @@
-"""Reads an edge list, and numbers its ids."""
+"""Text with a row for each edge, and what its comments, its Type column and its first line declare."""
 
 import io
 import itertools
 import re
-import warnings
-from collections.abc import Callable
-from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from gnnopt.graph.formats import Integers
-from gnnopt.io.layout import SPACES, Layout, doubt, find_layout, rows_of
+from gnnopt.io import columns
+from gnnopt.io.blocks import UNDIRECTED, TableReader
+from gnnopt.io.edges import Edges
+from gnnopt.io.layout import Layout, Sample
+from gnnopt.io.options import Options, Unsettled
+from gnnopt.io.text import SPACES, Row, Splitter, Text
 
-# Each pattern starts with a fixed character, which keeps it fast on millions of lines.
-_COMMENT_OR_BLANK = re.compile(rb'\n(?=[ \t#%,;"])[ \t]*(?:[#%].*|"[#%] .*|[,;\t "]*)(?=\n)')
-_COMMENT_AFTER_NUMBERS = re.compile(rb"(\n[-\d.,;\t ]+)[ \t]#.*")
-_NETWORKX_DATA = re.compile(rb" \{(?:'.*)?\}(?=\n)")
-_INTEGER = re.compile(r"(0|-?[1-9]\d{0,17})(\.0+)?|\d\.\d{18}e\+(0\d|1[0-5])")
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
-
-
-def read_edges(original: bytes) -> tuple[Integers, Integers, pd.Index]:
-    """Sources, destinations and each node's id, from UTF-8 lines that end in a line feed.
-
-    Integer ids are numbered in rising order, and others in order of appearance.
-    """
-    content = _without_comments(original)
-    layout = find_layout(content, original)
-    ends = _integer_ends(content, layout)
-    codes, ids = _number_text(content, layout) if ends is None else _number_integers(ends)
-    if layout.is_doubtful and not np.isin(codes[2:], codes[:2]).any():
-        raise doubt(layout)
-    is_marked = ids.dtype == object and any(name[0] in "#%" for name in ids)
-    if is_marked and (found := re.search(rb"(?m)^[#%]\w", original)):
-        line = original.count(b"\n", 0, found.start()) + 1
-        raise ValueError(f"line {line} could be a comment or an edge, as some ids begin like it. Put ids in quotes")
-    return codes[0::2], codes[1::2], pd.Index(ids, dtype=ids.dtype)
+_DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACES: "spaces", "|": "bars", "::": "double colons"}
+KONECT = re.compile(r"\s*%\s*(sym|asym|bip)\b")
+_SNAP = re.compile(r"#\s*Undirected graph\b")
+_GLUED = re.compile(r"[#%]\w")
+_COMPARED_ROWS, _COMPARED_COLUMNS = 5000, 8
 
 
-def _without_comments(content: bytes) -> bytes:
-    """The lines stay, empty, so that their numbers hold."""
-    content = _COMMENT_OR_BLANK.sub(b"\n", b"\n" + content)
-    if b"#" in content:
-        content = _COMMENT_AFTER_NUMBERS.sub(rb"\1", content)
-    return (_NETWORKX_DATA.sub(b"", content) if b"{" in content else content)[1:]
+def read_edge_list(text: Text, sample: Sample, layout: Layout, options: Options) -> Edges:
+    header, first = layout.header and layout.header.fields, layout.rows[0]
+    where = f"line {(layout.header or first).line}: "
+    ends, are_certain = columns.choose(header, layout.width, options, where)
+    above = [line for number, line in sample.comments.items() if number < first.line]
+    konect = next((found[1] for line in above[:1] if (found := KONECT.match(line))), None)
+    if not are_certain and not konect and layout.width > 2:
+        columns.check_guess(header, _first_columns(text, layout), where)
+    kind = direction_column(header, [row.fields for row in layout.rows], ends)
+
+    suspects = _Suspects(layout)
+    for number, line in sample.comments.items():
+        suspects.note(number, line)
+    layout.splitter.on_comment = suspects.note
+    src, dst, ids, both_ways = TableReader(layout, ends, kind, is_loose=bool(options.columns or konect)).read(text)
+    suspects.check(ids, ends)
+    if layout.is_doubtful and not any((end[1:] == node).any() for end in (src, dst) for node in (src[0], dst[0])):
+        shown, names = layout.splitter.delimiter.join(first.fields)[:60], tuple(first.fields[i] for i in ends)
+        choices = ("columns", names, "for a heading"), ("format", "noheader", "for an edge")
+        raise Unsettled(f"line {first.line}: {shown!r} could be a heading or an edge", *choices)
+
+    how = f"an edge list with {_DELIMITERS[layout.splitter.delimiter]}, {described(header, ends)}"
+    edges = Edges(src, dst, ids, how, both_ways, any(map(_SNAP.match, above)), are_ends_apart=konect == "bip")
+    if konect == "sym":
+        edges.both_ways = True
+    if options.format == "counted":
+        _check_counted(sample.rows[: sample.rows.index(first)], len(src))
+    elif not header and not konect and options.format != "noheader" and not options.columns:
+        _drop_counts(edges, first)
+    if options.bipartite is None and konect != "bip":
+        columns.check_sides(header, ends, src, dst, len(ids))
+    return edges
 
 
-def _read_ends(content: bytes, layout: Layout, dtype: Any) -> Any:
-    """Each edge's source and then its destination."""
-    stream = io.BytesIO(content)
-    for _ in range(layout.first.line - 1):
-        stream.readline()
+def described(header: list[str] | None, ends: columns.Ends) -> str:
+    if header and max(ends) < len(header):
+        return f"from {header[ends[0]]!r} to {header[ends[1]]!r}"
+    return f"from column {ends[0]} to column {ends[1]}"
+
+
+def direction_column(header: list[str] | None, rows: list[Any], ends: columns.Ends) -> int | None:
+    """Gephi's, which is named Type. A column of that name may also hold kinds of relation."""
+    for i, name in enumerate(header or ()):
+        if name.casefold() == "type" and i not in ends:
+            kinds = {str(row[i] or "").strip().lower() for row in rows if i < len(row)}
+            return i if kinds <= {"", "directed", *UNDIRECTED} or kinds & {"undirected"} else None
+    return None
+
+
+def _first_columns(text: Text, layout: Layout) -> list[list[str]]:
+    """More rows than the sample has, from the first edge on, since ids must have had the chance to come again."""
+    splitter, width, rows = Splitter(layout.splitter.delimiter), min(layout.width, _COMPARED_COLUMNS), []
+    lines = itertools.islice(io.StringIO(text.head), layout.rows[0].line - 1, None)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            warnings.simplefilter("error", pd.errors.ParserWarning)
-            table = pd.read_csv(
-                stream,
-                sep=r"\s+" if layout.delimiter == SPACES else layout.delimiter,
-                names=range(layout.width),
-                index_col=False,
-                dtype=dtype and dict.fromkeys(layout.columns, dtype),
-                na_filter=False,
-                skipinitialspace=True,
-            )
-    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-        _raise_at_fault(content, layout, str(error).strip())
-    return np.stack([table[column].to_numpy() for column in layout.columns], axis=1).ravel()
+        for row in itertools.islice(splitter.rows(lines), _COMPARED_ROWS):
+            rows.append((row.fields + [""] * width)[:width])
+    except ValueError:
+        # The head may end inside a row. A real fault is met again, by the reader.
+        pass
+    return [list(column) for column in zip(*rows, strict=True)]
 
 
-def _integer_ends(content: bytes, layout: Layout) -> Integers | None:
-    """The fast way, where it loses nothing: parsed as numbers, 007 and +7 would both become 7."""
-    if not all(_INTEGER.fullmatch(x) for i, x in enumerate(layout.first.fields) if i in layout.columns):
-        return None
-    text = np.frombuffer(content, np.uint8)
-    zeros = np.flatnonzero((text == ord("0")) | (text == ord("+")))
-    firsts = zeros[np.isin(np.arange(256), list(b'\n\t ,;"'))[text[zeros - 1]]]
-    if (text[firsts + 1] - ord("0") < 10).any():
-        return None
-    ends = _read_ends(content, layout, None)
-    return ends if ends.dtype.kind == "i" else None
+class _Suspects:
+    """Lines such as `#tag,bob`, which were skipped as comments and could be edges."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._rows: dict[bool, Row] = {}
+        """The first above the edges, and the first among them."""
+
+    def note(self, number: int, line: str) -> None:
+        layout = self._layout
+        is_among = number > (layout.header or layout.rows[0]).line
+        if is_among in self._rows or not _GLUED.match(line) or (layout.header and not is_among):
+            return
+        if len(fields := layout.splitter.split(line)) == layout.width:
+            self._rows[is_among] = Row(number, fields)
+
+    def check(self, ids: Any, ends: columns.Ends) -> None:
+        has_numbers = isinstance(ids, np.ndarray)
+        for is_among, row in self._rows.items():
+            if has_numbers:
+                is_edge = is_among and all(row.fields[i].isdecimal() for i in ends)
+            else:
+                is_edge = is_among or any(name[0] in "#%" for name in ids.to_pylist())
+            if is_edge:
+                cause = f"line {row.line} could be a comment or an edge"
+                raise Unsettled(
+                    cause, ("format", "csv", f"for an edge. For a comment, put a space after the {row.fields[0][0]}")
+                )
 
 
-def _number_integers(ends: Integers) -> tuple[Integers, Integers]:
-    if ends.min() < 0 or ends.max() > len(ends):
-        return pd.factorize(ends, sort=True)
-    is_present = np.zeros(ends.max() + 1, bool)
-    is_present[ends] = True
-    return (np.cumsum(is_present, dtype=np.int32) - 1)[ends], np.flatnonzero(is_present)
+def _drop_counts(edges: Edges, first: Row) -> None:
+    """A first line may give the numbers of nodes and edges, as `10 30` does, or `10 10 30` of a matrix."""
+    ids, count = edges.ids, len(edges.src) - 1
+    if not isinstance(ids, np.ndarray) or count < 2 or not all(x.isdecimal() for x in first.fields[: first.filled]):
+        return
+    numbers = [int(x[:19]) for x in first.fields[: first.filled]]
+    is_used = np.zeros(len(ids), bool)
+    is_used[edges.src[1:]] = is_used[edges.dst[1:]] = True
+    least, greatest = ids[is_used][[0, -1]].tolist()
+    is_matrix = len(numbers) == 3 and numbers[0] == numbers[1]
+    nodes, listed = numbers[1:] if is_matrix else numbers[:2]
+    if not is_matrix and nodes == count > greatest + 1:
+        nodes, listed = listed, nodes
+    if least < 0 or greatest + (least == 0) > nodes:
+        return
+    is_no_id = is_matrix or listed > nodes + 1
+    if listed == count and is_no_id:
+        numbering = np.cumsum(is_used, dtype=np.int32) - 1
+        edges.src, edges.dst, edges.ids = numbering[edges.src[1:]], numbering[edges.dst[1:]], ids[is_used]
+        edges.how += f", below the counts on line {first.line}"
+    elif count in (listed, 2 * listed) or (is_no_id and listed > nodes > 4 and is_used.sum() == nodes):
+        cause = (
+            f"line {first.line} could be an edge, or give {nodes:,} nodes and {listed:,} edges for the {count:,} below"
+        )
+        raise Unsettled(cause, ("format", "counted", "for counts"), ("format", "noheader", "for an edge"))
 
 
-def _spellings(content: bytes, layout: Layout) -> tuple[Integers, Any]:
-    """The distinct ids as written, and which one each endpoint is.
-
-    A Python string for each endpoint is slow, so where lines are of like length the ids stay bytes of one width.
-    """
-    breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
-    width = -(-int(np.diff(breaks, prepend=-1)[layout.first.line - 1 :].max()) // 8) * 8
-    if width * len(breaks) <= 3 * len(content):
-        ends = _read_ends(content, layout, f"S{width}").astype(f"S{width}", copy=False)
-        hashes = np.zeros(len(ends), np.uint64)
-        words = [word for word in ends.view(np.uint64).reshape(len(ends), -1).T if word.any()]
-        for word in words:
-            hashes ^= word
-            hashes *= np.uint64(0x9E3779B97F4A7C15)
-            hashes ^= hashes >> np.uint64(32)
-        codes, distinct = pd.factorize(hashes)
-        examples = np.empty(len(distinct), np.int64)
-        examples[codes] = np.arange(len(codes))
-        # The hash of one word is one-to-one, so equal hashes and equal other words mean equal ids.
-        if all(np.array_equal(word[examples][codes], word) for word in words[1:]):
-            return codes, [name.decode(errors="replace") for name in ends[examples].tolist()]
-    return pd.factorize(_read_ends(content, layout, object), use_na_sentinel=False)
-
-
-def _number_text(content: bytes, layout: Layout) -> tuple[Integers, Any]:
-    codes, spellings = _spellings(content, layout)
-    names = [name.strip() if isinstance(name, str) else "" for name in spellings]
-    if any(not name or "\n" in name for name in names):
-        _raise_at_fault(content, layout, "an id is missing")
-    if any(map(_ROUNDED.fullmatch, names)):
-        _raise_at_fault(content, layout, "a spreadsheet has rounded an id", _ROUNDED.fullmatch)
-    if all(map(_INTEGER.fullmatch, names)) and all((x := Decimal(name)) == int(x) for name in names):
-        merged, ids = pd.factorize(np.array([int(Decimal(name)) for name in names]), sort=True)
-    else:
-        merged, ids = pd.factorize(np.array(names, dtype=object))
-    return merged[codes], ids
-
-
-def _raise_at_fault(
-    content: bytes, layout: Layout, cause: str, is_rounded: Callable[[str], Any] = lambda name: False
-) -> NoReturn:
-    """pandas counts rows and not lines, so the line is found by a second, slower reading."""
-    rows = itertools.dropwhile(lambda row: row.line < layout.first.line, rows_of(content, layout.delimiter))
-    for row, line in zip(rows, _lines_from(content, layout.first.line), strict=False):
-        ids = [row.fields[column] if column < len(row.fields) else "" for column in layout.columns]
-        if line.count(b'"') % 2 and re.search(rb'(^|[,;\t ])"', line):
-            fault = "a quote is not closed"
-        elif len(row.fields) > layout.width:
-            fault = (
-                f"{len(row.fields)} fields, where other rows have {layout.width}. Quote any id that holds the delimiter"
-            )
-        elif not all(ids):
-            fault = f"the edge has no {'target' if ids[0] else 'source'}"
-        elif rounded := next(filter(is_rounded, ids), None):
-            fault = f"the id {rounded} was rounded by a spreadsheet. Format the column as text and save it again"
-        else:
-            continue
-        raise ValueError(f"line {row.line}: {fault}")
-    raise ValueError(cause)
-
-
-def _lines_from(content: bytes, first: int) -> Any:
-    return (line for line in itertools.islice(io.BytesIO(content), first - 1, None) if not line.isspace())
+def _check_counted(above: list[Row], count: int) -> None:
+    numbers = [x for row in above for x in row.fields if x]
+    if not numbers or not all(map(str.isdecimal, numbers)):
+        raise ValueError("its first line does not hold counts")
+    if len(numbers) > 1 and not {str(count), f"{count / 2:.1f}".removesuffix(".0")} & set(numbers):
+        raise ValueError(f"line {above[0].line}: the counts are {' and '.join(numbers)}, but {count:,} edges follow")

@@ -1,4 +1,4 @@
-"""NumPy archives, and the limit on the size of any file."""
+"""NumPy archives."""
 
 import zipfile
 import zlib
@@ -7,16 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from gnnopt.graph.graph import Graph
-
-MAX_BYTES = 2**31
-"""The most that a graph's file may hold, once unpacked."""
+from gnnopt.memory import check_size
 
 _KEYS = ("src", "dst", "num_nodes")
-
-
-def check_size(size: int, what: str) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{what} is over the limit of {MAX_BYTES / 2**30:g} GiB")
 
 
 def read_npz(path: Path) -> Graph:
@@ -27,12 +20,12 @@ def read_npz(path: Path) -> Graph:
                 raise ValueError(f"no array named {' or '.join(missing)}; it holds {sorted(archive)}")
             assert archive.zip is not None
             members = [x for x in archive.zip.infolist() if x.filename.removesuffix(".npy") in _KEYS]
-            check_size(sum(member.file_size for member in members), "unpacked, the graph")
+            check_size(2 * sum(member.file_size for member in members), "unpacked, the graph")
             src, dst, count = (archive[key] for key in _KEYS)
         if count.size != 1:
             raise ValueError(f"num_nodes must be one number, not an array of shape {count.shape}")
         return Graph(src, dst, count.item())
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
-        raise ValueError(f"{path} is not a readable .npz archive: {error}") from error
+        raise ValueError(f"{path}: this is not a readable .npz archive: {error}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error

@@ -1,71 +1,165 @@
-"""Graphs that are stored as text: edge lists, Matrix Market and GraphML."""
+"""A file's text, read once in blocks of whole lines, and its rows as Python's `csv` splits them."""
 
+import codecs
+import contextlib
+import csv
 import io
+import itertools
 import re
-from pathlib import Path
-from typing import Any
-from xml.etree.ElementTree import ParseError
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-import networkx as nx
-import pandas as pd
-import scipy.io
-import scipy.sparse
-from bs4 import UnicodeDammit
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
-from gnnopt.graph.graph import Graph
-from gnnopt.graph.structure import MAX_COUNT
-from gnnopt.io.edge_lists import read_edges
+from gnnopt.memory import check_size, free_bytes
+from gnnopt.words import size
 
-Edges = tuple[Any, Any, int, pd.Index]
-"""Sources, destinations, the number of nodes, and each node's id in the file."""
+BLOCK = 2**20
+SPACES = " "
+"""As a delimiter, any run of spaces and tabs."""
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_FORMATS = "an edge list, Matrix Market, .npz, GraphML or DGL file"
+COMMENT = re.compile(r'[ \t]*[#%]|"[#%] ')
+_REMARK = re.compile(r"\s*-?\d+[,;\t ]+-?\d[-\d.,;\t ]*(?<=[ \t])(?=#)")
+_DATA = re.compile(r" \{['}]")
+_LONGEST_FIELD = 2**26
 
 
-def read_text(content: bytes, name: str) -> Edges:
-    if _PICKLE.match(content):
-        raise ValueError(f"this is a pickle, which could run code when loaded. Save the graph as {_FORMATS}")
-    suffix = Path(name.removesuffix(".gz")).suffix
-    if suffix == ".graphml" or re.search(rb"<graphml[\s>]", content[:4096]):
-        return _read_graphml(content)
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    if "\0" in text:
-        raise ValueError(f"this is not text, nor {_FORMATS}")
-    lines = text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
-    if suffix == ".mtx" or lines[:14].lower() == b"%%matrixmarket":
-        return _read_matrix(lines)
-    if suffix in (".json", ".gml", ".gexf", ".xml", ".html", ".dot", ".net"):
-        raise ValueError(f"{suffix} files cannot be read. Save the graph as {_FORMATS}")
-    src, dst, ids = read_edges(lines)
-    return src, dst, len(ids), ids
+def decoded(content: bytes) -> str:
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
-def _read_matrix(content: bytes) -> Edges:
+def encoded(text: str) -> bytes:
+    """The bytes that `lines_of` read it from."""
+    return text.encode(errors="surrogateescape")
+
+
+def lines_of(block: bytes) -> Iterator[str]:
+    """Bytes that are not UTF-8 pass through, so that all of a file's ids are decoded alike, at the end."""
+    return io.StringIO(block.decode(errors="surrogateescape"))
+
+
+class Text:
+    """Its blocks are whole lines, each ending in a line feed, in an encoding that extends ASCII."""
+
+    def __init__(self, stream: Any, share_read: Callable[[], float] = lambda: 1.0) -> None:
+        encoding = EncodingDetector.strip_byte_order_mark(stream.peek(4))[1] or "utf-8"
+        self._stream = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
+        self._share_read, self._free, self._count, self._cost = share_read, free_bytes(), 0, 0.0
+        self._rest = self._read()
+        self._start = list(itertools.islice(self._rest, 2))
+        self.head = decoded(b"".join(self._start[:1]))
+        self.is_whole = len(self._start) < 2
+        """Whether the head is all."""
+
+    def _read(self) -> Iterator[bytes]:
+        left = b""
+        while more := self._stream.read(max(BLOCK, len(left))):
+            if b"\0" in more:
+                raise ValueError("this is not text, nor a graph file of a known kind")
+            self._count += len(more)
+            self.expect(self._cost)
+            block = left + more
+            # A carriage return at the very end may be half of a line's ending.
+            end = max(last := block.rfind(b"\n"), block.rfind(b"\r", last + 1, -1)) + 1
+            if self._count < BLOCK and len(more) < BLOCK:
+                end = 0
+            block, left = block[:end], block[end:]
+            check_size(32 * len(left), f"a line of over {size(len(left))}", self._free)
+            if block:
+                yield _cleaned(block)
+        if left:
+            yield _cleaned(left).removesuffix(b"\n") + b"\n"
+
+    def expect(self, cost: float) -> None:
+        """Refuse the text as soon as it looks too long, at `cost` bytes of memory for a character."""
+        self._cost, total = cost, self._count / self._share_read()
+        check_size(cost * total, f"the graph in {size(total)} of text", self._free)
+
+    def blocks(self) -> Iterator[bytes]:
+        return itertools.chain(self._start, self._rest)
+
+    def lines(self, cost: float) -> Iterator[str]:
+        self.expect(cost)
+        return itertools.chain.from_iterable(map(lines_of, self.blocks()))
+
+    def whole(self, cost: float) -> str:
+        self.expect(cost)
+        return decoded(b"".join(self.blocks()))
+
+
+def _cleaned(block: bytes) -> bytes:
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    # Files that were joined have a byte-order mark each.
+    return block.replace(codecs.BOM_UTF8, b"") if b"\xef" in block else block
+
+
+class Row(NamedTuple):
+    line: int
+    fields: list[str]
+
+    @property
+    def filled(self) -> int:
+        """The number of fields, less the empty ones with which a spreadsheet pads a row."""
+        return next((i for i in range(len(self.fields), 0, -1) if self.fields[i - 1]), 0)
+
+
+class Splitter:
+    """Gives the rows that are neither blank nor comments. A line inside a quoted field is never either."""
+
+    def __init__(self, delimiter: str, comment: re.Pattern[str] = COMMENT) -> None:
+        self.delimiter, self.comment = delimiter, comment
+        self.on_comment: Callable[[int, str], object] = lambda number, line: None
+        self.open_row: list[str] = []
+        """The lines so far of a row that is not complete."""
+
+    def rows(self, lines: Iterable[str], start: int = 1) -> Iterator[Row]:
+        first, open_row, delimiter = start, self.open_row, self.delimiter
+
+        def fed() -> Iterator[str]:
+            nonlocal first
+            for number, line in enumerate(lines, start):
+                if not open_row:
+                    if self.comment.match(line):
+                        self.on_comment(number, line)
+                        continue
+                    first = number
+                    if "#" in line and (edge := _REMARK.match(line)):
+                        line = edge[0]
+                    if line.endswith("}\n"):
+                        # networkx writes a dictionary after each edge.
+                        line = edge_text if (edge_text := _DATA.split(line, 1)[0]).count('"') % 2 == 0 else line
+                if delimiter == SPACES:
+                    line = line.replace("\t", " ").strip() + "\n"
+                open_row.append(line if len(delimiter) == 1 else line.replace(delimiter, "\t"))
+                yield open_row[-1]
+            if open_row:
+                raise csv.Error
+
+        dialect: dict[str, Any] = {"delimiter": delimiter if len(delimiter) == 1 else "\t", "skipinitialspace": True}
+        open_row.clear()
+        try:
+            for fields in csv.reader(fed(), **dialect):
+                if len(open_row) > 1:
+                    # A stray quote would otherwise swallow the rows up to the next one.
+                    next(csv.reader(open_row, strict=True, **dialect))
+                open_row.clear()
+                if any(fields := [field.strip() for field in fields]):
+                    yield Row(first, fields)
+        except csv.Error:
+            raise ValueError(f"line {first}: a quote is not closed") from None
+
+    def split(self, line: str) -> list[str]:
+        """One line's fields, whether or not it is a comment."""
+        with contextlib.suppress(ValueError, StopIteration):
+            return next(Splitter(self.delimiter, re.compile("(?!)")).rows([line])).fields
+        return []
+
+
+@contextlib.contextmanager
+def long_fields() -> Iterator[None]:
+    before = csv.field_size_limit(_LONGEST_FIELD)
     try:
-        rows, columns, entries, *_ = scipy.io.mminfo(io.BytesIO(content))
-        if rows != columns:
-            raise ValueError(f"the matrix is not square ({rows} x {columns}), so it is not a graph's adjacency")
-        if rows > MAX_COUNT:
-            raise ValueError(f"the matrix has {rows:,} rows, and the limit is {MAX_COUNT:,} nodes")
-        # The reader allocates what the header promises.
-        if entries > 2 * len(content):
-            raise ValueError(f"the header promises {entries:,} entries, but the file is too short to hold them")
-        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
-    except OverflowError as error:
-        raise ValueError(str(error)) from error
-    return matrix.row, matrix.col, rows, pd.RangeIndex(1, rows + 1)
-
-
-def _read_graphml(content: bytes) -> Edges:
-    def node_id(attribute: str | None) -> str:
-        if attribute is None:
-            raise ValueError("a node has no id, or an edge has no source or target")
-        return attribute
-
-    try:
-        graph = nx.read_graphml(io.BytesIO(content), node_type=node_id, force_multigraph=True)
-    except (ParseError, nx.NetworkXError, LookupError, ValueError) as error:
-        raise ValueError(f"this is not valid GraphML: {error}") from error
-    numbered = Graph.from_networkx(graph)
-    return numbered.src, numbered.dst, len(graph), pd.Index(list(graph.nodes), dtype=object)
+        yield
+    finally:
+        csv.field_size_limit(before)

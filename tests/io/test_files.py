@@ -3,30 +3,16 @@ import pickle
 import tracemalloc
 
 import networkx as nx
-import numpy as np
 import pytest
 import torch
+from graph_files import edges
 from helpers import DATA, assert_matches, dgl, randn
 
 import gnnopt
 from gnnopt import load_graph, models
-from gnnopt.io import npz
 
 NAMES = [("José", "NA"), ("NA", "null"), ("null", "Zoë"), ("Zoë", "José")]
 NUMBERS = [(10, 2), (2, 7), (7, 10), (7, 7)]
-
-
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(content, name="g.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_graph(tmp_path / name)
-
-    return write_and_load
-
-
-def edges(graph):
-    return list(zip(graph.node_ids[graph.src.numpy()], graph.node_ids[graph.dst.numpy()], strict=True))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +96,7 @@ def test_as_windows_and_spreadsheets_save_it(delimiter, encoding, pack, load):
         ("id1,id2\n1,2 # a remark\n", [(1, 2)]),
         ("1 2\n2\t3\n", [(1, 2), (2, 3)]),
         ('C#,"Doe, J"\nJon Snow,C#\n', [("C#", "Doe, J"), ("Jon Snow", "C#")]),
+        ("1,2\n2,x\nx\u00a0,1\n", [("1", "2"), ("2", "x"), ("x", "1")]),
         ("u1,i1\nu2,i2\n", [("u1", "i1"), ("u2", "i2")]),
     ],
 )
@@ -170,19 +157,6 @@ MATRIX = "%%MatrixMarket matrix coordinate pattern general\n"
 def test_a_broken_or_ambiguous_file_is_named_with_its_cause(content, message, load):
     with pytest.raises(ValueError, match=f"g.csv: .*{message}"):
         load(content)
-
-
-def test_the_size_limit(load, tmp_path, monkeypatch):
-    with (tmp_path / "big.txt").open("wb") as file:
-        file.truncate(npz.MAX_BYTES + 1)
-    with pytest.raises(ValueError, match="over the limit of 2 GiB"):
-        load_graph(tmp_path / "big.txt")
-    monkeypatch.setattr(npz, "MAX_BYTES", 3000)
-    np.savez_compressed(tmp_path / "g.npz", src=[0] * 999, dst=[0] * 999, num_nodes=1)
-    packed = gzip.compress(b"1 2\n" * 500)
-    for content in (gzip.compress(b"1 2\n" * 999), packed + packed, (tmp_path / "g.npz").read_bytes()):
-        with pytest.raises(ValueError, match="over the limit"):
-            load(content)
 
 
 def test_matrix_market_and_graphml(load, tmp_path):

@@ -1,0 +1,178 @@
+"""Chooses a table's endpoint columns, and refuses the first two where its names or values speak against them."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from gnnopt.graph.formats import Integers
+from gnnopt.io.options import AS_LISTS, Choice, Column, Options, Unsettled
+
+_PAIRS = (("source", "target"), ("src", "dst"), ("from", "to"))
+_TRIPLES = (["head", "relation", "tail"], ["subject", "predicate", "object"])
+_SOURCE_WORDS, _TARGET_WORDS = {"source", "src", "from", "start"}, {"target", "dst", "to", "end", "destination", "dest"}
+_ITEMS = re.compile("item|movie|film|product|book|song|track|artist|business|anime|asin|isbn|article|recipe|game|venue")
+_PROPERTIES = ("label", "name", "title", "class", "category", "target")
+_MEASURE = re.compile(r"[-+.,:/ TZeE]*\d[-+\d.,:/ TZeE]*")
+
+Ends = tuple[int, int]
+
+
+def _positions(header: Sequence[str], *names: str) -> list[int]:
+    return [i for i, field in enumerate(header) if field.casefold() in names]
+
+
+def _named_ends(header: Sequence[str]) -> list[list[int]]:
+    """Where the header has a name for sources, and where one for targets."""
+    if (names := [x.casefold() for x in header[:3]]) in _TRIPLES:
+        return [[0], [len(names) - 1]]
+    return [_positions(header, *names) for names in zip(*_PAIRS, strict=True)]
+
+
+def names_one(header: Sequence[str]) -> bool:
+    words = {word for name in header[:2] for word in _words(name)}
+    return any(_named_ends(header)) or bool(words & _SOURCE_WORDS and words & _TARGET_WORDS) or _holds_items(header)
+
+
+def names_both(header: Sequence[str], options: Options) -> bool:
+    if asked := [x for x in options.columns or () if isinstance(x, str)]:
+        return all(_positions(header, name.strip().casefold()) for name in asked)
+    return all(_named_ends(header))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name[:100])]
+
+
+def _holds_items(header: Sequence[str]) -> bool:
+    """Whether just one of the first two names is of things that people choose, as in user_id,item_id."""
+    kinds = [[x for x in _words(name) if _ITEMS.match(x)] for name in header[:2]]
+    return sum(map(bool, kinds)) == 1 and any(re.search("(?i)user|customer|reviewer", name) for name in header[:2])
+
+
+def _choice(header: Sequence[str] | None, ends: Sequence[int], when: str) -> Choice:
+    has_names = header and all(i < len(header) and header[i] and header.count(header[i]) == 1 for i in ends)
+    is_plain = has_names and header and not any(header[i].isdecimal() for i in ends)
+    return "columns", tuple(header[i] if is_plain and header else i for i in ends), when
+
+
+def choose(header: Sequence[str] | None, width: int, options: Options, where: str = "") -> tuple[Ends, bool]:
+    """The source's and the destination's column, and whether they are more than a guess."""
+    if options.columns:
+        src, dst = (_position(header, width, column, where) for column in options.columns)
+        if src == dst:
+            raise ValueError(f"{where}both columns are the same one")
+        return (src, dst), True
+    if header is None:
+        return (0, 1), False
+    pairs = [(a, b) for src, dst in _PAIRS for a in _positions(header, src) for b in _positions(header, dst)]
+    sources, targets = _named_ends(header)
+    pairs = pairs or list(itertools.product(sources, targets))
+    if len(pairs) > 1:
+        choices = [_choice(header, pair, "for these") for pair in pairs[:3]]
+        raise Unsettled(f"{where}more than one pair of columns could be the endpoints", *choices)
+    if pairs:
+        return pairs[0], True
+    if header[0].casefold() == "id" and "".join(header[1:2]).casefold() in _PROPERTIES:
+        raise Unsettled(f"{where}this looks like a table of nodes", _choice(header, (0, 1), "if its rows are edges"))
+    if header[0] and (pairs := _paired_names(header)):
+        if len(pairs) == 1 and sorted(pairs[0]) == [0, 1]:
+            return pairs[0], True
+        if (0, 1) not in pairs and min(pairs[0]) < 2:
+            choices = [_choice(header, pairs[0], "if these are"), _choice(header, (0, 1), "for the first two")]
+            raise Unsettled(f"{where}the first two columns may not be the endpoints", *choices)
+    if sources not in ([], [0]) or targets not in ([], [1]) or not header[0]:
+        cause = "only one endpoint's column is named" if sources or targets else "the first column has no name"
+        first = min([*sources, *(max(i - 1, 0) for i in targets)] or [1]) if width > 2 else 0
+        raise Unsettled(
+            where + cause, _choice(header, (min(first, width - 2), min(first + 1, width - 1)), "or the like")
+        )
+    return (0, 1), False
+
+
+def _position(header: Sequence[str] | None, width: int, column: Column, where: str) -> int:
+    if isinstance(column, int):
+        if column >= width:
+            raise ValueError(f"{where}there is no column {column}, as the {width} columns are counted from 0")
+        return column
+    found = [i for i, name in enumerate(header or ()) if name == column]
+    found = found or _positions(header or (), column.strip().casefold())
+    if len(found) != 1:
+        names = (
+            f"the columns are {', '.join(header)[:200]}" if header else "there is no header, so give positions from 0"
+        )
+        raise ValueError(f"{where}{'several columns are' if found else 'no column is'} named {column!r}; {names}")
+    return found[0]
+
+
+def _paired_names(header: Sequence[str]) -> list[Ends]:
+    """Columns whose names differ in one word, as source_id and target_id do, or node1 and node2."""
+    forms: dict[tuple[str, ...], list[list[int]]] = {}
+    for i, name in enumerate(header[:64]):
+        words = _words(name)
+        for k, word in enumerate(words):
+            for side, marks in enumerate((_SOURCE_WORDS | {"1", "a", "u"}, _TARGET_WORDS | {"2", "b", "v"})):
+                if word in marks:
+                    forms.setdefault((*words[:k], "", *words[k + 1 :]), [[], []])[side].append(i)
+    numbered = {tuple(x[:-1]) for x in map(_words, header[:64]) if x[-1:] in (["0"], ["3"])}
+    found = [(a, b) for form, (src, dst) in forms.items() if form[:-1] not in numbered for a in src for b in dst]
+    return sorted(set(found))
+
+
+def check_guess(header: Sequence[str] | None, columns: Sequence[Sequence[str]], where: str = "") -> None:
+    """Refuse if the first rows' values make another pair of columns likelier than the first two.
+
+    Endpoints share ids. A relation's name, or the number of a row, shares few with anything.
+    """
+    if len(columns) < 3:
+        return
+    values, count = [set(column) - {""} for column in columns], len(columns[0])
+    is_text = [not all(map(_MEASURE.fullmatch, itertools.islice(filter(None, x), 50))) for x in columns]
+    shared, first_two = len(values[0] & values[1]), _choice(header, (0, 1), "for the first two")
+
+    def is_rival(a: int, b: int) -> bool:
+        common = len(values[a] & values[b])
+        if is_text[a] or is_text[b] or (a, b, is_text[1]) == (0, 2, True):
+            return common > (2 * shared if a > 1 else shared)
+        is_possible = a < 2 or (not shared and len(values[0]) < common)
+        return is_possible and common > max(2 * shared, 5) and 3 * common > min(len(values[a]), len(values[b])) > 5
+
+    rivals = [pair for pair in itertools.combinations(range(len(columns)), 2) if pair != (0, 1) and is_rival(*pair)]
+    if not rivals and not shared and is_text[1] and is_text[2] >= is_text[0] and len(values[1]) < len(values[2]):
+        rivals = [(0, 2)]
+    if not rivals and _is_relation_number(values, is_text):
+        rivals = [(0, 2)]
+    if rivals:
+        best = max(rivals, key=lambda pair: len(values[pair[0]] & values[pair[1]]))
+        when = "for head, relation, tail" if best == (0, 2) else "for the columns that share most ids"
+        raise Unsettled(
+            f"{where}the first two columns may not be the endpoints", _choice(header, best, when), first_two
+        )
+    counts_rows = count > 4 and columns[0][0] in ("0", "1") and list(columns[0]) == _from(int(columns[0][0]), count)
+    if counts_rows and 3 * len(values[1] & values[2]) > max(len(values[1]), len(values[2]), 5):
+        choices = _choice(header, (1, 2), "if it numbers the edges"), first_two, AS_LISTS
+        raise Unsettled(f"{where}the first column counts the rows", *choices)
+
+
+def _from(start: int, count: int) -> list[str]:
+    return [str(i) for i in range(start, start + count)]
+
+
+def _is_relation_number(values: list[set[str]], is_text: list[bool]) -> bool:
+    """Whether the second column has a few small numbers, between two that range alike."""
+    if any(is_text[:3]) or not all(x and all(map(str.isdecimal, x)) for x in values[:3]):
+        return False
+    head, relation, tail = (max(int(x[:19]) for x in column) for column in values[:3])
+    is_narrow = 3 * relation < min(head, tail) and 3 * len(values[1]) < len(values[2])
+    return is_narrow and head < 2 * tail < 4 * head
+
+
+def check_sides(header: Sequence[str] | None, ends: Ends, src: Integers, dst: Integers, nodes: int) -> None:
+    """Refuse to take user 1 and item 1 for one node without being told."""
+    if header and max(ends) < len(header) and _holds_items(names := [header[i] for i in ends]):
+        is_source = np.zeros(nodes, bool)
+        is_source[src] = True
+        if is_source[dst].any():
+            cause = f"{names[0]} and {names[1]} have ids in common, which may be different things"
+            raise Unsettled(cause, ("bipartite", True, "to keep them apart"), ("bipartite", False, "to join them"))

@@ -1,0 +1,82 @@
+"""What a caller can settle about a file, and the error that asks for it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+FORMATS = {
+    "edgelist": (),
+    "csv": ("tsv",),
+    "noheader": (),
+    "counted": (),
+    "edge_index": (),
+    "matrix": ("adjacency",),
+    "adjlist": (),
+    "sif": (),
+    "dimacs": ("gr", "col", "clq"),
+    "metis": ("chaco",),
+    "pajek": ("net", "paj"),
+    "gml": (),
+    "graphml": (),
+    "gexf": (),
+    "mtx": ("matrixmarket",),
+    "parquet": ("pq",),
+    "excel": ("xlsx", "xlsm"),
+    "npz": (),
+    "dgl": (),
+}
+"""Each format's name, and its other names."""
+
+NAMES = {alias: name for name, aliases in FORMATS.items() for alias in (name, *aliases)}
+TABLES = ("edgelist", "csv", "noheader", "counted")
+"""The formats that have a row for each edge."""
+
+Column = str | int
+
+
+class Options(NamedTuple):
+    format: str | None = None
+    columns: tuple[Column, Column] | None = None
+    undirected: bool | None = None
+    bipartite: bool | None = None
+
+
+def checked(format: Any, columns: Any, undirected: Any, bipartite: Any) -> Options:
+    if format is not None and (name := str(format).lower().lstrip(".")) not in NAMES:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    if columns is not None:
+        try:
+            src, dst = (x if isinstance(x, str) else operator.index(x) for x in columns)
+            is_valid = not isinstance(columns, str | set) and all(isinstance(x, str) or x >= 0 for x in (src, dst))
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid or src == dst:
+            raise ValueError(f"columns must be two different names, or positions from 0, not {columns!r}")
+        columns = src, dst
+    for key, flag in {"undirected": undirected, "bipartite": bipartite}.items():
+        if flag not in (None, True, False):
+            raise ValueError(f"{key} must be True, False or None, not {flag!r}")
+    flags = (None if flag is None else bool(flag) for flag in (undirected, bipartite))
+    return Options(None if format is None else NAMES[name], columns, *flags)
+
+
+Choice = tuple[str, Any, str]
+"""An option, a value for it, and when to pass that."""
+
+AS_LISTS: Choice = ("format", "adjlist", "if each row lists a node's neighbours")
+AS_COUNTED: Choice = ("format", "counted", "if that is a count")
+AS_EDGES: Choice = ("format", "edgelist", "if each row is one edge")
+
+
+class Unsettled(ValueError):
+    """The file can be read in more than one way. The command words the choices as flags."""
+
+    def __init__(self, cause: str, *choices: Choice) -> None:
+        super().__init__(cause, *choices)
+
+    def worded(self, spell: Callable[[str, Any], str]) -> str:
+        cause, *choices = self.args
+        return f"{cause}. Pass " + ", or ".join(f"{spell(key, value)} {when}" for key, value, when in choices)
+
+    def __str__(self) -> str:
+        return self.worded(lambda key, value: f"{key}={value!r}")
