@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
@@ -18,11 +16,8 @@ from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
 from gnnopt.ir.values import Op
 from gnnopt.passes import PASSES
-from gnnopt.profiling.explain import _Reporter, run_reporter
-from gnnopt.profiling.report import Report
+from gnnopt.profiling.explain import Reporter
 from gnnopt.runtime.executable import Executable
-from gnnopt.runtime.module import options_of
-from gnnopt.runtime.options import Options
 
 
 @dataclass(frozen=True)
@@ -49,27 +44,19 @@ class PassDrawing(NamedTuple):
     after: list[DrawnOperator]
 
 
-class Explainer:
-    """Is called as `explain` is, and draws the passes of each compiled part."""
+class DrawingReporter(Reporter):
+    """Also draws the passes of each compiled part."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
         self.parts: list[list[PassDrawing]] = []
-
-    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-        return run_reporter(_DrawingReporter(options_of(model), self.parts), model, args, kwargs)
-
-
-class _DrawingReporter(_Reporter):
-    def __init__(self, options: Options, parts: list[list[PassDrawing]]) -> None:
-        super().__init__(options)
-        self._parts = parts
         self._seen: set[Executable] = set()
 
     def execute(self, executable: Executable, call: Call) -> Any:
         if executable not in self._seen and executable.runnable_for(call) is executable.optimised:
             self._seen.add(executable)
             if executable.trace.program.graphs and not executable.trace.exact:
-                self._parts.append(_pass_drawings(executable, call))
+                self.parts.append(_pass_drawings(executable, call))
         return super().execute(executable, call)
 
 

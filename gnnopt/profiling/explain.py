@@ -1,13 +1,16 @@
 """`gnnopt.explain`: runs a copy of the model once and reports what the compiler did."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gnnopt.capture.interpreter.script import Call
+from gnnopt.capture.location import noting_modules
 from gnnopt.compat.tensors import storage_of
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
@@ -18,7 +21,10 @@ from gnnopt.ir.region import FREE, Region
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
 from gnnopt.ir.values import Op
-from gnnopt.profiling.report import Aggregation, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.profiling.ledger import Ledger
+from gnnopt.profiling.report import Aggregation, Exchange, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.profiling.stopwatch import Stopwatch
+from gnnopt.profiling.work import home
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import Executable, Runnable
 from gnnopt.runtime.faces import Face, make_face
@@ -36,37 +42,43 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     What `gnnopt.compile` returned is explained with its own `backend` and `passes`.
     """
     check_callable(model)
-    if isinstance(model, Rewritten):
-        reporter = _Reporter(model._compiler.options)
-        with torch.no_grad():
-            reporter.call(model.model.forward, *Copier(tensors=False)((args, kwargs)))
-        return reporter.report
-    return run_reporter(_Reporter(options_of(model)), model, args, kwargs)
+    return Reporter(model).explain(args, kwargs)
 
 
-def run_reporter(reporter: "_Reporter", model: Any, args: Any, kwargs: Any) -> Report:
-    spare, args, kwargs = Copier(tensors=False)((uncompiled(model), args, kwargs))
-    with generators_restored():
-        if isinstance(spare, nn.Module):
-            make_face(Face, spare, reporter.call)(*args, **kwargs)
-        else:
-            reporter.call(spare, args, kwargs)
-    return reporter.report
+class Reporter(Compiler):
+    """Compiles a copy of the model, and watches it run."""
 
-
-class _Reporter(Compiler):
     only_runs = False
 
-    def __init__(self, options: Any) -> None:
+    def __init__(self, model: Any) -> None:
+        options = model._compiler.options if isinstance(model, Rewritten) else options_of(model)
         super().__init__(dataclasses.replace(options, strict=False, check_every=None))
-        self.report = Report()
+        self._model, self.report = model, Report()
+        self.stopwatch: Stopwatch | None = None
+        """With one, further calls of `compiled` are timed, and add nothing to the report."""
+
+    def explain(self, args: Any, kwargs: Any) -> Report:
+        model, copier = self._model, Copier(tensors=False)
+        is_rewritten = isinstance(model, Rewritten)
+        spare = model.model if is_rewritten else copier(uncompiled(model))
+        function = spare.forward if is_rewritten else spare
+        self.compiled: Callable[..., Any] = lambda *xs, **named: self.call(function, xs, named)
+        if isinstance(function, nn.Module):
+            self.compiled = make_face(Face, function, self.call)
+        self.ledger, (args, kwargs) = Ledger(spare), copier((args, kwargs))
+        with generators_restored(), noting_modules(), torch.no_grad() if is_rewritten else contextlib.nullcontext():
+            self.compiled(*args, **kwargs)
+        self.report.layers = self.ledger.summaries(self.report)
+        return self.report
 
     def warn(self, where: str, reason: str, consequence: str) -> None:
         self.report.passes_messages = True
+        self.ledger.note_problem(where, reason, is_loss=True)
         if Fallback(where, reason) not in self.report.fallbacks:
             self.report.fallbacks.append(Fallback(where, reason))
 
     def note_break(self, where: str, reason: str) -> None:
+        self.ledger.note_problem(where, reason, is_loss=False)
         if Fallback(where, reason) not in self.report.breaks:
             self.report.breaks.append(Fallback(where, reason))
 
@@ -74,10 +86,13 @@ class _Reporter(Compiler):
         def observe(runnable: Runnable, inputs: list[Any]) -> Any:
             part = Report(rewrites=[Rewrite(*rewrite) for rewrite in runnable.program.rewrites])
             part.floating = [Floating(*item) for item in runnable.program.floating]
-            outputs = _Observer(runnable, part, inputs).run(*inputs)
+            outputs = _Observer(runnable, part, self.ledger, inputs).run(*inputs)
             self.report.extend(part)
             return outputs
 
+        if self.stopwatch:
+            return executable(call, self.stopwatch.run)
+        self.ledger.note_program(executable.trace.program)
         self.report.passes_messages |= bool(executable.trace.program.graphs)
         return executable(call, observe)
 
@@ -85,10 +100,13 @@ class _Reporter(Compiler):
 class _Observer:
     """Runs a program, and notes what autograd really saves."""
 
-    def __init__(self, runnable: Runnable, report: Report, inputs: list[Any], *, is_piece: bool = False) -> None:
+    def __init__(
+        self, runnable: Runnable, report: Report, ledger: Ledger, inputs: list[Any], pieces: float = 0
+    ) -> None:
+        """If the program is one piece's, `pieces` says how many there are."""
         self.env = dict(zip(runnable.program.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._runnable, self._program, self._fused, self._report = runnable, runnable.program, runnable.fused, report
-        self._is_piece = is_piece
+        self._ledger, self._pieces = ledger, pieces
         self._listed = {storage_of(x): x for x in inputs if isinstance(x, Tensor)}
 
     def run(self, *inputs: Any) -> Any:
@@ -103,10 +121,14 @@ class _Observer:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             result = self.env[node] = function(*args, **kwargs)
+        where = home(node)
+        self._ledger.note_step(self._runnable, node, args, result, self._pieces)
+        if bytes_moved := getattr(node.target, "bytes_moved", None):
+            what, count = bytes_moved(*args, **kwargs)
+            self._report.exchanges.append(Exchange(where, what, int(count)))
         if calls(node, ops.held):
             self._listed[storage_of(result)] = result.detach()
             return result
-        where = node.meta.get("where", "")
         if node.target in self._fused:
             kept = self._note_kernels(self._fused[node.target], node, where)
         else:
@@ -115,7 +137,7 @@ class _Observer:
             kept = [self._describe(node, tensor, where) for tensor in saved]
         for info, tensor in zip(kept, saved, strict=True):
             if self._listed.setdefault(storage_of(tensor), tensor) is tensor:
-                (self._report.recomputed if self._is_piece else self._report.saved).append(info)
+                (self._report.recomputed if self._pieces else self._report.saved).append(info)
         self._note_edge_work(node, where)
         return result
 
@@ -128,7 +150,13 @@ class _Observer:
         piece = work.pieces(graph, tensors[0].device)[0]
         inputs, report = [piece.graph, *work.parts(0, piece, tensors)], self._report
         materialised = len(report.materialised)
-        _Observer(self._runnable.bodies[work], report, inputs, is_piece=True).run(*inputs)
+        _Observer(
+            self._runnable.bodies[work],
+            report,
+            self._ledger,
+            inputs,
+            max(graph.num_edges / max(piece.graph.num_edges, 1), 1),
+        ).run(*inputs)
         del report.materialised[materialised:]
 
     def _describe(self, node: Node, tensor: Tensor, where: str) -> ValueInfo:

@@ -43,7 +43,7 @@ def survey(model: nn.Module, args: Any, kwargs: Any, device: torch.device) -> li
             if not is_out_of_memory(error):
                 raise
     for layer, tensor in watcher.made:
-        if tensor.shape[0] in watcher.edge_counts:
+        if tensor.shape[0] in watcher.edge_counts | (watcher.scattered - watcher.node_counts):
             layer.edge_tensors.append(tensor)
     for layer in watcher.layers.values():
         layer.edge_tensors.sort(key=lambda tensor: -tensor.bytes)
@@ -75,6 +75,9 @@ class _Watcher(TorchDispatchMode):
         self.parents: set[nn.Module] = set()
         self.seconds: dict[nn.Module, float] = defaultdict(float)
         self.edge_counts: set[int] = set()
+        self.scattered: set[int] = set()
+        self.node_counts: set[int] = set()
+        """Nodes are gathered and scattered too, by an embedding and a pooling."""
         self.made: list[tuple[Layer, EdgeTensor]] = []
         self._running: list[tuple[nn.Module, float]] = []
         self._gathered: set[int] = set()
@@ -135,7 +138,9 @@ class _Watcher(TorchDispatchMode):
             if result.is_meta and len(result) > len(floats[0]):
                 self.edge_counts.add(len(result))
         if floats and role is Role.SCATTER and len(floats[-1]) in self._gathered:
-            self.edge_counts.add(len(floats[-1]))
+            self.scattered.add(len(floats[-1]))
+            if len(floats[-1]) in self.edge_counts and len(result) != len(floats[-1]):
+                self.node_counts.add(len(result))
         for x in _dense(result):
             if storage_of(x) not in map(storage_of, operands):
                 self._by_memory.pop(storage_of(x), None)

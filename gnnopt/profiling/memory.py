@@ -6,10 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import psutil
 import torch
+
+from gnnopt.memory import free_bytes
 
 _HEADROOM = 0.9
 _REFUSALS = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc|Cannot allocate memory")
@@ -50,9 +51,8 @@ def bounded(limit: int | None, device: torch.device) -> Iterator[None]:
         return
     import resource
 
-    used = psutil.Process().memory_info()
-    free = min([psutil.virtual_memory().available, *(most - used.rss for most in _container_limits())])
-    allowed = used.data + min(int(_HEADROOM * free), limit or free)
+    free = free_bytes()
+    allowed = psutil.Process().memory_info().data + min(int(_HEADROOM * free), limit or free)
     before = resource.getrlimit(resource.RLIMIT_DATA)
     ceiling = min([allowed, *(most for most in before if most != resource.RLIM_INFINITY)])
     resource.setrlimit(resource.RLIMIT_DATA, (ceiling, before[1]))
@@ -60,16 +60,3 @@ def bounded(limit: int | None, device: torch.device) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
-def _container_limits() -> Iterator[int]:
-    """Those of this process's control group and its ancestors, under version 2 or 1."""
-    layouts = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller in layouts:
-                root, name = layouts[controller]
-                for folder in (Path(group), *Path(group).parents):
-                    with contextlib.suppress(OSError, ValueError):
-                        yield int(Path(f"{root}{folder}", name).read_text())

@@ -1,10 +1,14 @@
 """What `gnnopt.explain` returns."""
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from gnnopt.ir.domain import Domain
+from gnnopt.profiling import screen
+from gnnopt.profiling.screen import LayerSummary, spelt
+from gnnopt.words import counted
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class ValueInfo:
     where: str
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.domain.value} x {list(self.shape)}  ({self.where})"
+        return f"{self.name}: {spelt(self.shape, self.domain)}  ({self.where})"
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,19 @@ class Floating:
         return f"{self.name}: {self.reason}  ({self.where})"
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """What crosses between the ranks of a sharded graph in forward."""
+
+    where: str
+    what: str
+    bytes: int
+    """That this rank sends."""
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.bytes:,} bytes  ({self.where})"
+
+
 @dataclass(repr=False)
 class Report:
     """What compiling does to one call of a model. The lists cover the parts that were compiled."""
@@ -100,6 +117,9 @@ class Report:
     passes_messages: bool = False
     passed_on: list[ValueInfo] = field(default_factory=list)
     """Edge values that one kernel stores for the next, forward or backward, and that are freed at once."""
+    exchanges: list[Exchange] = field(default_factory=list)
+    layers: list[LayerSummary] = field(default_factory=list)
+    """Each module that passes messages, in the order of their first work. The model's own entry has all the rest."""
 
     def extend(self, part: "Report") -> None:
         for name in (name for name in vars(self) if name != "passes_messages"):
@@ -114,9 +134,17 @@ class Report:
         return dataclasses.asdict(self, dict_factory=plain)
 
     def summary(self) -> str:
-        """The report without the generated source."""
+        """One screen: for each layer whether it is compiled, what was done, and what costs most."""
+        return "\n".join([*self.overview(), "For more, see .details(), and .sources() for the generated code."])
+
+    def overview(self) -> list[str]:
         if not self.passes_messages and not self.rewrites:
-            return "No message passing was found in this call, so it runs as it is."
+            return ["No message passing was found in this call, so it runs as it is."]
+        floating = f"Left in floating point: {counted(len(self.floating), 'operator')}, listed in the details."
+        return screen.lines(self.layers, self.exchanges) + [floating] * bool(self.floating)
+
+    def details(self) -> str:
+        """Every rewrite, kernel and stored value. Equal lines are counted."""
         sections: dict[str, list[Any]] = {
             "Rewrites": self.rewrites,
             "Kernels": self.kernels,
@@ -126,17 +154,25 @@ class Report:
             "Edge values in memory": self.materialised,
             "Fallbacks": self.fallbacks,
         }
+        if self.exchanges:
+            sections = {"Sent to other ranks": self.exchanges} | sections
         if self.passed_on:
             sections["Edge values passed between kernels"] = self.passed_on
         if self.breaks:
             sections["Calls made between compiled stretches"] = self.breaks
         if self.floating:
             sections["Left in floating point"] = self.floating
-        parts = ["\n  ".join([title, *map(str, items or ["none"])]) for title, items in sections.items()]
-        return "\n\n".join([*parts, f"Forward operations per edge: {self.edge_work}"])
+        parts = ["\n  ".join([title, *_tallied(items or ["none"])]) for title, items in sections.items()]
+        return "\n\n".join([*parts, f"Forward operations per edge: {self.edge_work:,}"])
+
+    def sources(self) -> str:
+        return "\n\n".join(f"Source of kernel {i}: {x}\n\n{x.source}" for i, x in enumerate(self.kernels, 1))
 
     def __str__(self) -> str:
-        sources = (f"Source of kernel {i}: {kernel}\n\n{kernel.source}" for i, kernel in enumerate(self.kernels, 1))
-        return "\n\n".join([self.summary(), *sources])
+        return "\n\n".join(["\n".join(self.overview()), self.details(), self.sources()])
 
     __repr__ = summary
+
+
+def _tallied(items: list[Any]) -> list[str]:
+    return [line + f", {count} times" * (count > 1) for line, count in Counter(map(str, items)).items()]

@@ -79,6 +79,18 @@ class Ablation:
     memory_share: float | None
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The compiled step's time, forward and backward, in one layer's work of one sort at one line."""
+
+    kind: str
+    """product, kernel, operator, exchange, uncompiled or autograd"""
+    layer: str
+    what: str
+    where: str
+    seconds: float
+
+
 @dataclass(repr=False)
 class Figures:
     """A step of a model, eager beside compiled."""
@@ -94,6 +106,14 @@ class Figures:
     ablations: list[Ablation]
     report: Report
     """What `explain` says, or nothing if the compiled model ran out of memory."""
+    costs: list[Cost] = field(default_factory=list)
+    """The largest first. They add up to the compiled step."""
+    product_seconds: float | None = None
+    """What the compiled step's dense products take, with an estimate for those inside kernels."""
+    best_gain: float | None = None
+    """Over eager, if all but those took no time."""
+    steps_to_repay: int | None = None
+    """`compile_seconds`. None if the compiled step is no faster."""
 
     def to_dict(self) -> dict[str, Any]:
         """The profile as plain data, ready for JSON."""

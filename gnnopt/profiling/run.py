@@ -1,5 +1,7 @@
 """`gnnopt.profile`: measures a copy of the model eagerly and compiled."""
 
+import math
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -14,11 +16,12 @@ from gnnopt.errors import FallbackWarning
 from gnnopt.graph.devices import common_device
 from gnnopt.passes import PASSES
 from gnnopt.profiling import memory
-from gnnopt.profiling.explain import explain
+from gnnopt.profiling.explain import Reporter
 from gnnopt.profiling.layers import survey
 from gnnopt.profiling.report import Report
-from gnnopt.profiling.results import Ablation, Difference, Figures, Run
-from gnnopt.profiling.steps import Outcome, TrainingStep, compare, timing
+from gnnopt.profiling.results import Ablation, Cost, Difference, Figures, Run
+from gnnopt.profiling.steps import Outcome, TrainingStep, clock, compare, timing
+from gnnopt.profiling.stopwatch import Stopwatch
 from gnnopt.profiling.tables import as_text
 from gnnopt.runtime.module import compile, options_of
 from gnnopt.runtime.spare import Copier, generators_restored
@@ -66,14 +69,14 @@ class Profiler:
         kwargs: Any,
         memory_limit: int | None,
         progress: Callable[[str], object] = lambda activity: None,
-        explainer: Callable[..., Report] = explain,
+        reporter: Reporter | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
             raise ValueError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
         self._model, self._args, self._kwargs, self._options = model, args, kwargs, options_of(model)
-        self._limit, self._progress, self._explainer = memory_limit, progress, explainer
+        self._limit, self._progress, self._reporter = memory_limit, progress, reporter or Reporter(model)
         given = (*pytree.tree_leaves((args, kwargs)), *model.parameters())
         self._device = common_device(x for x in given if isinstance(x, Tensor))
         self._seeds: list[Tensor] = []
@@ -103,26 +106,63 @@ class Profiler:
         self._progress("Looking for edge tensors")
         with memory.bounded(self._limit, self._device):
             layers = survey(model, self._args, self._kwargs, self._device)
-        report = None
+        report, costs = None, []
         if not compiled.run.out_of_memory:
             self._progress("Explaining")
             # The explanation keeps every value alive, so only the machine's own limit applies to it.
             with memory.bounded(None, self._device):
-                report = self._explainer(self._model, *self._args, **self._kwargs)
+                report = self._reporter.explain(self._args, self._kwargs)
+                self._progress("Timing each operator")
+                costs = self._costs(compiled.run.seconds or 0)
         self._progress("Comparing results")
         difference = self._difference(model, eager, compiled)
-        warm = compiled.run.seconds
+        warm, before = compiled.run.seconds, eager.run.seconds
+        first_call = None if warm is None else max(first_step - warm, 0.0)
+        products = self._product_seconds(costs, compiled.run)
+        saving = before - warm if before and warm else 0
         return Profile(
             str(self._device),
             torch.get_num_threads(),
             eager.run,
             compiled.run,
-            None if warm is None else max(first_step - warm, 0.0),
+            first_call,
             difference,
             layers,
             _ablations(passes, [variant.run for variant in (*partial, compiled)]) if ablate else [],
             report or Report(),
+            costs,
+            products,
+            before / products if before and products else None,
+            math.ceil(first_call / saving) if first_call is not None and saving > 0 else None,
         )
+
+    def _costs(self, seconds: float) -> list[Cost]:
+        """Timing each operator slows the step, so only the shares are taken from that."""
+        reporter, stopwatch = self._reporter, Stopwatch(self._device)
+        if not isinstance(reporter.compiled, nn.Module) or not reporter.report.passes_messages:
+            return []
+        reporter.stopwatch = stopwatch
+        step = TrainingStep(reporter.compiled, self._args, self._kwargs, self._device, self._seeds, stopwatch.turn)
+        samples, deadline = list[Any](), time.perf_counter() + ROUNDS * BURST_SECONDS
+        while len(samples) <= min(ROUNDS, 3) or time.perf_counter() < deadline:
+            samples.append(stopwatch.measure(step))
+        medians = {key: statistics.median(x.get(key, 0) for x in samples[1:]) for key in samples[-1]}
+        return reporter.ledger.costs(medians, seconds)
+
+    def _product_seconds(self, costs: list[Cost], compiled: Run) -> float | None:
+        """Those inside kernels cannot be timed apart, and count at the speed of a large product in torch."""
+        if not costs:
+            return None
+        alone, fused = (sum(x.seconds for x in costs if x.kind == kind) for kind in ("product", "kernel"))
+        if not (count := self._reporter.ledger.fused_multiply_adds * (3 if compiled.backward else 1)):
+            return alone
+        like = next((x for x in self._model.parameters() if x.is_floating_point()), torch.empty(0))
+        x, times = torch.ones(4096, 256, dtype=like.dtype, device=self._device), []
+        for _ in range(10):
+            start = clock(self._device)
+            torch.mm(x, x[:256])
+            times.append(clock(self._device) - start)
+        return alone + min(fused, min(times) * count / (256 * x.numel()))
 
     def _variant(self, name: str, model: nn.Module) -> _Variant:
         return _Variant(name, TrainingStep(model, self._args, self._kwargs, self._device, self._seeds))

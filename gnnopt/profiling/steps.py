@@ -28,9 +28,19 @@ class TrainingStep:
     """Gradients go to each parameter and argument that asks, from a fixed random gradient of the outputs."""
 
     def __init__(
-        self, model: nn.Module, args: Any, kwargs: Any, device: torch.device | None, seeds: list[Tensor]
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: Any,
+        device: torch.device | None,
+        seeds: list[Tensor],
+        turn: Callable[[list[Tensor]], object] = lambda outputs: None,
     ) -> None:
-        """Each half is timed to its end on `device`; with None nothing waits. Steps may share their `seeds`."""
+        """Each half is timed to its end on `device`; with None nothing waits. Steps may share their `seeds`.
+
+        `turn` sees the outputs before backward.
+        """
+        self._turn = turn
         self._model, self._args, self._kwargs, self._device, self._seeds = model, args, kwargs, device, seeds
         given = (*pytree.tree_leaves((args, kwargs)), *model.parameters())
         self._given = [x for x in given if isinstance(x, Tensor)]
@@ -52,6 +62,7 @@ class TrainingStep:
             if [x.shape for x in self._seeds] != [x.shape for x in live]:
                 generator = torch.Generator().manual_seed(0)
                 self._seeds[:] = [torch.randn(x.shape, generator=generator).to(x) for x in live]
+            self._turn(live)
             start = clock(self._device)
             gradients += torch.autograd.grad(live, leaves, self._seeds, allow_unused=True)
             self.backward.append(clock(self._device) - start)

@@ -1,17 +1,28 @@
 """A profile as rows of text, which the terminal and the page both show."""
 
 import io
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from dataclasses import astuple
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gnnopt.profiling.results import EdgeTensor, Figures, Layer, Run, Timing
+from gnnopt.profiling.results import Cost, EdgeTensor, Figures, Layer, Run, Timing
+from gnnopt.profiling.screen import listed, short, spelt
+from gnnopt.words import counted, size
 
-_SHOWN_TENSORS = 5
+_SHOWN_TENSORS, _SHOWN_COSTS = 5, 8
+_KINDS = {
+    "product": "dense products",
+    "kernel": "generated kernels",
+    "operator": "torch's other operators",
+    "exchange": "exchanges between ranks",
+    "uncompiled": "Python and calls not compiled",
+    "autograd": "autograd",
+}
 _NO_MEMORY = "out of memory"
 
 
@@ -28,24 +39,28 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def size(count: float) -> str:
-    unit = min(max((int(count).bit_length() - 1) // 10, 1), 4)
-    return f"{count / 1024**unit:.1f} {' KMGT'[unit]}iB"
-
-
-def short(where: str) -> str:
-    """A file and line, from the working directory if it lies below that."""
-    path = Path(where)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else where
-
-
 def sections(profile: Figures) -> Iterator[Section]:
     yield _comparison(profile)
-    yield from map(_layer, profile.layers)
+    if profile.costs:
+        yield _costs(profile)
+    alike = defaultdict(list)
+    for layer in profile.layers:
+        alike[layer.kind, repr(layer.edge_tensors)].append(layer)
+    yield from map(_layers, alike.values())
     if not profile.compiled.out_of_memory:
-        kept = [[x.name, str(list(x.shape)), short(x.where)] for x in profile.report.materialised]
-        title = "Edge tensors in the compiled parts"
-        yield Section(title if kept else f"{title}: none", "lll", ["made by", "for each edge", "line"], kept, [])
+        made = Counter((x.name, spelt(x.shape, x.domain), short(x.where)) for x in profile.report.materialised)
+        kept, title = (
+            [[name, shape, str(n), line] for (name, shape, line), n in made.items()],
+            "Edge tensors in the compiled parts",
+        )
+        notes = [f"And {len(kept) - _SHOWN_COSTS} more."] * (len(kept) > _SHOWN_COSTS)
+        yield Section(
+            title if kept else f"{title}: none",
+            "llrl",
+            ["made by", "shape", "times", "line"],
+            kept[:_SHOWN_COSTS],
+            notes,
+        )
     if profile.ablations:
         yield _ablations(profile)
     if fallbacks := list(dict.fromkeys(profile.report.fallbacks + profile.report.breaks)):
@@ -70,9 +85,12 @@ def _comparison(profile: Figures) -> Section:
         row("time", lambda run: run.seconds, lambda run: duration(run.seconds or 0)),
         row("peak memory", lambda run: run.peak_bytes, lambda run: size(run.peak_bytes or 0)),
     ]
-    notes = [f"Medians, ± half the interquartile range, on {profile.device} with {profile.threads} threads."]
+    notes = [f"Medians, ± half the interquartile range, on {profile.device} with {counted(profile.threads, 'thread')}."]
     if profile.compile_seconds is not None:
-        notes.append(f"Compile time: {profile.compile_seconds:.1f} s.")
+        repaid = "" if profile.eager.out_of_memory else ", which is never repaid, as the compiled step is no faster"
+        if profile.steps_to_repay is not None:
+            repaid = f", repaid after {counted(profile.steps_to_repay, 'step')}"
+        notes.append(f"Compile time: {profile.compile_seconds:.1f} s{repaid}.")
     if (difference := profile.difference) is None:
         notes.append("The results could not be compared.")
     elif difference.absolute is None:
@@ -84,21 +102,59 @@ def _comparison(profile: Figures) -> Section:
     return Section("One step", "lrrr", ["", "eager", "compiled", "gain"], rows, notes)
 
 
+def _costs(profile: Figures) -> Section:
+    """Layers that do the same at one line share a row."""
+    total, by_kind = sum(x.seconds for x in profile.costs), Counter[str]()
+    alike: dict[tuple[str, str], list[Cost]] = defaultdict(list)
+    for cost in profile.costs:
+        alike[cost.what, cost.where].append(cost)
+        by_kind[cost.kind] += cost.seconds  # type: ignore[assignment]
+    order = {layer.name: i for i, layer in enumerate(profile.report.layers)}
+    rows = []
+    for seconds, (what, where) in sorted(
+        ((sum(x.seconds for x in xs), key) for key, xs in alike.items()), reverse=True
+    ):
+        layers = listed(sorted({x.layer for x in alike[what, where]}, key=lambda name: order.get(name, 0)))
+        rows.append([f"{seconds / total:.0%}", duration(seconds), what, layers, short(where)])
+    shares = (f"{_KINDS[kind]} {x / total:.0%}" for kind, x in by_kind.most_common() if x > total / 200)
+    notes = [f"In all: {', '.join(shares)}."]
+    if profile.best_gain:
+        products = f"The dense products take {duration(profile.product_seconds or 0)}"
+        products += ", counting those inside kernels" * ((profile.product_seconds or 0) > 1.001 * by_kind["product"])
+        notes.append(f"{products}. With them, compiling can gain at most {profile.best_gain:.1f}x.")
+    headings = ["share", "time", "work", "layer", "line"]
+    return Section(
+        "Where the compiled step's time goes",
+        "rrlll",
+        headings,
+        [x for x in rows[:_SHOWN_COSTS] if x[0] != "0%"],
+        notes,
+    )
+
+
 def _total(tensors: list[EdgeTensor]) -> str:
     return size(sum(tensor.bytes for tensor in tensors))
 
 
-def _layer(layer: Layer) -> Section:
-    tensors, rest = layer.edge_tensors, layer.edge_tensors[_SHOWN_TENSORS:]
+def _layers(layers: list[Layer]) -> Section:
+    """Those that make the same tensors."""
+    layer = layers[0]
+    tensors = layer.edge_tensors
+    counts = Counter(map(astuple, tensors))
+    shown = dict(list(counts.items())[:_SHOWN_TENSORS])
+    rest = [x for x in tensors if astuple(x) not in shown]
     time = "" if layer.forward_seconds is None else f"{duration(layer.forward_seconds)} forward, "
     made = f"{_total(tensors)} of edge tensors" if tensors else "no edge tensors"
     rows = [
-        [x.name, " x ".join(f"{n:,}" for n in x.shape), size(x.bytes), "yes" if x.saved else "no", short(x.where)]
-        for x in tensors[:_SHOWN_TENSORS]
+        [name + f", {n} times" * (n > 1), spelt(shape), size(taken), "yes" if is_saved else "no", short(where)]
+        for (name, shape, taken, where, is_saved), n in shown.items()
     ]
     notes = [f"And {len(rest)} more, {_total(rest)} in all."] if rest else []
     headings = ["made by", "shape", "size", "saved", "line"]
-    return Section(f"Eager layer {layer.name} ({layer.kind}): {time}{made}", "llrll", headings, rows, notes)
+    title = f"Eager layer {layer.name} ({layer.kind}): {time}{made}"
+    if len(layers) > 1:
+        title = f"Eager layers {listed([x.name for x in layers])} ({layer.kind}), each: {time}{made}"
+    return Section(title, "llrll", headings, rows, notes)
 
 
 def _ablations(profile: Figures) -> Section:

@@ -9,7 +9,7 @@ from helpers import Layer, propagate, randn, random_graph
 from torch import nn
 
 import gnnopt
-from gnnopt.profiling import memory, run
+from gnnopt.profiling import memory, run, stopwatch
 from gnnopt.profiling.steps import Outcome, compare
 
 
@@ -43,6 +43,42 @@ def test_inference_with_a_fallback_and_keyword_arguments():
         profile = gnnopt.profile(Branch(), graph, x=randn(30, 4))
     assert profile.eager.backward is None and profile.eager.forward.median > 0 and not graph.ndata
     assert re.search(r"Not compiled\n.*test_run.py:\d+: ", str(profile))
+
+
+def test_time_goes_to_the_work_that_took_it_in_forward_or_backward(monkeypatch):
+    """On a clock that only this model moves."""
+    now = [0.0]
+
+    def slowed(function, seconds):
+        def run(*args):
+            now[0] += seconds
+            return function(*args)
+
+        return run
+
+    class Wait(torch.autograd.Function):
+        forward = staticmethod(slowed(lambda ctx, x: x.clone(), 1))
+        backward = staticmethod(slowed(lambda ctx, x: x, 2))
+
+    def watched(self, runnable, node, function, *args):
+        def product(*operands):
+            return Wait.apply(slowed(function, 4)(*operands))
+
+        return call(self, runnable, node, product if "linear" in str(node.target) else function, *args)
+
+    call = stopwatch.Stopwatch._call
+    monkeypatch.setattr(stopwatch.Stopwatch, "_call", watched)
+    monkeypatch.setattr(stopwatch, "clock", lambda device: now[0])
+    model = Layer(lambda self, graph, x: Wait.apply(self.lin(propagate(graph, x))), lin=nn.Linear(4, 4))
+    profile = gnnopt.profile(model, random_graph(), randn(30, 4))
+    step, eager = profile.compiled.seconds, profile.eager.seconds
+    shares = {x.kind: x.seconds / step for x in profile.costs if x.seconds}
+    assert shares == pytest.approx({"product": 0.7, "uncompiled": 0.3})
+    assert profile.best_gain == pytest.approx(eager / (0.7 * step))
+    assert profile.steps_to_repay == (math.ceil(profile.compile_seconds / (eager - step)) if eager > step else None)
+    assert re.search(r"70% .* dense products on nodes .*test_run.py:\d+\n", str(profile))
+    profile.steps_to_repay = 1
+    assert "repaid after 1 step." in str(profile) and f"at most {profile.best_gain:.1f}x" in str(profile)
 
 
 def test_peak_memory_counts_what_is_alive_at_once():
