@@ -1,0 +1,40 @@
+"""The file: a zip whose first entry says which format the others are in."""
+
+import json
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+MANIFEST = "gnnopt.json"
+WEIGHTS = "tensors/"
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError)
+
+
+def write(path: Path, manifest: dict[str, Any], entries: Mapping[str, bytes]) -> None:
+    """Whole or not at all, so that a file which is in use is never left half written."""
+    first = json.dumps({"format": FORMAT, **manifest, "entries": sorted(entries)}, indent=1).encode()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gnnopt-") as folder:
+        with zipfile.ZipFile(draft := Path(folder) / "draft", "w") as file:
+            for name, content in {MANIFEST: first, **entries}.items():
+                method = zipfile.ZIP_STORED if name.startswith(WEIGHTS) else zipfile.ZIP_DEFLATED
+                file.writestr(zipfile.ZipInfo(name), content, method)
+        draft.replace(path)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest and every entry, checked against their sums."""
+    with open(path, "rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as file:
+                manifest = json.loads(file.read(MANIFEST))
+                if manifest["format"] <= FORMAT:
+                    return manifest, {name: file.read(name) for name in manifest["entries"]}
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is truncated or damaged, or was not written by gnnopt.export") from error
+    raise ValueError(f"{path} was saved in format {manifest['format']}; upgrade gnnopt to load it")

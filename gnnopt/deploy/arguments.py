@@ -1,0 +1,240 @@
+"""Turns what capture read into lines that need nothing but a call's arguments.
+
+Capture reads through the model and its classes, and through the insides of what it is given:
+
+    v3 = v2.__dict__;  v4 = v3["_store"];  ...;  v7 = v6["pos"];  type(v7) is Tensor
+    ->  v7 = field(v2, "pos");  v7 = tensor(v7)
+
+What does not come from the arguments is a constant. Guards on what the loader sees to itself, such as the device and
+who needs a gradient, are left out.
+"""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from types import FunctionType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gnnopt.capture.gradients import Tracked
+from gnnopt.capture.interpreter.script import CALL, Call, Slot, Step
+from gnnopt.deploy import binding
+from gnnopt.deploy.binding import ARGUMENTS, DEVICE, Line, Read
+from gnnopt.graph.graph import Graph
+from gnnopt.graph.kinds import is_graph, topology_of
+from gnnopt.ir.recipe import Derived, Source
+
+_CONTAINERS = (tuple, list, dict, set, frozenset)
+_NUMBERS = (bool, int, float, complex, str, bytes)
+_LEAVES = (Tensor, np.ndarray, np.generic, Enum, type, FunctionType, torch.dtype, torch.device, type(None), *_NUMBERS)
+_TITLED = (Enum, type, FunctionType)
+_SEEN_TO = {f"{{0}}.{x}" for x in ("requires_grad", "is_cpu", "is_cuda", "device", "is_leaf", "is_inference()")}
+_CHECKS_SEEN_TO = ("_are_apart", "_is_ordinary", "is_bare_leaf")
+_HAS = ("{1} in {0}", "dict.__contains__({0}, {1})")
+_OF_GRAPHS = {
+    "{0}.counts[{1}]": "the number of nodes of {0}",
+    "{0}.structures[{1}]": "{0}",
+    "{0}.num_edges": "the number of edges of {0}",
+    "{0}._node_frames[{1}]": "{0}.ndata",
+    "{0}._edge_frames[{1}]": "{0}.edata",
+}
+
+
+class Arguments:
+    def __init__(self, steps: Sequence[Step], call: Call, names: Sequence[str]) -> None:
+        self._values, self._argument_names = call.values, names
+        self._root = next(x.slot for x in steps if x.slot and call.values[x.slot] is call.arguments)
+        self.names: dict[int, str] = {self._root: "the arguments"}
+        """Of each slot that depends on the arguments."""
+        self._whole: set[int] = set()
+        """The objects that hold something which is no attribute of theirs, and are read as the model read them."""
+        while self._translate(steps):
+            pass
+
+    def _translate(self, steps: Sequence[Step]) -> bool:
+        """Returns whether it must start again."""
+        self.names, self._lines = {self._root: "the arguments"}, list[Line]()
+        self._owners: dict[int, int] = {}
+        """For an object that is read by its attributes, and for each of its private parts: that object."""
+        self._attributes: set[int] = set()
+        """The `__dict__` of any other."""
+        self._known: dict[int, list[str]] = {}
+        """The attributes that an object has in the example, or that are read of it."""
+        for step in filter(self._depends, steps):
+            owner = next((self._owners[x] for x in self._slots(step) if x in self._owners), None)
+            if owner is None:
+                self._lines += self._guard(step) if step.slot is None else self._read(step, step.slot)
+            elif not self._inside(step, owner):
+                self._whole.add(owner)
+                return True
+        return False
+
+    def _slots(self, step: Step | Read) -> Iterator[int]:
+        for x in step.operands:
+            if type(x) is Slot:
+                yield x.number
+            elif isinstance(x, Derived):
+                yield from self.slots_of(x)
+
+    def slots_of(self, source: Source) -> list[int]:
+        if isinstance(source, Derived):
+            return [slot for x in source.sources.values() for slot in self.slots_of(x)]
+        source = source.source if isinstance(source, Tracked) else source
+        return list(self._slots(source if isinstance(source, Read) else vars(source)["step"]))
+
+    def _depends(self, step: Step) -> bool:
+        return any(slot in self.names for slot in self._slots(step))
+
+    def source(self, source: Source) -> Source:
+        """The same, from the slots that the lines fill."""
+        if isinstance(source, Derived):
+            return Derived(None, source.wanted, {slot: self.source(x) for slot, x in source.sources.items()})
+        step = vars(source.source if isinstance(source, Tracked) else source)["step"]
+        return self._plain(step.template, *step.operands)
+
+    def _plain(self, template: str, *operands: Any) -> Read:
+        return Read(template, [self._operand(x) for x in operands])
+
+    def _operand(self, x: Any) -> Any:
+        if type(x) is not Slot or x is DEVICE:
+            return self.source(x) if isinstance(x, Derived) else x
+        return ARGUMENTS if x.number == self._root else x if x.number in self.names else self._values[x.number]
+
+    def _calling(self, function: Any, *operands: Any) -> Read:
+        return self._plain(f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(operands)))})", function, *operands)
+
+    def _spelt(self, step: Step) -> str:
+        def spell(x: Any) -> str:
+            x = self._operand(x)
+            return self.names[x.number] if type(x) is Slot else binding.title(x) if callable(x) else repr(x)
+
+        if step.operands[0] == Slot(self._root):
+            return self._argument_names[step.operands[1]]
+        if any(x is CALL for x in step.operands):
+            return step.about or "a size that the graph decides"
+        if step.operands[0] is topology_of:
+            return spell(step.operands[1])
+        return _OF_GRAPHS.get(step.template, step.template).format(*map(spell, step.operands))
+
+    def _read(self, step: Step, slot: int) -> list[Line]:
+        template, operands, value = step.template, step.operands, self._values[slot]
+        read, name = self._plain(template, *operands), self._spelt(step)
+        if template == "{1}({0})" and isinstance(operands[1], MethodWrapperType):
+            attribute = _field_name(self._values[operands[0].number], operands[1])
+            read, name = self._calling(getattr, operands[0], attribute), f"{self.names[operands[0].number]}.{attribute}"
+        elif template.startswith("{0}.batch_num_"):
+            method = template[4:].partition("(")[0]
+            read = self._calling(binding.batch_sizes, operands[0], method, operands[1], value.dtype, DEVICE)
+        elif "__dict__" in template:
+            self._attributes.add(slot)
+        self._note(slot, name, is_given=template.endswith(("{0}[{1}]", "__getitem__({0}, {1})", "{1}({0})")))
+        return [Line(read, slot, None, name)]
+
+    def _note(self, slot: int, name: str, *, is_given: bool) -> None:
+        value, self.names[slot] = self._values[slot], name
+        if is_given and not (isinstance(value, _LEAVES + _CONTAINERS) or is_graph(value) or slot in self._whole):
+            self._owners[slot] = slot
+
+    def _guard(self, step: Step) -> list[Line]:
+        template, operands, answer = step.template, step.operands, step.answer
+        first, check = operands[0], getattr(operands[0], "__name__", "")
+        is_absent = answer is False and (template == "{1} in {0}.__dict__" or template in _HAS)
+        if type(first) is Slot and first.number == self._root:
+            return []
+        if template in _SEEN_TO or check in _CHECKS_SEEN_TO:
+            return []
+        if is_absent and (template not in _HAS or first.number in self._attributes):
+            return []
+        if template == "type({0})":
+            return [self._kind(first, answer)]
+        if template == "{0}.is_contiguous()":
+            return [Line(self._plain("{0}.contiguous()", first), first.number, None, self.names[first.number])]
+        if check == "_signature":
+            answer = binding.types_of(self._values[operands[1].number])
+            name = f"the kind of {self.names[operands[1].number]}"
+            return [Line(self._calling(binding.types_of, operands[1]), None, answer, name)]
+        if check == "_keys":
+            kind, name = tuple if operands[1] not in (set, frozenset) else sorted, self.names[operands[2].number]
+            return [Line(self._calling(kind, operands[2]), None, kind(answer), f"the list of the keys of {name}")]
+        read = self._plain(template, *operands)
+        if template == "{0} is {1}":
+            return self._identity(step)
+        if template == "{0}" and isinstance(answer, _TITLED):
+            read, answer = self._calling(binding.title, first), binding.title(answer)
+        return [Line(read, None, answer, self._spelt(step))]
+
+    def _identity(self, step: Step) -> list[Line]:
+        """The loader takes its arguments to be apart from each other and from the model's own objects."""
+        read, name = self._plain(step.template, *step.operands), self._spelt(step)
+        constants = [x for x in read.operands if type(x) is not Slot]
+        if constants and isinstance(constants[0], _TITLED):
+            (given,) = (x for x in step.operands if type(x) is Slot and x.number in self.names)
+            read = self._plain("{0}({1}) == {2}", binding.title, given, binding.title(constants[0]))
+        elif not (constants and isinstance(constants[0], (*_NUMBERS, torch.dtype, type(None)))):
+            read = self._calling(binding.are_same, *step.operands)
+            return [Line(read, None, True, name)] if step.answer else []
+        return [Line(read, None, step.answer, name)]
+
+    def _kind(self, x: Slot, kind: type) -> Line:
+        name = self.names[x.number]
+        if issubclass(kind, Tensor):
+            return Line(self._calling(binding.tensor, x, DEVICE), x.number, None, name)
+        if is_graph(self._values[x.number]):
+            return Line(self._calling(binding.graph, x, not issubclass(kind, Graph)), x.number, None, name)
+        if base := next((base for base in _NUMBERS + _CONTAINERS if issubclass(kind, base)), None):
+            return Line(self._calling(binding.converted, x, base), x.number, None, name)
+        return Line(self._plain("{0}(type({1}))", binding.title, x), None, binding.title(kind), f"the class of {name}")
+
+    def _inside(self, step: Step, owner: int) -> bool:
+        """A step within an object. Returns whether that can still be read by its attributes."""
+        whole, title, operands = self._values[owner], self.names[owner], step.operands
+        known = self._known.setdefault(owner, binding.fields(whole))
+        key = operands[-1] if isinstance(operands[-1], str) else ""
+        key = _field_name(self._values[operands[0].number], operands[1]) if step.template == "{1}({0})" else key
+        if step.slot is not None:
+            value = self._values[step.slot]
+            name = next((x for x in [key.lstrip("_")] if x and _field(whole, x) is value and value is not whole), None)
+            if name is None:
+                self.names[step.slot], self._owners[step.slot] = title, owner
+                return not (isinstance(value, _LEAVES) or is_graph(value))
+            known.append(name)
+            self._note(step.slot, f"{title}.{name}", is_given=True)
+            self._lines.append(
+                Line(self._calling(binding.field, Slot(owner), name), step.slot, None, self.names[step.slot])
+            )
+        elif step.template in _HAS:
+            if key and not key.startswith("_") and (_field(whole, key) is not None) == step.answer:
+                read = self._plain("{0}({1}, {2}) is None", binding.field, Slot(owner), key)
+                self._lines.append(Line(read, None, not step.answer, f"{title}.{key} is None"))
+        elif getattr(operands[0], "__name__", "") == "_keys":
+            read = self._calling(binding.further_fields, Slot(owner), known)
+            self._lines.append(Line(read, None, [], f"the list of what {title} holds beyond the example"))
+        elif step.template == "{0} is {1}" and Slot(owner) == operands[0] and operands[1] is None:
+            self._lines.append(Line(self._plain(step.template, *operands), None, step.answer, f"{title} is None"))
+        else:
+            return step.template in ("type({0})", "{0} is {1}")
+        return True
+
+    def lines(self, wanted: Sequence[Source]) -> list[Line]:
+        """The guards, and the reads that they or these sources need."""
+        needed, kept = {slot for source in wanted for slot in self.slots_of(source)}, []
+        for line in reversed(self._lines):
+            slots = list(self._slots(line.read))
+            if line.slot is None or line.slot in needed or line.slot in slots:
+                needed.update(slots)
+                kept.append(line)
+        return kept[::-1]
+
+
+def _field(x: Any, name: str) -> Any:
+    try:
+        return binding.field(x, name)
+    except Exception:
+        return None  # A property that the model never asked for.
+
+
+def _field_name(x: Any, getter: Any) -> str:
+    """Of a slot or a named tuple's item."""
+    return next((name for base in type(x).__mro__ for name, y in vars(base).items() if y is getter.__self__), "")

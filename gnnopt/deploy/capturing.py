@@ -1,0 +1,231 @@
+"""Captures a model once and for all: whole, with every size free, and leaving nothing behind for its next call."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gnnopt.capture.inputs import Numbers
+from gnnopt.capture.interpreter.script import Call, Slot
+from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.location import definition_line
+from gnnopt.capture.recorder import LOCK
+from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.stretch import Stretch, Trace
+from gnnopt.capture.tracer import Uninitialised
+from gnnopt.compat.modules import without_checkpoint
+from gnnopt.deploy import binding, names
+from gnnopt.deploy.arguments import Arguments
+from gnnopt.deploy.results import result_of
+from gnnopt.errors import CaptureError
+from gnnopt.frontends import FrontEnds
+from gnnopt.ir import gradients, ops
+from gnnopt.ir.program import Node, Program, calls, is_tensor, value
+from gnnopt.ir.runner import Runner
+from gnnopt.runtime import messages
+from gnnopt.runtime.rewritten import Rewritten
+from gnnopt.runtime.spare import Copier
+
+_FIXED_KINDS: tuple[tuple[type, ...], ...] = ((), (float,), (int, float))
+"""Numbers among the arguments stay free if the model lets them."""
+
+
+def refusal(where: str, reason: str) -> CaptureError:
+    return CaptureError(f"{where}: {reason}, so the model cannot be exported")
+
+
+@dataclass
+class Captured:
+    trace: Trace
+    call: Call
+    arguments: Arguments
+    result: Any
+    takes_gradients: bool
+    where: str
+
+
+class _Frozen(Copier):
+    """No weight needs a gradient."""
+
+    def _copy(self, x: Any, depth: int) -> Any:
+        if type(x) is nn.Parameter:
+            return nn.Parameter(x.detach(), requires_grad=False)
+        made = super()._copy(x, depth)
+        for weight in made.parameters() if isinstance(made, torch.jit.ScriptModule) else ():
+            weight.detach_()
+        return made
+
+
+class _Apart(Copier):
+    """A tensor that the example has twice may be two on another call."""
+
+    def __call__(self, x: Any, depth: int = 0) -> Any:
+        if not isinstance(x, Tensor):
+            return super().__call__(x, depth)
+        if not x.is_cpu:
+            raise ValueError(f"the example has a tensor on {x.device}. Export from the CPU; the file runs anywhere")
+        return binding.tensor(x, x.device).clone().requires_grad_(x.requires_grad and x.layout is torch.strided)
+
+
+def example(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _Apart(tensors=False)(args)
+
+
+@contextmanager
+def _without_native_attention() -> Iterator[None]:
+    """Without gradients, torch's attention layers would hide all their work in one operator."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@_without_native_attention()
+def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Captured:
+    where, rewrite = definition_line(getattr(model, "forward", model)), None
+    if isinstance(model, Rewritten):
+        spare = copy.deepcopy(model)
+        function, rewrite, where = (
+            spare.model.forward,
+            spare._compiler.options.rewrite,
+            definition_line(model.model.forward),
+        )
+    else:
+        function = _Frozen(tensors=False)(model)
+    first_use = None
+    while True:
+        stretch, call, takes_gradients = _whole(function, args, where, may_take_gradients=not rewrite)
+        trace = stretch.trace
+        assert trace is not None
+        if rewrite:
+            with LOCK:
+                rewrite(trace.program, call, [])
+        arguments = Arguments(stretch.script.steps, call, argument_names)
+        used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(node.meta["source"])}
+        with torch.set_grad_enabled(takes_gradients):
+            outputs = _run(trace.program, call)
+            result = result_of(stretch, call, outputs, arguments, partial(refusal, where))
+            changed = _changed(stretch, call, function, args, used - set(arguments.names))
+        given = {arguments.names[x] for x in used if x in arguments.names and not isinstance(call.values[x], int)}
+        if first_use and (kept := first_use - given):
+            raise refusal(where, f"it keeps what it makes of {min(kept)} for later calls, as cached=True does")
+        if not changed:
+            return Captured(trace, call, arguments, result, takes_gradients, where)
+        if first_use is not None:
+            raise refusal(where, f"each call changes {changed}, which the next one reads")
+        # Perhaps it has only made ready.
+        first_use = given
+
+
+def used_inputs(program: Program) -> list[Node]:
+    return [node for node in program.graph.find_nodes(op="placeholder") if node.users]
+
+
+def is_written(node: Node) -> bool:
+    is_copied_to = any(calls(x, torch.ops.aten.copy_.default) and x.args[0] is node for x in node.users)
+    return is_copied_to or node.meta.get("is_volatile", False)
+
+
+def needs_gradient(node: Node) -> bool:
+    return is_tensor(node) and value(node).requires_grad
+
+
+def spare_inputs(program: Program, call: Call) -> list[Any]:
+    """For a run that leaves the call's own tensors as they are."""
+
+    def spare(node: Node) -> Any:
+        x = node.meta["source"](call)
+        x = gradients.track(x) if needs_gradient(node) else x
+        return x.clone() if is_written(node) else x
+
+    return [spare(node) if node.users else None for node in program.graph.find_nodes(op="placeholder")]
+
+
+def _run(program: Program, call: Call) -> list[Any]:
+    for node in program.graph.nodes:
+        if calls(node, gradients.gradient):
+            node.update_arg(3, False)  # Nobody trains on a file's forces.
+    try:
+        return Runner(program.graph, {gradients.gradient: names.last_gradient})(spare_inputs(program, call))
+    except ops.CheckFailed:
+        raise ValueError("the model itself raises an error on the example") from None
+
+
+def _new_call(function: Any, args: tuple[Any, ...]) -> Call:
+    call = Call([bound := partial(function, *example(args))])
+    call.arguments = bound.args
+    return call
+
+
+def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Stretch, Call, bool]:
+    """The stretch, its call, and whether it needs autograd."""
+    try:
+        return _freest(function, args, where, may_take_gradients)
+    except CaptureError:
+        if not may_take_gradients:
+            raise
+    # This raises the model's own error, if it has one, and imports what it imports at its first call.
+    with messages.explained(args, {}), torch.enable_grad():
+        Copier(tensors=True)(function)(*example(args))
+    return _freest(function, args, where, may_take_gradients)
+
+
+def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Stretch, Call, bool]:
+    def refuse(stretch: Stretch, is_kept: bool) -> None:
+        assert stretch.stop is not None
+        raise GiveUp(stretch.stop.reason, stretch.stop.where)
+
+    for fixed_kinds in _FIXED_KINDS:
+        for takes_gradients in (False, True)[: 1 + may_take_gradients]:
+            (call := _new_call(function, args)).fixed_kinds = fixed_kinds
+            try:
+                with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
+                    stretch = Session(
+                        Request(0, ()), call, [], refuse, FrontEnds, without_checkpoint, Numbers()
+                    ).trace()
+            except Uninitialised:
+                cause = where, "it has lazy parameters, which take their shapes at its first call"
+            except ModelRaises:
+                cause = where, "it raises when it is captured"
+            except GiveUp as stop:
+                cause = stop.where, stop.reason
+            else:
+                if stretch.trace is not None and not stretch.trace.exact:
+                    return stretch, call, takes_gradients
+                few = "the example has too few nodes, edges or graphs to stand for others"
+                cause = where, few if stretch.trace else "it computes no tensor"
+    raise refusal(*cause)
+
+
+def _changed(stretch: Stretch, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
+    """What the call has left different for the next."""
+    again = _new_call(function, args)
+    if miss := stretch.script.miss(again):
+        return miss[1] or "its own state"
+    for slot in sorted(constants):
+        if not _is_same(call.values[slot], again.values[slot]):
+            return (
+                next(
+                    (
+                        x.about
+                        for x in stretch.script.steps
+                        if x.about and type(x.operands[0]) is Slot and x.operands[0].number == slot
+                    ),
+                    "",
+                )
+                or "its own state"
+            )
+    return ""
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or (a.layout is torch.strided and torch.equal(a, b))
+    return a is b or a == b

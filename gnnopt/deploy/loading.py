@@ -1,0 +1,116 @@
+"""`gnnopt.load` and the callable that it returns."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnopt.capture.interpreter.script import Call
+from gnnopt.compat.state import without_autocast
+from gnnopt.deploy import archive, binding, patterns
+from gnnopt.deploy.decoding import Decoder, Input
+from gnnopt.deploy.machines import Machine, machine_for
+from gnnopt.graph.structure import IdOutOfRange
+from gnnopt.ir.ops import Unsuited
+from gnnopt.runtime.variants import snapshot, variant_for
+
+_OUT_OF_RANGE = ("out of range", "out of bounds", "must be smaller than num_classes", "must be non-negative")
+"""How torch's operators speak of a wrong id."""
+
+
+def load(path: str | os.PathLike[str]) -> "Loaded":
+    """The model that `gnnopt.export` wrote to `path`. The file holds native code: trust it as you would a library.
+
+    Raises `ValueError` if the file is truncated, damaged or of a newer format.
+    """
+    return Loaded(*archive.read(path))
+
+
+class Loaded:
+    """Is called as the model was, on graphs of any size. It changes no argument, and its results need no gradient."""
+
+    def __init__(self, manifest: dict[str, Any], entries: Mapping[str, bytes], machine: Machine | None = None) -> None:
+        self._manifest, self._entries = manifest, entries
+        self._machine = machine or machine_for(entries, manifest["back ends"], torch.device("cpu"))
+        self._decoder, self._programs = Decoder(entries, {}, self._machine), dict[str, Any]()
+        with torch.inference_mode(False):
+            self._lines, self._edge_counts, self._result, *settings = self._decoder.document("call.json")
+        self._slots, self._takes_gradients, self._default_dtype = settings
+
+    def to(self, device: torch.device | str) -> "Loaded":
+        """The same file on another device."""
+        machine = machine_for(self._entries, self._manifest["back ends"], torch.empty(0, device=device).device)
+        return Loaded(self._manifest, self._entries, machine)
+
+    def __repr__(self) -> str:
+        return f"<exported model({', '.join(self._manifest['arguments'])}) on {self._machine.device}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = self._manifest["arguments"]
+        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+            given = ", ".join([f"{len(args)} by position", *kwargs])
+            raise TypeError(f"the model was exported with the arguments ({', '.join(names)}), and was given {given}")
+        call = Call([(*args, *map(kwargs.get, names[len(args) :])), self._machine.device, *[None] * self._slots])
+        default_dtype = torch.get_default_dtype()
+        with torch.inference_mode(False), torch.set_grad_enabled(self._takes_gradients), without_autocast():
+            try:
+                if default_dtype != self._default_dtype:
+                    torch.set_default_dtype(self._default_dtype)
+                binding.bind(self._lines, call)
+                outputs = [x.detach() if isinstance(x, Tensor) else x for x in self._run(call)]
+            except (IndexError, RuntimeError) as error:
+                if not isinstance(error, IndexError) and not any(words in str(error) for words in _OUT_OF_RANGE):
+                    raise
+                raise IdOutOfRange(f"{str(error).rstrip('.')}{self._ids(call)}") from None
+            finally:
+                if default_dtype != self._default_dtype:
+                    torch.set_default_dtype(default_dtype)
+        return patterns.filled(self._result, call, outputs)
+
+    def _ids(self, call: Call) -> str:
+        given = {line.name: call.values[line.slot] for line in self._lines if line.slot}
+        return "".join(
+            f". {name} runs from {int(x.min())} to {int(x.max())}"
+            for name, x in given.items()
+            if isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64) and x.numel() and not x.is_sparse
+        )
+
+    def _run(self, call: Call) -> Sequence[Any]:
+        back_end, choices = self._machine.back_end, []
+        if limits := self._manifest["back ends"].get(back_end):
+            counts = [count(call) for count in self._edge_counts]
+            variant = variant_for(counts, limits["need edges"], limits["most edges"] or math.inf)
+            choices = [f"{back_end}/{name}.json" for name in (variant, "in_order") if variant != "captured"]
+        for name in filter(self._entries.__contains__, choices):
+            try:
+                return self._run_program(name, call)
+            except Unsuited:
+                continue
+        return self._run_program("captured.json", call)
+
+    def _run_program(self, name: str, call: Call) -> Sequence[Any]:
+        if name not in self._programs:
+            self._programs[name] = self._decoder.document(name)
+        wanted, run, may_stop, draws = self._programs[name]
+        inputs = [x.source and _taken(x, call) for x in wanted]
+        if not may_stop:
+            return run(inputs)
+        volatile = [tensor for x, tensor in zip(wanted, inputs, strict=True) if x.is_volatile]
+        undo = snapshot(volatile, [self._machine.device] * draws)
+        try:
+            return run(inputs)
+        except Unsuited:
+            undo()
+            raise
+
+
+def _taken(wanted: Input, call: Call) -> Any:
+    assert wanted.source
+    x = wanted.source(call)
+    if isinstance(x, Tensor) and x.is_floating_point() and x.is_inference():
+        x = x.clone()
+    x = x.detach().requires_grad_() if wanted.needs_gradient else x
+    return x.clone() if wanted.is_copied else x
