@@ -11,18 +11,25 @@ _HOMES = {
     "Graph": "gnnopt.graph.graph",
     "compile": "gnnopt.runtime.module",
     "explain": "gnnopt.profiling.explain",
+    "export": "gnnopt.deploy.writing",
     "function": "gnnopt.function",
     "import_dgl": "gnnopt.graph.dgl_graphs",
     "infer_nodes": "gnnopt.partition.fields",
+    "load": "gnnopt.deploy.loading",
     "load_graph": "gnnopt.io.files",
+    "models": "gnnopt.models",
     "ops": "gnnopt.ops",
     "profile": "gnnopt.profiling.run",
     "quantize": "gnnopt.quant.module",
+    "shard": "gnnopt.sharding.shards",
 }
 
 if TYPE_CHECKING:
     from gnnopt import function as function
+    from gnnopt import models as models
     from gnnopt import ops as ops
+    from gnnopt.deploy.loading import load as load
+    from gnnopt.deploy.writing import export as export
     from gnnopt.errors import CaptureError as CaptureError
     from gnnopt.errors import FallbackWarning as FallbackWarning
     from gnnopt.graph.dgl_graphs import import_dgl as import_dgl
@@ -34,6 +41,7 @@ if TYPE_CHECKING:
     from gnnopt.profiling.run import profile as profile
     from gnnopt.quant.module import quantize as quantize
     from gnnopt.runtime.module import compile as compile
+    from gnnopt.sharding.shards import shard as shard
 else:
     __all__ = list(_HOMES)
 

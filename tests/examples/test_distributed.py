@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from helpers import ROOT, needs_dgl, output_of, start_python
 
 EXAMPLE = ROOT / "examples" / "distributed.py"
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_the_weights_of_one_eager_process(tmp_path):
     needs_dgl()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -16,6 +18,7 @@ def test_two_ranks_reach_the_weights_of_one_eager_process(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "two"), torch.load(tmp_path / "one"), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_rank_with_an_empty_relation_does_not_hang(tmp_path):
     needs_dgl()
     source = """

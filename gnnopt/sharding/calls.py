@@ -1,0 +1,78 @@
+"""Takes a call on a shard through capture and its program. Nothing runs eagerly, and all ranks raise if one does."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.location import definition_line, user_line
+from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.stretch import Stretch
+from gnnopt.capture.tracer import Uninitialised
+from gnnopt.compat.state import is_traced, is_transforming
+from gnnopt.errors import CaptureError
+from gnnopt.log import showing_progress, timed
+from gnnopt.runtime import messages
+from gnnopt.runtime.collector import without_full_collections
+from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.recordings import Recordings
+from gnnopt.sharding.agreement import compare_programs
+from gnnopt.sharding.executable import Sharded
+from gnnopt.sharding.front_end import ShardedFrontEnds, checkpoint
+from gnnopt.sharding.inputs import Interrupted, ShardedCall
+from gnnopt.sharding.part import Part
+
+
+def run(part: Part, compiler: Compiler, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    request, call = Request(len(args), tuple(kwargs)), ShardedCall([function, *args, *kwargs.values()], part)
+    # Apart from the recordings of calls on whole graphs.
+    recordings, key = compiler.recordings(function), Request(-1 - len(args), request.keywords)
+    with part.ranks.together():
+        part.ranks.meet(f"calls {messages.name_of(function)} on the graph {part.mark:016x}")
+        try:
+            _check_settings(compiler)
+            if not (stretch := recordings.find(recordings.roots.get(key, ()), call)):
+                with showing_progress(messages.name_of(function)), without_full_collections():
+                    stretch = _capture(compiler, recordings, request, call)
+                recordings.add(key, [stretch], 0)
+            return stretch.conclude(call, compiler.execute(stretch.executable, call) if stretch.executable else ())
+        except GiveUp as stop:
+            raise CaptureError(f"{stop.where}: {stop.reason}. This cannot run on a shard") from stop.__cause__
+        except Interrupted as carried:
+            raise carried.args[0] from carried.args[0].__cause__
+
+
+def _check_settings(compiler: Compiler) -> None:
+    if compiler.options.check_every:
+        raise GiveUp("check_every runs the model eagerly", user_line())
+    if compiler.options.rewrite:
+        raise GiveUp("the model is quantised", user_line())
+    if is_transforming() or is_traced():
+        raise GiveUp("a torch.func transform, forward-mode differentiation or a tracer is active", user_line())
+
+
+def _refuse(stretch: Stretch, is_kept: bool) -> NoReturn:
+    assert stretch.stop is not None
+    raise GiveUp(stretch.stop.reason, stretch.stop.where)
+
+
+def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Stretch:
+    where = definition_line(call.values[0])
+    if count := recordings.count([]):
+        raise GiveUp(f"it was captured {count} times, because {recordings.changed} keeps changing", where)
+    try:
+        with timed("capture"):
+            stretch = Session(request, call, [], _refuse, ShardedFrontEnds, checkpoint, recordings.numbers).trace()
+        compare_programs(stretch.trace.program if stretch.trace else None, call.part.ranks)
+        if stretch.trace is not None:
+            stretch.executable = Sharded(stretch.trace, compiler, call)
+    except BaseException as stop:
+        recordings.captures -= 1
+        if isinstance(stop, Uninitialised):
+            raise GiveUp("a lazy module has no shapes yet; call it once on a small whole graph", where) from None
+        if isinstance(stop, ModelRaises):
+            error = getattr(stop.__context__, "error", None)
+            error = error.value if isinstance(error, Ref) else error
+            raise error if isinstance(error, Exception) else GiveUp("the model raises an error", where) from None
+        raise
+    return stretch

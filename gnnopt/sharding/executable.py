@@ -1,0 +1,136 @@
+"""The whole graph's trace, as programs over this rank's rows. All ranks choose the same one for a call."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gnnopt.capture.recorder import LOCK
+from gnnopt.capture.stretch import Trace
+from gnnopt.compat.state import without_autocast, without_dispatch_modes
+from gnnopt.ir import ops
+from gnnopt.ir.derived import Source
+from gnnopt.ir.program import calls, is_tensor, value
+from gnnopt.kernels.memory import ROOMY
+from gnnopt.log import timed
+from gnnopt.passes import optimise
+from gnnopt.passes.products import NO_PRODUCTS
+from gnnopt.passes.reorder import reorder
+from gnnopt.runtime.collector import without_full_collections
+from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.executable import MAX_PASSED_ON, Runnable
+from gnnopt.sharding.agreement import WholeInputs, compare_programs, mark_of
+from gnnopt.sharding.axes import is_random
+from gnnopt.sharding.exchanges import place_exchanges, wait_late
+from gnnopt.sharding.front_end import CHECKPOINT
+from gnnopt.sharding.inputs import ShardedCall
+from gnnopt.sharding.localise import Split, finish, localise
+from gnnopt.sharding.ranks import digest
+from gnnopt.sharding.runs import spell_out_reshapes
+
+_IN_TORCH = "That part runs in plain torch, on this rank's rows."
+_UNCHECKPOINTED = "Its function is compiled with the rest, so backward may keep values on nodes that it would not have."
+
+
+class _Form(NamedTuple):
+    is_reordered: bool
+    in_pieces: bool
+
+
+class _Built(NamedTuple):
+    conditions: list[tuple[Source, Any]]
+    runnable: Runnable
+    results: list[Split | None]
+
+
+class Sharded:
+    def __init__(self, trace: Trace, compiler: Compiler, call: ShardedCall) -> None:
+        self.trace, self._compiler, self._passes = trace, compiler, compiler.options.passes
+        self._doing = f"runs the program {mark_of(trace.program):016x} with the passes {self._passes}"
+        tensors = [value(x) for x in trace.program.graph.nodes if is_tensor(x)]
+        self._backend = compiler.backend_for(tensors)
+        self._generators = {x.device for x in tensors} if any(map(is_random, trace.program.graph.nodes)) else set()
+        self._whole = WholeInputs(trace.program, call)
+        self._built: dict[_Form, list[_Built]] = {}
+
+    def _build(self, form: _Form, call: ShardedCall) -> _Built:
+        for built in self._built.setdefault(form, []):
+            if all(source(call) == answer for source, answer in built.conditions):
+                return built
+        with LOCK, without_dispatch_modes(), without_full_collections():
+            whole = self.trace.program.copy()
+            whole.prune()
+            if form.is_reordered:
+                reorder(whole)
+            spell_out_reshapes(whole)
+            *nodes, output = whole.graph.nodes
+            with timed("localise"):
+                placement = localise(nodes, whole.fake_mode, call)
+                results = finish(placement, output.args[0])
+                placement.program.rewrites = whole.rewrites
+                place_exchanges(placement)
+            # The exchanges now have their order, and two of one shape could be mistaken for each other.
+            compare_programs(placement.program, call.part.ranks)
+            limits = self._backend.limits if self._backend and not form.in_pieces else NO_PRODUCTS
+            program = optimise(placement.program, set(self._passes) - {"reorder"}, limits)
+            wait_late(program)
+            program.may_not_suit = placement.program.may_not_suit
+        runnable = Runnable(program, self._backend)
+        for where, reason in self.trace.uncompiled + runnable.refusals:
+            self._compiler.fall_back(where, reason, _UNCHECKPOINTED if reason == CHECKPOINT else _IN_TORCH)
+        self._built[form].append(built := _Built(placement.conditions, runnable, results))
+        return built
+
+    def _choose(self, call: ShardedCall) -> _Built:
+        counts, part = [count(call) for count in self.trace.edge_counts], call.part
+        # Moving work to nodes assumes that some edge exists.
+        is_reordered = "reorder" in self._passes and all(counts) and not self.trace.exact
+        built = self._build(_Form(is_reordered, False), call)
+        most = max(counts, default=0) * max(part.lengths["edges"]) // max(part.num_edges, 1)
+        is_large = "recompute" in self._passes and most * built.runnable.program.passed_on > MAX_PASSED_ON
+        return self._build(_Form(is_reordered, True), call) if is_large else built
+
+    def __call__(self, call: ShardedCall, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:
+        self._whole.compare(call, self._doing)
+        ROOMY.clear()  # The caller may hold those tensors, and edit them.
+        # The program holds the casts that autocast made during the trace.
+        with without_autocast(), _own_generators(self._generators, call.part.ranks.rank):
+            try:
+                built, outputs = self._run(call, run or Runnable.run_protected)
+            except ops.CheckFailed:
+                lines = (x.meta["where"] for x in self.trace.program.graph.nodes if calls(x, ops.check))
+                raise RuntimeError(f"{' or '.join(dict.fromkeys(lines))}: the model's own check has failed") from None
+        for output, split in zip(outputs, built.results, strict=True):
+            if split:
+                axis, rows = split
+                call.part.results[output] = axis, rows if isinstance(rows, str) else (call.part.ranks.meetings, rows)
+        return outputs
+
+    def _run(self, call: ShardedCall, run: Callable[[Runnable, list[Any]], Any]) -> tuple[_Built, Sequence[Any]]:
+        runnable = (built := self._choose(call)).runnable
+        inputs = runnable.inputs(call)
+        undo = runnable.snapshot(inputs) if runnable.may_stop else None
+        try:
+            return built, run(runnable, inputs)
+        except ops.Unsuited:
+            assert undo is not None
+            undo()
+        runnable = (built := self._build(_Form(False, True), call)).runnable
+        return built, run(runnable, runnable.inputs(call))
+
+
+@contextlib.contextmanager
+def _own_generators(devices: set[torch.device], rank: int) -> Iterator[None]:
+    """Ranks that were seeded alike draw different numbers for their rows, and are alike again afterwards."""
+    if not devices:
+        yield
+        return
+    seed, gpus = (
+        digest(str(int(torch.randint(2**62, (), device="cpu"))), f" {rank}"),
+        [x for x in devices if x.type == "cuda"],
+    )
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[x.index] for x in gpus)):
+            generator.manual_seed(seed)
+        yield

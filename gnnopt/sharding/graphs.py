@@ -1,0 +1,193 @@
+"""Graph operators on one rank's rows.
+
+    to_edges(g, x, "src")        ->  to_edges(p, extend(x), "src")            ids that reach the halo
+    to_nodes(g, e, "src", "sum") ->  collect(to_nodes(p, e, "src", "sum"))
+    to_nodes(b, x, "dst", "sum") ->  total(to_nodes(q, x, "dst", "sum"))      ids into a whole table, such as a batch
+
+Ids stay the whole graph's until they index something, so self loops, masks and reversals need no rule.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from gnnopt.graph.structure import SIDES, Side
+from gnnopt.ir import ops
+from gnnopt.ir.program import Node, SymbolicEdges, calls, extent, is_static, value
+from gnnopt.sharding import collectives, totals
+from gnnopt.sharding import part as parts
+from gnnopt.sharding.placement import EDGES, NODES, Layout, Placed, Placement
+
+aten = torch.ops.aten
+
+FAR = "these ids name rows that are neither a rank's own nor the sources of its edges"
+
+
+class End(NamedTuple):
+    """Ids as this rank numbers them, and the rows that they name."""
+
+    ids: Node
+    count: Any
+    layout: Layout = ()
+    """Empty for a whole table."""
+    has_halo: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether several ranks have edges at one row."""
+        return self.has_halo or not self.layout
+
+
+class LocalGraph(NamedTuple):
+    node: Node
+    edges: Layout
+    ends: dict[str, End]
+    given: dict[str, Placed]
+    """The ids before they were renumbered."""
+
+
+def end_of(p: Placement, ids: Placed, size: Any) -> End:
+    if ids.into:
+        return End(ids.node, p.count(ids.into), ids.into)
+    for layout in (x for x in (NODES, EDGES) if p.is_as_many(size, x)):
+        places = places_of(p, ids.node, layout)
+        if (reach := p.ask(parts.reach, places, layout[0])) in ("own", "halo"):
+            return End(places, p.count((*layout, *["halo"] * (reach == "halo"))), layout, reach == "halo")
+    return End(ids.node, p.size(size))
+
+
+def places_of(p: Placement, ids: Node, layout: Layout) -> Node:
+    result = p.program.stand_in(value(ids).shape, torch.int64, value(ids).device)
+    return p.emit_on_part(result, parts.renumbered, ids, layout[0])
+
+
+def rows_at(p: Placement, end: End, old: Node) -> Node:
+    """The rows of a value that an end's ids name."""
+    if not end.layout:
+        return p.refuse(FAR) if p.is_split(old) else p.whole(old)
+    return extended(p, end, p.split(old, 0, end.layout))
+
+
+def extended(p: Placement, end: End, x: Node) -> Node:
+    return p.emit_on_part(p.resized(value(x), 0, end.count), collectives.extend, x) if end.has_halo else x
+
+
+def added_up(p: Placement, end: End, x: Node) -> Node:
+    """All ranks' sums at an end, from this one's."""
+    if end.has_halo:
+        return p.emit_on_part(p.resized(value(x), 0, p.count(end.layout)), collectives.collect, x)
+    return x if end.layout else p.emit_on_part(value(x), collectives.total, x)
+
+
+def local_graph(p: Placement, edges: SymbolicEdges, src: Placed, dst: Placed) -> LocalGraph:
+    given = {"src": src, "dst": dst}
+    ends = {side: end_of(p, ids, edges.counts[side]) for side, ids in given.items()}
+    counts = {side: end.count if isinstance(end.count, int) else value(end.count) for side, end in ends.items()}
+    is_bipartite = edges.bipartite or ends["src"][2:] != ends["dst"][2:]
+    local = dataclasses.replace(edges, counts=counts, num_edges=value(p.count(src.layout)), bipartite=is_bipartite)
+    node = p.program.emit_as(local, ops.make_graph, *(x.ids for x in ends.values()), *(x.count for x in ends.values()))
+    for layout, side in [(ends[side].layout, side) for side in SIDES[::-1] if not ends[side].is_shared]:
+        p.fillers.setdefault(layout, (node, side))
+    p.fillers.setdefault(src.layout, (node, None))
+    for size, layout in ((edges.num_edges, src.layout), *((edges.counts[x], end.layout) for x, end in ends.items())):
+        if layout and not is_static((extent(size),)):
+            p.layouts.setdefault(extent(size), layout)
+    return LocalGraph(node, src.layout, ends, given)
+
+
+def make_graph(p: Placement, old: Node) -> LocalGraph | None:
+    """None for one that every rank holds whole."""
+    vectors = old.args[:2]
+    layout = next((p.placed[x].layout for x in vectors if p.is_split(x)), None) or p.layout_for(value(old).num_edges)
+    if not layout:
+        return None
+    src, dst = (
+        p.placed[x] if p.placed[x].layout == layout else Placed(p.split(x, 0, layout), 0, layout) for x in vectors
+    )
+    return local_graph(p, value(old), src, dst)
+
+
+def _degree(p: Placement, graph: LocalGraph, side: Side, dtype: torch.dtype, device: torch.device) -> Node:
+    if not (end := graph.ends[side]).is_shared:
+        return p.emit(ops.degree, graph.node, side, dtype, device)
+    return p.cast(added_up(p, end, p.emit(ops.degree, graph.node, side, torch.int64, device)), dtype)
+
+
+def _to_nodes(p: Placement, graph: LocalGraph, e: Node, side: Side, reduce: str) -> Node:
+    end, like = graph.ends[side], value(e)
+    if not end.is_shared:
+        return p.emit(ops.to_nodes, graph.node, e, side, reduce)
+    if reduce not in ("sum", "mean"):
+        order = None if reduce.startswith("a") else p.own_ids(graph.edges, like.device)
+        result = p.resized(like, 0, p.count(end.layout) if end.layout else end.count)
+        return p.emit_on_part(result, totals.extreme, graph.node, e, side, reduce, end.has_halo, order)
+    total = added_up(p, end, p.emit(ops.to_nodes, graph.node, e, side, "sum"))
+    if reduce == "sum":
+        return total
+    degree = p.emit(aten.clamp.default, _degree(p, graph, side, like.dtype, like.device), 1)
+    return p.emit(aten.div.Tensor, total, p.emit(ops.reshape_rows, degree, (1,) * (like.dim() - 1)))
+
+
+def _softmax(p: Placement, graph: LocalGraph, e: Node, side: Side) -> Node:
+    if not (end := graph.ends[side]).is_shared:
+        return p.emit(ops.edge_softmax, graph.node, e, side)
+
+    def spread(x: Node, reduce: str) -> Node:
+        return p.emit(ops.to_edges, graph.node, extended(p, end, _to_nodes(p, graph, x, side, reduce)), side)
+
+    weights = p.emit(aten.exp.default, p.emit(aten.sub.Tensor, e, spread(p.emit(aten.detach.default, e), "amax")))
+    return p.emit(aten.div.Tensor, weights, spread(weights, "sum"))
+
+
+def _touched(p: Placement, graph: LocalGraph, old: Node, sides: tuple[Side, ...]) -> Placed:
+    """A row counts as read if an edge on any rank reads it."""
+    layout, *others = {graph.ends[side].layout for side in sides}
+    if others or (not layout and p.is_split(old)):
+        p.refuse(FAR)
+    x = p.split(old, 0, layout) if layout else p.whole(old)
+    degree = p.all_of([_degree(p, graph, side, torch.int64, value(x).device) for side in sides])
+    some, lacks_any, in_halo = p.ask(totals.untouched, degree, layout == NODES) or (True, bool(layout), True)
+    if some and lacks_any:
+        x = p.emit_on_part(value(x), totals.touched, x, degree)
+    elif some:
+        x = p.emit(aten.index_select.default, x, 0, p.program.emit_as(value(degree), totals.stand_ins, degree))
+    if some and not in_halo:
+        x.meta["same_in_halo"] = int(lacks_any)  # The place of the operand that it equals there.
+    return Placed(x, 0, layout)
+
+
+def on_graph(p: Placement, old: Node) -> Placed:
+    """An operator whose first operand is a graph with split edges."""
+    graph, args, result = p.placed[old.args[0]], old.args[1:], value(old)
+    if calls(old, ops.to_edges):
+        x = rows_at(p, graph.ends[args[1]], args[0])
+        return Placed(p.emit(ops.to_edges, graph.node, x, args[1]), 0, graph.edges)
+    if calls(old, ops.to_nodes):
+        return Placed(_to_nodes(p, graph, p.split(args[0], 0, graph.edges), *args[1:]), 0, graph.ends[args[1]].layout)
+    if calls(old, ops.edge_softmax):
+        return Placed(_softmax(p, graph, p.split(args[0], 0, graph.edges), args[1]), 0, graph.edges)
+    if calls(old, ops.degree):
+        return Placed(_degree(p, graph, *args), 0, graph.ends[args[0]].layout)
+    if calls(old, ops.ends):
+        return (ids := graph.given[args[0]])._replace(node=p.cast(ids.node, result.dtype))
+    if calls(old, ops.touched):
+        return _touched(p, graph, *args)
+    if calls(old, ops.filled):
+        sizes = [p.size(size) for size in result.shape]
+        return Placed(p.emit(aten.full.default, sizes, args[2], dtype=result.dtype, device=result.device))
+    if calls(old, ops.per_degree) and not graph.ends[args[0]].is_shared:
+        return Placed(p.emit(ops.per_degree, graph.node, *args), 0, graph.ends[args[0]].layout)
+    return p.refuse("this reducer needs all of a node's edges, which several ranks hold")
+
+
+def centre(p: Placement, old: Node) -> Placed:
+    terms = []
+    for graph, x, side in old.args:
+        if not isinstance(local := p.placed[graph], LocalGraph):
+            terms.append((local.node, p.placed[x].node, side))
+        else:
+            layout = local.ends[side].layout
+            terms.append((local.node, p.split(x, 0, layout) if layout else p.whole(x), side))
+    p.program.may_not_suit = True
+    return Placed(p.emit_on_part(value(old), totals.centre, *terms))
