@@ -2,7 +2,7 @@
 
 import typer
 
-from gnnopt.cli import bfs, cache, doctor, explain, profile, quantize
+from gnnopt.cli import bfs, cache, doctor, explain, export, partition, profile, quantize
 from gnnopt.cli.errors import OneLineErrors
 
 app = typer.Typer(
@@ -13,5 +13,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (profile.profile, explain.explain, quantize.quantize, bfs.bfs, doctor.doctor, cache.cache):
+for command in (
+    profile.profile,
+    explain.explain,
+    export.export,
+    quantize.quantize,
+    partition.partition,
+    bfs.bfs,
+    doctor.doctor,
+    cache.cache,
+):
     app.command()(command)

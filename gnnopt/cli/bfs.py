@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gnnopt.cli import common
+from gnnopt.words import counted
 
 _SHOWN_LEVELS = 40
 
@@ -18,11 +19,15 @@ class Method(StrEnum):
 
 def bfs(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="An edge list, Matrix Market, .npz, GraphML or DGL file.")
+        Path, typer.Argument(metavar="FILE", help="An edge table, a matrix, GraphML, .npz or another graph file.")
     ],
     source: Annotated[str, typer.Option(metavar="ID", help="The first node, as the file names it.")],
     method: Annotated[Method, typer.Option(help="slices uses the bit format at every level.")] = Method.auto,
     max_hops: Annotated[int | None, typer.Option(min=0, metavar="N", help="Go no further.")] = None,
+    format: common.Format = None,
+    columns: common.Columns = None,
+    undirected: common.Undirected = None,
+    bipartite: common.Bipartite = None,
     as_json: common.Json = False,
 ) -> None:
     """Breadth-first search from one node: each level's size and time, and the workers held."""
@@ -30,24 +35,31 @@ def bfs(
         progress("Loading the graph")
         import time
 
-        from gnnopt.io.files import load_graph
         from gnnopt.traversal.search import traced
 
-        graph = load_graph(file)
-        (start,) = graph.node_ids.astype(str).get_indexer([source])
-        if start < 0:
+        graph = common.read_graph(file, common.Reading(format, columns, undirected, bipartite))
+        # In a bipartite graph a source and a destination may have one id, and the source comes first.
+        start, *_ = (graph.node_ids.astype(str) == source).nonzero()[0].tolist() or [None]
+        if start is None:
             raise ValueError(f"{file} has no node {source!r} among its {graph.num_nodes:,}")
         progress("Searching")
         seconds = []
         for _ in range(2):
             began = time.perf_counter()
-            hops, steps = traced(graph, int(start), max_hops=max_hops, method=method.value)
+            hops, steps = traced(graph, start, max_hops=max_hops, method=method.value)
             seconds.append(time.perf_counter() - began)
     sizes = hops[hops >= 0].bincount().tolist()
     levels = [{"nodes": size, **(steps[i]._asdict() if i < len(steps) else {})} for i, size in enumerate(sizes)]
     if as_json:
         common.print_json(
-            {"format": 1, "source": source, "first_seconds": seconds[0], "seconds": seconds[1], "levels": levels}
+            {
+                "format": 1,
+                "read_as": graph.read_as,
+                "source": source,
+                "first_seconds": seconds[0],
+                "seconds": seconds[1],
+                "levels": levels,
+            }
         )
         return
     rows = [
@@ -62,7 +74,8 @@ def bfs(
     ]
     if len(rows) > _SHOWN_LEVELS:
         rows[_SHOWN_LEVELS // 2 : -_SHOWN_LEVELS // 2] = [["..."]]
-    typer.echo(f"From {source}: {sum(sizes):,} of {graph.num_nodes:,} nodes, within {len(sizes) - 1} hops\n")
+    common.print_reading(file, graph.read_as)
+    typer.echo(f"From {source}: {sum(sizes):,} of {graph.num_nodes:,} nodes, within {counted(len(sizes) - 1, 'hop')}\n")
     common.print_table(["Level", "Nodes", "Step", "Workers", "µs"], rows)
     typer.echo(
         f"\n{1000 * seconds[1]:.2f} ms; the first search, which builds the formats, took {1000 * seconds[0]:.0f} ms."

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gnnopt import disk
+from gnnopt.words import counted
 
 
 class Action(StrEnum):
@@ -28,4 +29,5 @@ def describe() -> str:
 
 def _counted(sizes: dict[Path, int]) -> str:
     kernels = sum(path.suffix == disk.KERNEL for path in sizes)
-    return f"{kernels} kernels and {len(sizes) - kernels} programs, {sum(sizes.values()) / 2**20:.1f}"
+    contents = f"{counted(kernels, 'kernel')} and {counted(len(sizes) - kernels, 'program')}"
+    return f"{contents}, {sum(sizes.values()) / 2**20:.1f}"

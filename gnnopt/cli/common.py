@@ -1,14 +1,22 @@
 """What the commands share: arguments, progress on stderr, and output."""
 
 import contextlib
+import csv
+import io
 import json
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
+
+from gnnopt.io.options import FORMATS, Unsettled, checked
+
+if TYPE_CHECKING:
+    from gnnopt.io.files import LoadedGraph
 
 BUILT_IN = {
     "gcn": "GCN",
@@ -41,6 +49,19 @@ def _check_page(path: Path | None) -> Path | None:
     return path
 
 
+def _check_format(name: str | None) -> str | None:
+    try:
+        return checked(name, None, None, None).format
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+def _check_columns(columns: str | None) -> str | None:
+    if columns is not None and len(next(csv.reader([columns]), [])) != 2:
+        raise typer.BadParameter(f"{columns!r} is not two columns with a comma between them, such as head,tail or 0,2")
+    return columns
+
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -54,8 +75,31 @@ GraphFile = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="An edge list, Matrix Market, .npz, GraphML or DGL file. Default: a seeded power-law graph.",
+        help="An edge table, a matrix, GraphML, .npz or another graph file. Default: a seeded power-law graph.",
     ),
+]
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        metavar="NAME",
+        callback=_check_format,
+        help=f"Of the graph file: {', '.join(FORMATS)}. Default: told from the file.",
+    ),
+]
+Columns = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SRC,DST", callback=_check_columns, help="The endpoints' columns, by name or by position from 0."
+    ),
+]
+Undirected = Annotated[
+    bool | None,
+    typer.Option("--undirected/--directed", help="Whether each edge runs both ways. Default: as the file declares."),
+]
+Bipartite = Annotated[
+    bool | None,
+    typer.Option(help="Whether sources and destinations are numbered separately. Default: as the file declares."),
 ]
 Width = Annotated[
     int | None,
@@ -67,6 +111,41 @@ Page = Annotated[
     Path | None,
     typer.Option(metavar="FILE", dir_okay=False, callback=_check_page, help="Also write a self-contained page."),
 ]
+
+
+class Reading(NamedTuple):
+    """The flags that settle what a graph file leaves open."""
+
+    format: str | None = None
+    columns: str | None = None
+    undirected: bool | None = None
+    bipartite: bool | None = None
+
+
+def read_graph(file: Path, reading: Reading | None = None) -> "LoadedGraph":
+    from gnnopt.io.files import load_graph
+
+    options: dict[str, Any] = {key: x for key, x in (reading or Reading())._asdict().items() if x is not None}
+    if "columns" in options:
+        names = next(csv.reader([options["columns"]], skipinitialspace=True))
+        options["columns"] = tuple(int(name) if name.isdecimal() else name for name in names)
+    try:
+        return load_graph(file, **options)
+    except Unsettled as error:
+        raise ValueError(error.worded(_as_flag)) from error
+
+
+def print_reading(file: Path | str, read_as: str) -> None:
+    typer.echo(f"Read {file} as {read_as}.")
+
+
+def _as_flag(option: str, value: Any) -> str:
+    if option == "columns":
+        csv.writer(line := io.StringIO(), lineterminator="").writerow(value)
+        value = line.getvalue()
+    if isinstance(value, str):
+        return f"--{option} {shlex.quote(value)}"
+    return f"--{option}" if value else f"--no-{option}"
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import itertools
 import platform
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import typer
 
 from gnnopt.cli import cache, common
 from gnnopt.disk import cache_directory
+from gnnopt.words import counted
 
 
 class Finding(NamedTuple):
@@ -44,15 +46,17 @@ def _torch() -> Finding:
 
     if torch.__version__ < "2.11":
         return Finding("fault", f"{torch.__version__} is too old", "pip install 'torch>=2.11'")
-    return Finding("ok", f"{torch.__version__}, {torch.get_num_threads()} threads")
+    return Finding("ok", f"{torch.__version__}, {counted(torch.get_num_threads(), 'thread')}")
 
 
 def _compiler() -> Finding:
     from gnnopt.runtime.backends import cpu_toolchain
 
     toolchain = cpu_toolchain()
-    banner = subprocess.run([toolchain.command[0], "--version"], capture_output=True, text=True, check=False).stdout
-    name = banner.partition("\n")[0] or toolchain.command[0]
+    # A launcher such as ccache comes before the compiler's name.
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), toolchain.command))
+    banner = subprocess.run([*names, "--version"], capture_output=True, text=True, check=False).stdout
+    name = banner.partition("\n")[0] or names[-1]
     return Finding("ok", f"{name}, with OpenMP and {8 * toolchain.vector_bytes}-bit vectors")
 
 

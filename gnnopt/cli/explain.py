@@ -12,14 +12,19 @@ def explain(
     graph: common.GraphFile = None,
     width: common.Width = None,
     self_loops: common.SelfLoops = True,
-    source: Annotated[bool, typer.Option("--source", help="Print the generated source too.")] = False,
+    details: Annotated[bool, typer.Option("--details", help="List every rewrite, kernel and stored value.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the details and the generated source.")] = False,
+    format: common.Format = None,
+    columns: common.Columns = None,
+    undirected: common.Undirected = None,
+    bipartite: common.Bipartite = None,
     as_json: common.Json = False,
     html: common.Page = None,
 ) -> None:
     """What compiling does to a model.
 
-    Lists the rewrites, the kernels, what is saved and recomputed, and what runs eagerly. With --html the model is
-    profiled too, for the page's charts.
+    For each layer: whether it is compiled, what was done, and what costs most. With --html the model is profiled too,
+    for the page's charts.
     """
     with common.working() as progress:
         progress("Loading the model and the graph")
@@ -28,9 +33,11 @@ def explain(
         from gnnopt.profiling import drawings, page, results
         from gnnopt.profiling.run import Profiler
 
-        subject, explainer = load_subject(model, graph, width, self_loops), drawings.Explainer()
+        reading = common.Reading(format, columns, undirected, bipartite)
+        subject = load_subject(model, graph, width, self_loops, reading=reading)
         if html:
-            profiler = Profiler(subject.model, subject.args, {}, None, progress, explainer)
+            drawer = drawings.DrawingReporter(subject.model)
+            profiler = Profiler(subject.model, subject.args, {}, None, progress, drawer)
             measured = subject.run(lambda: profiler.run(ablate=False))
             report = measured.report
         else:
@@ -40,6 +47,10 @@ def explain(
     if as_json:
         common.print_json({"format": results.FORMAT, **subject.to_dict(), "report": report.to_dict()})
     else:
-        typer.echo(f"{title}\n\n{report if source else report.summary()}")
+        subject.print_reading()
+        typer.echo("\n".join([title, *report.overview()]))
+        typer.echo(f"\n{report.details()}" if details or source else "For more, add --details or --source.")
+        if source:
+            typer.echo(f"\n{report.sources()}")
     if html:
-        common.write_page(html, page.render(title, about, report, explainer.parts, measured))
+        common.write_page(html, page.render(title, about, report, drawer.parts, measured))

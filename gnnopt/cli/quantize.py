@@ -28,6 +28,10 @@ def quantize(
         int, typer.Option(min=0, metavar="STEPS", help="Follow the fp32 model with rounding in the loop.")
     ] = 0,
     self_loops: common.SelfLoops = True,
+    format: common.Format = None,
+    columns: common.Columns = None,
+    undirected: common.Undirected = None,
+    bipartite: common.Bipartite = None,
     as_json: common.Json = False,
 ) -> None:
     """A table of bits against accuracy, time and bytes."""
@@ -36,8 +40,8 @@ def quantize(
         from gnnopt.cli.subject import load_subject
         from gnnopt.quant.survey import read_task, survey, train
 
-        task = read_task(graph)
-        subject = load_subject(model, graph, None, self_loops, (task.features, task.classes) if task else None)
+        task, reading = read_task(graph), common.Reading(format, columns, undirected, bipartite)
+        subject = load_subject(model, graph, None, self_loops, (task.features, task.classes) if task else None, reading)
         if epochs and task is None:
             raise ValueError(f"{graph} has no arrays named feat and label to train on")
         if task is not None:
@@ -49,6 +53,7 @@ def quantize(
     if as_json:
         common.print_json({"format": 1, **subject.to_dict(), "score": score, "rows": [row._asdict() for row in rows]})
         return
+    subject.print_reading()
     typer.echo(f"{subject.about()[0]}\n")
     cells = [
         [x.bits if x.bits < 32 else "fp32", f"{x.score:.1%}", f"{1000 * x.seconds:.2f}", f"{x.bytes:,}"] for x in rows

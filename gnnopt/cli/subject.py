@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from gnnopt import models
-from gnnopt.cli.common import BUILT_IN
+from gnnopt.cli.common import BUILT_IN, Reading, print_reading, read_graph
 from gnnopt.cli.errors import ModelError
 from gnnopt.graph.generate import power_law
 from gnnopt.graph.graph import Graph
-from gnnopt.io.files import LoadedGraph, load_graph
+from gnnopt.io.files import LoadedGraph
 from gnnopt.models.library import DGL
+from gnnopt.words import counted
 
 _WIDTH, _CLASSES = 64, 16
 _WIDTH_ATTRIBUTES = ("in_features", "in_channels", "_in_feats", "_in_src_feats", "in_feats")
@@ -50,11 +51,15 @@ class Subject:
             return f"PyG {sys.modules['torch_geometric'].__version__}"
         return "plain torch" + " on a gnnopt.Graph, without DGL" * any(isinstance(x, Graph) for x in self.args)
 
+    def print_reading(self) -> None:
+        if self.graph and self.graph["file"]:
+            print_reading(self.graph["file"], self.graph["read_as"])
+
     def about(self) -> list[str]:
         """The first line says what was run, and the second how."""
         title, details = f"{self.name} on its factory's arguments", [f"Eager baseline: {self.baseline}"]
         if graph := self.graph:
-            counts = f"{graph['nodes']:,} nodes, {graph['edges']:,} edges"
+            counts = f"{counted(graph['nodes'], 'node')}, {counted(graph['edges'], 'edge')}"
             title = f"{self.name} on {graph['file'] or 'a power-law graph'}: {counts}"
             details += ["One self loop on each node"] * graph["self_loops"]
         details += [f"Random features of width {self.width}"] if self.width else []
@@ -74,15 +79,21 @@ class Subject:
 
 
 def load_subject(
-    name: str, file: Path | None, width: int | None, self_loops: bool, task: tuple[torch.Tensor, int] | None = None
+    name: str,
+    file: Path | None,
+    width: int | None,
+    self_loops: bool,
+    task: tuple[torch.Tensor, int] | None = None,
+    reading: Reading | None = None,
 ) -> Subject:
     """`task` holds real features, and the number of classes."""
-    graph = _read_graph(file)
+    graph = _read_graph(file, reading)
     features, classes = task or (None, _CLASSES)
     if features is not None and len(features) != graph.num_nodes:
         raise ValueError(f"{file} has {len(features):,} rows of features for {graph.num_nodes:,} nodes")
     described: dict[str, Any] = {
         "file": file and str(file),
+        "read_as": getattr(graph, "read_as", None),
         "nodes": int(graph.num_nodes),
         "edges": int(graph.num_edges),
     }
@@ -111,10 +122,12 @@ def load_subject(
     return Subject(name, model, args, described if uses_graph else None, width, _origin(name, factory))
 
 
-def _read_graph(file: Path | None) -> Graph:
+def _read_graph(file: Path | None, reading: Reading | None) -> Graph:
     if file is None:
+        if given := [key for key, x in (reading or Reading())._asdict().items() if x is not None]:
+            raise ValueError(f"--{given[0]} says how to read a graph file, so it needs --graph")
         return power_law(20_000, 400_000)
-    if not (graph := load_graph(file)).num_nodes:
+    if not (graph := read_graph(file, reading)).num_nodes:
         raise ValueError(f"{file}: the graph has no nodes")
     return graph
 

@@ -39,6 +39,9 @@ MISTAKES = """
         ("profile gat --graph absent.csv", 1, "absent.csv: No such file"),
         ("profile gat --graph .", 1, "directory"),
         ("profile gat --graph broken.txt --json", 1, "broken.txt: line 2"),
+        ("profile gat --graph g.npz --format xml", 2, "edgelist"),
+        ("explain gat --undirected", 1, "needs --graph"),
+        ("bfs triples.txt --source a", 1, "Pass --columns 0,2 for head, relation, tail"),
         ("profile broken.txt:make", 1, "broken.txt:1: SyntaxError"),
         ("profile model.py:make", 1, "it defines needs, number"),
         ("profile model.py:needs", 1, "'width'"),
@@ -52,9 +55,20 @@ MISTAKES = """
 def test_a_mistake_gets_one_line(arguments, code, message, cli, write):
     write(MISTAKES)
     write("1 2\n3\n4 5\n", "broken.txt")
+    write("a knows b\nb knows c\nc knows a\n", "triples.txt")
     result = cli(*arguments.split())
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (code, "", 1)
     assert message in result.stderr
+
+
+def test_the_reading_flags_and_the_line_on_how_the_file_was_read(cli, write):
+    write("user,rating,item\n1,5,1\n2,3,1\n", "r.csv")
+    flags = "--format", "csv", "--columns", "user,2", "--undirected", "--bipartite"
+    how = "an edge list with commas, from 'user' to 'item', undirected, as asked, 2 sources apart from 1 destination"
+    assert cli("bfs", "r.csv", "--source", 1, *flags).stdout.startswith(f"Read r.csv as {how}.\nFrom 1: 3 of 3 nodes")
+    write("import torch\ndef make(graph): return torch.nn.Identity(), (graph.src,)")
+    graph = json.loads(cli("explain", "model.py:make", "--graph", "r.csv", "--json", *flags).stdout)["graph"]
+    assert (graph["read_as"], graph["nodes"], graph["edges"]) == (how, 3, 4)
 
 
 def test_help_imports_nothing_heavy():
@@ -74,6 +88,21 @@ def test_doctor_finds_a_sound_installation(cli):
     needs_dgl()
     result = cli("doctor")
     assert result.exit_code == 0 and "C compiler    ok" in result.stdout and "DGL           ok" in result.stdout
+
+
+@pytest.mark.parametrize("compiler", ["env cc -O1", " "])
+def test_cc_may_hold_a_launcher_or_be_blank(compiler, cli, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 1)
+    checks = json.loads(cli("doctor", "--json").stdout)["checks"]
+    banner = subprocess.run(["cc", "--version"], capture_output=True, text=True, check=True).stdout.splitlines()[0]
+    assert checks["C compiler"]["status"] == "ok" and checks["C compiler"]["detail"].startswith(banner)
+    assert checks["torch"]["detail"].endswith(" 1 thread")
+
+
+def test_models_are_there_after_a_bare_import():
+    source = "import gnnopt; print('gnnopt.models' in sys.modules, gnnopt.models.GCN.__name__)"
+    assert output_of(start_python("sys.modules['dgl'] = None; " + source)) == "False GCN\n"
 
 
 def test_doctor_gives_a_cure_for_each_fault(cli, write, monkeypatch):

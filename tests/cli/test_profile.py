@@ -88,10 +88,13 @@ def test_explain(cli, write):
     write(DGL_MODEL)
     text = cli("explain", "model.py:Net", "--graph", "g.npz", "--source").stdout
     assert re.search(r"reorder: \w+  \(\S+model.py:12\)", text) and "Source of kernel 1" in text
+    screen = cli("explain", "model.py:Net", "--graph", "g.npz").stdout
+    assert "layers.0, layers.1 (Gate) at model.py:12: compiled" in screen and "Rewrites" not in screen
     data = json.loads(cli("explain", "model.py:Net", "--graph", "g.npz", "--json").stdout)
     assert data["format"] == 1 and data["report"]["kernels"] and not data["report"]["materialised"]
 
 
+@pytest.mark.slow
 def test_runs_without_dgl(cli):
     source = """
         sys.modules["dgl"] = None
