@@ -16,9 +16,12 @@ from torch import Tensor, nn
 
 import gnnopt
 from gnnopt import models
+from gnnopt.kernels.cpu.toolchain import find_toolchain
 from gnnopt.profiling.measure import median_seconds
+from gnnopt.quant.cpu.integer import METHODS, CpuIntegers
 
 dgl = gnnopt.import_dgl()
+TARGETS = {8: 1.5, 4: 2.2, 2: 2.5, 1: 2.5}
 ALLOWED_LOSS = {"8 bits": 0.5, "4 bits": 2, "2 bits, fine-tuned": 5}
 
 
@@ -61,11 +64,11 @@ def accuracies(path: Path, seed: int) -> dict[str, float]:
     return {name: 100 * float((y.argmax(1) == labels)[test].float().mean()) for name, y in logits.items()}
 
 
-def accuracy(data: Path, seeds: int) -> None:
+def accuracy(options: argparse.Namespace) -> None:
     for dataset in ("cora", "citeseer", "pubmed"):
         runs = defaultdict(list)
-        for seed in range(seeds):
-            for name, score in accuracies(data / f"{dataset}.npz", seed).items():
+        for seed in range(options.seeds):
+            for name, score in accuracies(options.data / f"{dataset}.npz", seed).items():
                 runs[name].append(score)
         means = {name: statistics.mean(scores) for name, scores in runs.items()}
         if dataset == "cora":
@@ -77,24 +80,26 @@ def accuracy(data: Path, seeds: int) -> None:
 
 
 @torch.no_grad()
-def speed(data: Path, seeds: int) -> None:
-    graph, x, _ = load(data / "amazon_computers.npz")
-    model = models.GCN(767, 256, 10).eval()
-    quantised = {bits: gnnopt.quantize(model, (graph, x), bits=bits) for bits in (8, 4, 2, 1)}
+def speed(options: argparse.Namespace) -> None:
+    graph, x, _ = load(options.data / "amazon_computers.npz")
+    x, model = torch.randn_like(x) if options.dense else x, models.GCN(767, 256, 10).eval()
+    quantised = {bits: gnnopt.quantize(model, (graph, x), bits=bits) for bits in TARGETS}
+    for module in quantised.values():
+        module._integers = CpuIntegers(find_toolchain(), options.methods)
     steps: list[Any] = [
         lambda m=m: m(graph, x) for m in (model, gnnopt.compile(model, strict=True), *quantised.values())
     ]
     for step in steps:
         step()
-    eager, own, *times = median_seconds(steps, 7)
+    eager, own, *times = median_seconds(steps, 20, 0.1)
     print(f"\nGCN 767-256-10 on amazon_computers: eager DGL {1000 * eager:.1f} ms, gnnopt fp32 {1000 * own:.1f} ms\n")
-    print("| Bits | ms | Against eager (2.7x) | Against own fp32 (1.5x) | Weights | Features |\n" + "|---" * 6 + "|")
+    print("| Bits | ms | Over eager | Over own fp32 (target) | Weights | Features |\n" + "|---" * 6 + "|")
     full = sum(y.nbytes for y in model.parameters() if y.dim() == 2)
     for (bits, module), time in zip(quantised.items(), times, strict=True):
         weights = sum(y.nbytes for name, y in module.state_dict().items() if name.startswith("matrices."))
         sizes = weights / full, module.partition(graph, x, parts=1).feature_bytes / x.nbytes
         over = " | ".join(f"{size * 32 / bits - 1:+.0%}" for size in sizes)
-        print(f"| {bits} | {1000 * time:.1f} | {eager / time:.1f}x | {own / time:.1f}x | {over} |")
+        print(f"| {bits} | {1000 * time:.1f} | {eager / time:.1f}x | {own / time:.2f}x ({TARGETS[bits]}x) | {over} |")
     print("\nSizes, with their scales, are relative to bits/32 of fp32; the target is within 15%.")
 
 
@@ -106,10 +111,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS, help="That products may use.")
+    parser.add_argument("--dense", action="store_true", help="Time Gaussian features, which have no zeros to skip.")
     options = parser.parse_args()
     torch.set_flush_denormal(True)  # Weight decay drives unused weights to numbers that a CPU is very slow on.
     for part in options.parts:
-        PARTS[part](options.data, options.seeds)
+        PARTS[part](options)
 
 
 if __name__ == "__main__":

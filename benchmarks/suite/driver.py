@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from suite import ablation, chart, dropin, peers, scale, shapes, targets, whole
+from suite import ablation, chart, dropin, fewer_bytes, peers, potentials, scale, shapes, targets, whole
 from suite.cases import Row
 from suite.race import Settings
 
@@ -20,6 +20,7 @@ PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "targets": targets.targets,
     "workloads": whole.workloads,
     "starts": whole.starts,
+    "potentials": potentials.potentials,
     "pyg": dropin.library_layers,
     "own": dropin.own_layers,
     "sampled": dropin.fresh_graphs,
@@ -30,6 +31,8 @@ PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "bandwidth": ablation.bandwidth,
     "first-call": scale.first_call,
     "growth": scale.growth,
+    "order": fewer_bytes.order,
+    "halves": fewer_bytes.halves,
 }
 
 

@@ -35,7 +35,7 @@ class Potential(nn.Module):
         basis, envelope = torch.sin(length * self.frequencies) / length, (torch.cos(length * math.pi / 5) + 1) / 2
         h = self.interact(self.species(species), basis, envelope, offset / length, *edge_index)
         energy = pyg.global_add_pool(self.out(h), batch)
-        return energy, -torch.autograd.grad(energy.sum(), pos, create_graph=True)[0]
+        return energy, -torch.autograd.grad(energy.sum(), pos, create_graph=self.training)[0]
 
 
 class SchNet(Potential):

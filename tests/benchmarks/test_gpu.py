@@ -30,6 +30,7 @@ def figures_of(module, function, *args):
     return found
 
 
+@pytest.mark.slow
 def test_the_command_outlives_a_failing_case(tmp_path, monkeypatch):
     import gpu
 
@@ -74,6 +75,7 @@ def test_parity_comes_first_and_each_kernel_and_workload_has_a_case():
     ],
     ids=lambda case: case[1],
 )
+@pytest.mark.slow
 def test_cases_agree_with_their_references(case):
     if case[1] == "quantised_speed":
         pytest.importorskip("pymetis")

@@ -12,6 +12,7 @@ def benchmarks(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
+@pytest.mark.slow
 def test_the_command_writes_json_and_a_chart(tmp_path, monkeypatch):
     needs_dgl()
     import run
@@ -64,3 +65,14 @@ def test_the_workloads_part_gives_a_row_to_one_that_fails(tmp_path, monkeypatch)
     assert (broken["speed"], sound["failure"], sound["target"]) == (None, None, 1.5)
     assert "RuntimeError" in broken["failure"]
     assert sound["speed"] == sound["eager"] / sound["gnnopt"]
+
+
+def test_a_features_part_runs_its_script_with_the_flags_that_follow(monkeypatch):
+    needs_dgl()
+    import run
+
+    commands = []
+    monkeypatch.setattr(run.subprocess, "call", commands.append)
+    monkeypatch.setattr(sys, "argv", ["run.py", "data", "--parts", *run.FEATURES, "--", "--parts", "one"])
+    run.main()
+    assert [x[1].stem for x in commands if x[1].exists() and x[-2:] == ["--parts", "one"]] == list(run.FEATURES)
