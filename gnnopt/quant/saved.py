@@ -2,6 +2,7 @@
 
 import os
 import stat
+import warnings
 import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -9,7 +10,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from gnnopt.quant.codes import unpack
+
 FORMAT = 1
+_UNLIKELY = 1e-3
 
 
 def _verify(file: BinaryIO) -> None:
@@ -40,6 +44,14 @@ def _kind(x: Any) -> Any:
     return (x.shape, x.dtype, x.layout, x.is_meta) if isinstance(x, Tensor) else type(x)
 
 
+def _looks_padded(planes: Tensor, length: int) -> bool:
+    """Whether the last input has the code 0, as padding does, in more outputs than chance would give it."""
+    if length % 32 == 1 or not length:  # One input fewer would take a word fewer.
+        return False
+    is_zero = unpack(planes, length) == 0
+    return bool(is_zero[:, -1].all() and is_zero.float().mean(1).prod() < _UNLIKELY)
+
+
 def check(state: Mapping[str, Any], own: Mapping[str, Any], lengths: list[int], saved_lengths: Any) -> None:
     """`lengths` are the inputs of each weight. A state has its own only if it has kept its metadata."""
     header = state.get("format")
@@ -62,3 +74,11 @@ def check(state: Mapping[str, Any], own: Mapping[str, Any], lengths: list[int], 
         # Planes have one shape for any 32 lengths.
         if length % 32 and (state[f"matrices.{number}.planes"][..., -1] >> length % 32).any():
             raise ValueError(f"the state is another model's: weight {number} has more than {length} inputs")
+    if saved_lengths is None:
+        for number, length in enumerate(lengths):
+            if _looks_padded(state[f"matrices.{number}.planes"], length):
+                warnings.warn(
+                    f"this state may be another model's: it does not record its widths, and weight {number} seems to "
+                    f"have fewer than {length} inputs. If it is this model's, save its state_dict() again",
+                    stacklevel=2,
+                )

@@ -188,6 +188,15 @@ def test_a_refused_state_changes_nothing(tmp_path):
     assert not torch.equal(own(x), before)
 
 
+@pytest.mark.filterwarnings("error:this state may be")
+@pytest.mark.parametrize("inputs", [37, 64])
+def test_a_narrower_state_without_its_widths_is_warned_of(inputs):
+    own = perceptron(inputs, 16)
+    own.load_state_dict(dict(perceptron(inputs, 16).state_dict()))
+    with pytest.warns(UserWarning, match=f"weight 0 seems to have fewer than {inputs} inputs"):
+        own.load_state_dict(dict(perceptron(inputs - 1, 16).state_dict()))
+
+
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_damaged_file_is_refused_or_reads_the_same(tmp_path):
     own, path, refused = perceptron(37, 5), tmp_path / "model.pt", 0
