@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_BYTES = 128 * 2**20
@@ -58,15 +59,18 @@ def read(path: Path) -> bytes | None:
     return content
 
 
-def write(path: Path, content: bytes) -> bool:
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Where to write a file or folder that then takes the place of `path`, whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gnnopt-") as folder:
+        yield (draft := Path(folder) / "draft")
+        draft.replace(path)
+
+
+def write(path: Path, content: bytes) -> None:
     """Atomically. A cache that cannot be written only costs time."""
-    try:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         shrink(MAX_BYTES - len(content) - _DIGEST_BYTES)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
+        with drafted(path) as draft:
             draft.write_bytes(content + hashlib.sha256(content).digest())
-            draft.replace(path)
-    except OSError:
-        return False
-    return True

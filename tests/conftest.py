@@ -57,3 +57,13 @@ def work(monkeypatch):
     monkeypatch.setattr(Session, "trace", counted("capture", Session.trace))
     monkeypatch.setattr(Toolchain, "build", counted("build", Toolchain.build))
     return done
+
+
+@pytest.fixture
+def few_kernels(monkeypatch):
+    """Export builds for the plainest instruction set alone."""
+    from gnnopt.deploy import building, machines
+
+    plainest = machines.instruction_sets()[-1:]
+    monkeypatch.setattr(machines, "instruction_sets", lambda: plainest)
+    monkeypatch.setattr(building, "for_triton", lambda *args: None)

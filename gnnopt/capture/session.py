@@ -6,7 +6,7 @@ So a trace can begin in mid-call, where a guard failed, and can start over when 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -49,6 +49,12 @@ class ModelRaises(Exception):
 
 class _FromRunning(BaseException):
     """Carries an exception past the handler that takes any other for a fault of the interpreter's."""
+
+
+def refuse_break(stretch: Stretch, is_kept: bool) -> NoReturn:
+    """A session's `run`, where the model must be captured whole."""
+    assert stretch.stop is not None
+    raise GiveUp(stretch.stop.reason, stretch.stop.where)
 
 
 @dataclass

@@ -5,7 +5,6 @@ branches on a size are answered from the real call and become guards, so `if g.n
 """
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Ref, described
+from gnnopt.capture.interpreter.script import Ref, described, evaluator
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
 from gnnopt.ir.derived import Source
@@ -32,11 +31,7 @@ def _template(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> str:
 @functools.lru_cache(4096)
 def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
     """A symbolic size or condition as a function of the symbols' values."""
-    names = [f"x{i}" for i in range(len(symbols))]
-    template = _template(sympy.sympify(expr), symbols)
-    function = eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"math": math, "torch": torch})
-    function.template = template
-    return function
+    return evaluator(_template(sympy.sympify(expr), symbols), len(symbols))
 
 
 @dataclass

@@ -19,7 +19,7 @@ from gnnopt.capture.interpreter import containers, plain
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import NAMES, Call, Ref, Script
+from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
 from gnnopt.capture.modes import Probability, modes
@@ -32,8 +32,6 @@ from gnnopt.compat.operators import FILLED_ON_USE
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
-
-NAMES["torch"] = torch
 
 FAILED = "tracing raised"
 _ATOMS = (

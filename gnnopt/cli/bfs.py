@@ -1,7 +1,6 @@
 """`gnnopt bfs`."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,9 +17,7 @@ class Method(StrEnum):
 
 
 def bfs(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="An edge table, a matrix, GraphML, .npz or another graph file.")
-    ],
+    file: common.File,
     source: Annotated[str, typer.Option(metavar="ID", help="The first node, as the file names it.")],
     method: Annotated[Method, typer.Option(help="slices uses the bit format at every level.")] = Method.auto,
     max_hops: Annotated[int | None, typer.Option(min=0, metavar="N", help="Go no further.")] = None,
@@ -72,11 +69,9 @@ def bfs(
         ]
         for i, x in enumerate(levels)
     ]
-    if len(rows) > _SHOWN_LEVELS:
-        rows[_SHOWN_LEVELS // 2 : -_SHOWN_LEVELS // 2] = [["..."]]
     common.print_reading(file, graph.read_as)
     typer.echo(f"From {source}: {sum(sizes):,} of {graph.num_nodes:,} nodes, within {counted(len(sizes) - 1, 'hop')}\n")
-    common.print_table(["Level", "Nodes", "Step", "Workers", "µs"], rows)
+    common.print_table(["Level", "Nodes", "Step", "Workers", "µs"], common.abridged(rows, _SHOWN_LEVELS))
     typer.echo(
         f"\n{1000 * seconds[1]:.2f} ms; the first search, which builds the formats, took {1000 * seconds[0]:.0f} ms."
     )

@@ -6,18 +6,19 @@ import io
 import json
 import shlex
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from gnnopt.disk import drafted
 from gnnopt.io.options import FORMATS, Unsettled, checked
 
 if TYPE_CHECKING:
     from gnnopt.io.files import LoadedGraph
 
+_GRAPH_FILES = "An edge table, a matrix, GraphML, .npz or another graph file."
 BUILT_IN = {
     "gcn": "GCN",
     "sage": "GraphSAGE",
@@ -40,13 +41,17 @@ def _check_model(model: str) -> str:
     return model
 
 
-def _check_page(path: Path | None) -> Path | None:
-    if path is not None:
-        if path.suffix.lower() not in (".html", ".htm") and path.exists():
-            raise typer.BadParameter(f"{str(path)!r} exists and is not a page, so it is left alone")
-        if not path.parent.is_dir():
-            raise typer.BadParameter(f"there is no folder {str(path.parent)!r}")
+def check_output(path: Path, is_of_its_kind: bool, otherwise: str) -> Path:
+    """Only an earlier file of the same kind is replaced."""
+    if not is_of_its_kind and path.exists():
+        raise typer.BadParameter(f"{str(path)!r} exists and {otherwise}, so it is left alone")
+    if not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {str(path.parent)!r}")
     return path
+
+
+def _check_page(path: Path | None) -> Path | None:
+    return path and check_output(path, path.suffix.lower() in (".html", ".htm"), "is not a page")
 
 
 def _check_format(name: str | None) -> str | None:
@@ -71,11 +76,12 @@ Model = Annotated[
         "It is given the graph if it has a parameter named graph.",
     ),
 ]
+File = Annotated[Path, typer.Argument(metavar="FILE", help=_GRAPH_FILES)]
 GraphFile = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="An edge table, a matrix, GraphML, .npz or another graph file. Default: a seeded power-law graph.",
+        help=f"{_GRAPH_FILES} Default: a seeded power-law graph.",
     ),
 ]
 Format = Annotated[
@@ -121,11 +127,14 @@ class Reading(NamedTuple):
     undirected: bool | None = None
     bipartite: bool | None = None
 
+    def given(self) -> dict[str, Any]:
+        return {key: x for key, x in self._asdict().items() if x is not None}
 
-def read_graph(file: Path, reading: Reading | None = None) -> "LoadedGraph":
+
+def read_graph(file: Path, reading: Reading) -> "LoadedGraph":
     from gnnopt.io.files import load_graph
 
-    options: dict[str, Any] = {key: x for key, x in (reading or Reading())._asdict().items() if x is not None}
+    options = reading.given()
     if "columns" in options:
         names = next(csv.reader([options["columns"]], skipinitialspace=True))
         options["columns"] = tuple(int(name) if name.isdecimal() else name for name in names)
@@ -170,6 +179,11 @@ def print_json(data: dict[str, Any]) -> None:
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 
 
+def abridged(rows: list[list[Any]], most: int) -> list[list[Any]]:
+    """The first and the last."""
+    return rows if len(rows) <= most else [*rows[: most // 2], ["..."], *rows[-most // 2 :]]
+
+
 def print_table(headings: list[str], rows: list[list[Any]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
@@ -182,8 +196,6 @@ def print_table(headings: list[str], rows: list[list[Any]]) -> None:
 
 def write_page(path: Path, page: str) -> None:
     """An earlier page is replaced only by a whole one."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
+    with drafted(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
-        draft.replace(path)
     typer.echo(f"Wrote {path}", err=True)

@@ -3,7 +3,6 @@
 import importlib
 import importlib.metadata
 import importlib.util
-import itertools
 import platform
 import shutil
 import subprocess
@@ -50,11 +49,11 @@ def _torch() -> Finding:
 
 
 def _compiler() -> Finding:
+    from gnnopt.kernels.cpu.toolchain import names_in
     from gnnopt.runtime.backends import cpu_toolchain
 
     toolchain = cpu_toolchain()
-    # A launcher such as ccache comes before the compiler's name.
-    names = list(itertools.takewhile(lambda word: not word.startswith("-"), toolchain.command))
+    names = names_in(toolchain.command)
     banner = subprocess.run([*names, "--version"], capture_output=True, text=True, check=False).stdout
     name = banner.partition("\n")[0] or names[-1]
     return Finding("ok", f"{name}, with OpenMP and {8 * toolchain.vector_bytes}-bit vectors")

@@ -11,11 +11,7 @@ SUFFIX = ".gnnopt"
 
 
 def _check_file(path: Path | None) -> Path | None:
-    if path is not None and path.suffix != SUFFIX and path.exists():
-        raise typer.BadParameter(f"{str(path)!r} exists and does not end in {SUFFIX}, so it is left alone")
-    if path is not None and not path.parent.is_dir():
-        raise typer.BadParameter(f"there is no folder {str(path.parent)!r}")
-    return path
+    return path and common.check_output(path, path.suffix == SUFFIX, f"does not end in {SUFFIX}")
 
 
 def export(

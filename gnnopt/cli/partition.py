@@ -12,9 +12,7 @@ _SHOWN_PARTS = 16
 
 
 def partition(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="An edge table, a matrix, GraphML, .npz or another graph file.")
-    ],
+    file: common.File,
     parts: Annotated[int, typer.Option(min=1, max=_MAX_PARTS, metavar="N", help="The ranks that will load it.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     format: common.Format = None,
@@ -48,9 +46,7 @@ def partition(
         )
         return
     rows = [[rank, *(f"{count:,}" for count in own.values())] for rank, own in enumerate(counts)]
-    if len(rows) > _SHOWN_PARTS:
-        rows[_SHOWN_PARTS // 2 : -_SHOWN_PARTS // 2] = [["..."]]
     common.print_reading(file, graph.read_as)
-    common.print_table(["Rank", "Nodes", "Edges", "Halo"], rows)
+    common.print_table(["Rank", "Nodes", "Edges", "Halo"], common.abridged(rows, _SHOWN_PARTS))
     typer.echo(f"\nNode features: {', '.join(by_node) or 'none'}. Edge features: {', '.join(by_edge) or 'none'}.")
     typer.echo(f"Wrote {out}", err=True)

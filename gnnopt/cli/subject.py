@@ -87,7 +87,7 @@ def load_subject(
     reading: Reading | None = None,
 ) -> Subject:
     """`task` holds real features, and the number of classes."""
-    graph = _read_graph(file, reading)
+    graph = _read_graph(file, reading or Reading())
     features, classes = task or (None, _CLASSES)
     if features is not None and len(features) != graph.num_nodes:
         raise ValueError(f"{file} has {len(features):,} rows of features for {graph.num_nodes:,} nodes")
@@ -122,9 +122,9 @@ def load_subject(
     return Subject(name, model, args, described if uses_graph else None, width, _origin(name, factory))
 
 
-def _read_graph(file: Path | None, reading: Reading | None) -> Graph:
+def _read_graph(file: Path | None, reading: Reading) -> Graph:
     if file is None:
-        if given := [key for key, x in (reading or Reading())._asdict().items() if x is not None]:
+        if given := list(reading.given()):
             raise ValueError(f"--{given[0]} says how to read a graph file, so it needs --graph")
         return power_law(20_000, 400_000)
     if not (graph := read_graph(file, reading)).num_nodes:

@@ -22,7 +22,11 @@ def call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
 
 
-def without_checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """What `torch.utils.checkpoint.checkpoint` computes."""
+def passed_by_checkpoint(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that `torch.utils.checkpoint.checkpoint` hands to its function."""
     own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
-    return function(*args, **{name: x for name, x in kwargs.items() if name not in own})
+    return {name: x for name, x in kwargs.items() if name not in own}
+
+
+def without_checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **passed_by_checkpoint(kwargs))

@@ -2,12 +2,13 @@
 
 import json
 import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from gnnopt.disk import drafted
 
 FORMAT = 1
 MANIFEST = "gnnopt.json"
@@ -19,12 +20,10 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, Look
 def write(path: Path, manifest: dict[str, Any], entries: Mapping[str, bytes]) -> None:
     """Whole or not at all, so that a file which is in use is never left half written."""
     first = json.dumps({"format": FORMAT, **manifest, "entries": sorted(entries)}, indent=1).encode()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gnnopt-") as folder:
-        with zipfile.ZipFile(draft := Path(folder) / "draft", "w") as file:
-            for name, content in {MANIFEST: first, **entries}.items():
-                method = zipfile.ZIP_STORED if name.startswith(WEIGHTS) else zipfile.ZIP_DEFLATED
-                file.writestr(zipfile.ZipInfo(name), content, method)
-        draft.replace(path)
+    with drafted(path) as draft, zipfile.ZipFile(draft, "w") as file:
+        for name, content in {MANIFEST: first, **entries}.items():
+            method = zipfile.ZIP_STORED if name.startswith(WEIGHTS) else zipfile.ZIP_DEFLATED
+            file.writestr(zipfile.ZipInfo(name), content, method)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -1,16 +1,14 @@
 """Takes a call's arguments apart as the model did, and checks that they are of the kind that it was exported for."""
 
-import functools
-import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.interpreter.script import CALL, Call, Slot
+from gnnopt.capture.interpreter.script import CALL, Call, Slot, evaluator
 from gnnopt.graph.graph import Graph
 from gnnopt.graph.kinds import is_graph
 from gnnopt.graph.structure import IdOutOfRange
@@ -19,20 +17,13 @@ ARGUMENTS, DEVICE = Slot(0), Slot(1)
 ONE_GRAPH = "one node type and one edge type"
 
 
-@functools.lru_cache(4096)
-def function_of(template: str, count: int) -> Callable[..., Any]:
-    """A template is gnnopt's own text. The user's, such as a key, is always among its operands."""
-    names = [f"x{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"math": math, "torch": torch})
-
-
 class Read:
     def __init__(self, template: str, operands: Sequence[Any]) -> None:
         self.template, self.operands = template, operands
 
     def __call__(self, call: Call) -> Any:
         given = [call.values[x.number] if type(x) is Slot else call if x is CALL else x for x in self.operands]
-        return function_of(self.template, len(given))(*given)
+        return evaluator(self.template, len(given))(*given)
 
 
 class Line(NamedTuple):

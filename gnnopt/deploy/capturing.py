@@ -15,7 +15,7 @@ from gnnopt.capture.interpreter.script import Call, Slot
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
-from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
 from gnnopt.capture.stretch import Stretch, Trace
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.modules import without_checkpoint
@@ -178,17 +178,13 @@ def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradien
 
 
 def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Stretch, Call, bool]:
-    def refuse(stretch: Stretch, is_kept: bool) -> None:
-        assert stretch.stop is not None
-        raise GiveUp(stretch.stop.reason, stretch.stop.where)
-
     for fixed_kinds in _FIXED_KINDS:
         for takes_gradients in (False, True)[: 1 + may_take_gradients]:
             (call := _new_call(function, args)).fixed_kinds = fixed_kinds
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
                     stretch = Session(
-                        Request(0, ()), call, [], refuse, FrontEnds, without_checkpoint, Numbers()
+                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, Numbers()
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from gnnopt.capture.interpreter.script import CALL, Slot
+from gnnopt.capture.interpreter.script import CALL, Slot, evaluator
 from gnnopt.deploy import binding, names, patterns
 from gnnopt.deploy.machines import Machine
 from gnnopt.graph.structure import Structure
@@ -103,7 +103,7 @@ _KINDS: dict[str, Callable[..., Any]] = RECORDS | {
     "derivatives": _Derivatives,
     "derived": lambda steps, wanted, sources: Derived(None, wanted, sources),
     "dict": lambda *pairs: dict(pairs),
-    "formula": binding.function_of,
+    "formula": evaluator,
     "integer op": _integer_op,
     "leaf": leaf,
     "literal": lambda tensor: partial(Tensor.clone, tensor),
@@ -118,9 +118,10 @@ _KINDS: dict[str, Callable[..., Any]] = RECORDS | {
 
 
 class Decoder:
-    def __init__(self, entries: Mapping[str, bytes], weights: dict[str, Tensor], machine: Machine) -> None:
-        """`weights` gains each tensor when a document first names it."""
-        self._entries, self._weights, self._machine = entries, weights, machine
+    def __init__(self, entries: Mapping[str, bytes], machine: Machine) -> None:
+        self._entries, self._machine = entries, machine
+        self._weights: dict[str, Tensor] = {}
+        """Gains each tensor when a document first names it."""
         self._kinds: dict[str, Any] = _KINDS | {
             "device": lambda: machine.device,
             "kernels": partial(_Kernels, machine),

@@ -29,7 +29,7 @@ _RECORD_NAMES = {kind: name for name, kind in RECORDS.items()}
 
 
 class Unstorable(Exception):
-    """The arguments are what it is, and the model's line if that is known."""
+    """Its text says what it is."""
 
 
 class Form:
@@ -112,7 +112,7 @@ class Encoder:
             return Form("formula", template, x.__code__.co_argcount)
         if name := names.name_of(x):
             return Form("named", name)
-        raise Unstorable(getattr(x, "__qualname__", None) or f"a {type(x).__name__}", None)
+        raise Unstorable(getattr(x, "__qualname__", None) or f"a {type(x).__name__}")
 
     def _tensor(self, x: Tensor) -> Form:
         if not x.is_cpu:

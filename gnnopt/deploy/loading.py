@@ -35,7 +35,7 @@ class Loaded:
     def __init__(self, manifest: dict[str, Any], entries: Mapping[str, bytes], machine: Machine | None = None) -> None:
         self._manifest, self._entries = manifest, entries
         self._machine = machine or machine_for(entries, manifest["back ends"], torch.device("cpu"))
-        self._decoder, self._programs = Decoder(entries, {}, self._machine), dict[str, Any]()
+        self._decoder, self._programs = Decoder(entries, self._machine), dict[str, Any]()
         with torch.inference_mode(False):
             self._lines, self._edge_counts, self._result, *settings = self._decoder.document("call.json")
         self._slots, self._takes_gradients, self._default_dtype = settings

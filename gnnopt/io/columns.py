@@ -16,6 +16,9 @@ _ITEMS = re.compile("item|movie|film|product|book|song|track|artist|business|ani
 _PROPERTIES = ("label", "name", "title", "class", "category", "target")
 _MEASURE = re.compile(r"[-+.,:/ TZeE]*\d[-+\d.,:/ TZeE]*")
 
+COMPARED_ROWS, COMPARED_COLUMNS = 5000, 8
+"""That `check_guess` is shown."""
+
 Ends = tuple[int, int]
 
 

@@ -18,7 +18,6 @@ _DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACES: "spaces",
 KONECT = re.compile(r"\s*%\s*(sym|asym|bip)\b")
 _SNAP = re.compile(r"#\s*Undirected graph\b")
 _GLUED = re.compile(r"[#%]\w")
-_COMPARED_ROWS, _COMPARED_COLUMNS = 5000, 8
 
 
 def read_edge_list(text: Text, sample: Sample, layout: Layout, options: Options) -> Edges:
@@ -72,10 +71,10 @@ def direction_column(header: list[str] | None, rows: list[Any], ends: columns.En
 
 def _first_columns(text: Text, layout: Layout) -> list[list[str]]:
     """More rows than the sample has, from the first edge on, since ids must have had the chance to come again."""
-    splitter, width, rows = Splitter(layout.splitter.delimiter), min(layout.width, _COMPARED_COLUMNS), []
+    splitter, width, rows = Splitter(layout.splitter.delimiter), min(layout.width, columns.COMPARED_COLUMNS), []
     lines = itertools.islice(io.StringIO(text.head), layout.rows[0].line - 1, None)
     try:
-        for row in itertools.islice(splitter.rows(lines), _COMPARED_ROWS):
+        for row in itertools.islice(splitter.rows(lines), columns.COMPARED_ROWS):
             rows.append((row.fields + [""] * width)[:width])
     except ValueError:
         # The head may end inside a row. A real fault is met again, by the reader.

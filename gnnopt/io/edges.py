@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gnnopt.graph.formats import Integers
+from gnnopt.graph.structure import MAX_COUNT
 from gnnopt.memory import check_size
 
 
@@ -27,6 +28,12 @@ class Edges:
     """Where sources and destinations are numbered separately, how many nodes come before the destinations."""
     are_ends_apart: bool | None = None
     """Whether the file says that its sources and destinations are. None where it has one list of nodes."""
+
+
+def checked_count(nodes: int) -> int:
+    if nodes > MAX_COUNT:
+        raise ValueError(f"it has {nodes:,} nodes, and the limit is {MAX_COUNT:,}")
+    return nodes
 
 
 def with_sides(edges: Edges, bipartite: bool | None) -> Edges:

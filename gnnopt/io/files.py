@@ -29,8 +29,8 @@ _PACKINGS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     rb"BZh\d1AY&SY": ("bzip2", bz2.open),
     b"\xfd7zXZ\0": ("xz", lzma.open),
 }
-_DGL = re.escape((0xDD2E4FF046B4A13F).to_bytes(8, "little"))
-_BINARY = {b"PK\x03\x04": "zip", rb"PAR1[^ -~]": "parquet", _DGL: "dgl"}
+DGL_MARK = (0xDD2E4FF046B4A13F).to_bytes(8, "little")
+_BINARY = {b"PK\x03\x04": "zip", rb"PAR1[^ -~]": "parquet", re.escape(DGL_MARK): "dgl"}
 _UNREAD = {
     rb"\x80[\x02-\x05]": "a pickle, which could run code when loaded. Save the graph as CSV or .npz",
     rb"\x93NUMPY": "one NumPy array. Save src, dst and num_nodes with numpy.savez",

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from gnnopt.graph.structure import MAX_COUNT
-from gnnopt.io.edges import Edges
+from gnnopt.io.edges import Edges, checked_count
 from gnnopt.io.ids import Numbering
 from gnnopt.io.layout import NUMBER, Layout, Sample
 from gnnopt.io.options import AS_COUNTED, AS_EDGES, AS_LISTS, Unsettled
@@ -130,8 +129,7 @@ def looks_like_metis(text: Text, is_named_so: bool) -> bool:
 
 def read_metis(text: Text) -> Edges:
     nodes, count, rows = _metis_rows(text.lines(cost=2))
-    if nodes > MAX_COUNT:
-        raise ValueError(f"it has {nodes:,} nodes, and the limit is {MAX_COUNT:,}")
+    checked_count(nodes)
     dst, degrees = array.array("i"), array.array("i")
     for number, ids in rows:
         if ids and len(degrees) >= nodes:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gnnopt.graph.structure import MAX_COUNT
 from gnnopt.io.blocks import TableReader
-from gnnopt.io.edges import Edges
+from gnnopt.io.edges import Edges, checked_count
 from gnnopt.io.ids import as_ids
 from gnnopt.io.layout import Layout
 from gnnopt.io.text import SPACES, Splitter, Text
@@ -29,16 +28,10 @@ def dimacs_problem(text: Text) -> re.Match[str] | None:
     return _PROBLEM.fullmatch(next(lines, ""))
 
 
-def _checked_count(nodes: int) -> int:
-    if nodes > MAX_COUNT:
-        raise ValueError(f"it has {nodes:,} nodes, and the limit is {MAX_COUNT:,}")
-    return nodes
-
-
 def read_dimacs(text: Text) -> Edges:
     if not (problem := dimacs_problem(text)):
         raise ValueError("DIMACS needs a line such as 'p sp NODES EDGES' before its edges")
-    nodes, count, splitter = _checked_count(int(problem[2])), int(problem[3]), Splitter(SPACES, _NO_EDGE)
+    nodes, count, splitter = checked_count(int(problem[2])), int(problem[3]), Splitter(SPACES, _NO_EDGE)
     check_size(16 * count, f"its {count:,} edges")
     src = dst = np.empty(0, np.int32)
     letter = ""
@@ -82,7 +75,7 @@ def read_pajek(text: Text) -> Edges:
                 if not rest or not all(x.isdecimal() and len(x) < 13 for x in rest[:2]):
                     raise ValueError(f"line {row.line}: *Vertices needs the number of vertices")
                 # In a network of two modes, a matrix's columns are the second.
-                nodes, first_column = _checked_count(int(rest[0])), int(rest[1]) if rest[1:] else 0
+                nodes, first_column = checked_count(int(rest[0])), int(rest[1]) if rest[1:] else 0
             elif section not in (*_BOTH_WAYS, "*network", "*partition", "*vector", "*permutation", "*cluster"):
                 raise ValueError(f"line {row.line}: the section {head[:40]} cannot be read")
         elif section == "*vertices":

@@ -21,7 +21,7 @@ from gnnopt.io.options import Options
 from gnnopt.io.text import Text
 from gnnopt.memory import check_size
 
-_BATCH, _COMPARED_ROWS, _HEADER_ROWS = 2**15, 5000, 12
+_BATCH, _HEADER_ROWS = 2**15, 12
 
 
 def read_parquet(file: Any, options: Options) -> Edges:
@@ -39,10 +39,11 @@ def _read_parquet(file: Any, options: Options) -> Edges:
         raise ValueError("there are no edges in it" if len(header) > 1 else "an edge needs two columns")
     check_size(16 * count, f"its {count:,} edges")
     ends, are_certain = columns.choose(header, len(header), options)
-    names = list(dict.fromkeys([*header[:8], *(x for x in header if x.casefold() == "type")]))
-    start = next(file.iter_batches(_COMPARED_ROWS, columns=names)).to_pydict()
+    compared = header[: columns.COMPARED_COLUMNS]
+    names = list(dict.fromkeys([*compared, *(x for x in header if x.casefold() == "type")]))
+    start = next(file.iter_batches(columns.COMPARED_ROWS, columns=names)).to_pydict()
     if not are_certain:
-        columns.check_guess(header, [["" if x is None else str(x) for x in start[name]] for name in header[:8]])
+        columns.check_guess(header, [["" if x is None else str(x) for x in start[name]] for name in compared])
     kind = direction_column(header, [*zip(*(start.get(name, [""] * 200) for name in header), strict=False)], ends)
     wanted = [header[i] for i in (*ends, kind) if i is not None]
     numbering, both_ways, done = Numbering(), list[bytes](), 0

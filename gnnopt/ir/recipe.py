@@ -58,7 +58,7 @@ class Derived:
 
     def __call__(self, call: Any) -> Any:
         leaves = [source(call) for source in self.sources.values()]
-        owners = [_owner(x, call.memo) for x in leaves]
+        owners = [owner_of(x, call.memo) for x in leaves]
         cache, stamp = _place(owners)
         if cache is not None and (found := cache.find(self.wanted, stamp, _MISSING)) is not _MISSING:
             return found
@@ -112,7 +112,7 @@ def _place(owners: list[Any]) -> tuple[Cache | None, tuple[Any, ...]]:
     return cache, tuple(stamp)
 
 
-def _owner(leaf: Any, memo: dict[Any, Any]) -> Any:
+def owner_of(leaf: Any, memo: dict[Any, Any]) -> Any:
     """The cache of a graph or of ids, or a size itself."""
     if not isinstance(leaf, Tensor):
         return leaf.cache if isinstance(leaf, Structure) else leaf

@@ -13,8 +13,6 @@ from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.plan import Kernel
 from gnnopt.kernels.schedule import schedule
 from gnnopt.kernels.sequence import Buffer, Launch, Launcher, Result, Sequence
-from gnnopt.kernels.sequence import checked as checked
-from gnnopt.kernels.sequence import may_wait as may_wait
 from gnnopt.kernels.storage import narrow_buffers
 
 _COUNTS = {domain: i for i, domain in enumerate(map(Domain, ("none", "edge", *SIDES, *KEYS)))} | {Domain.NODE: 3}

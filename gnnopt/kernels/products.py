@@ -10,8 +10,9 @@ from gnnopt.graph.structure import SIDES, Side, Structure
 from gnnopt.ir import values as V
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode, may_wait
+from gnnopt.kernels.launch import Choice, KernelSummary, MakeCode
 from gnnopt.kernels.plan import stored_as
+from gnnopt.kernels.sequence import may_wait
 
 METHODS = ("auto", "csr", "tiles")
 MIN_DENSITY = 2.5

@@ -16,7 +16,7 @@ from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line, user_line
 from gnnopt.capture.recorder import LOCK
-from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
 from gnnopt.capture.stretch import Ending, Stretch
 from gnnopt.capture.tracer import FAILED, Uninitialised
 from gnnopt.capture.value_reads import READS_VALUE
@@ -231,13 +231,9 @@ class Compiler:
         recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))
         call = Call([function, *args, *kwargs.values()])
 
-        def refuse(stretch: Stretch, is_kept: bool) -> None:
-            assert stretch.stop is not None
-            raise GiveUp(stretch.stop.reason, stretch.stop.where)
-
         if not (last := recordings.find([x for x in recordings.roots.get(request, ()) if x.stop is None], call)):
             try:
-                last = Session(request, call, [], refuse, FrontEnds, self._checkpoint, recordings.numbers).trace()
+                last = Session(request, call, [], refuse_break, FrontEnds, self._checkpoint, recordings.numbers).trace()
             except (GiveUp, ModelRaises, Uninitialised) as stop:
                 if not isinstance(stop, GiveUp) or stop.reason.startswith(FAILED):
                     with messages.explained(args, kwargs):

@@ -1,12 +1,12 @@
 """Takes a call on a shard through capture and its program. Nothing runs eagerly, and all ranks raise if one does."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line, user_line
-from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
 from gnnopt.capture.stretch import Stretch
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.state import is_traced, is_transforming
@@ -51,18 +51,13 @@ def _check_settings(compiler: Compiler) -> None:
         raise GiveUp("a torch.func transform, forward-mode differentiation or a tracer is active", user_line())
 
 
-def _refuse(stretch: Stretch, is_kept: bool) -> NoReturn:
-    assert stretch.stop is not None
-    raise GiveUp(stretch.stop.reason, stretch.stop.where)
-
-
 def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Stretch:
     where = definition_line(call.values[0])
     if count := recordings.count([]):
         raise GiveUp(f"it was captured {count} times, because {recordings.changed} keeps changing", where)
     try:
         with timed("capture"):
-            stretch = Session(request, call, [], _refuse, ShardedFrontEnds, checkpoint, recordings.numbers).trace()
+            stretch = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.numbers).trace()
         compare_programs(stretch.trace.program if stretch.trace else None, call.part.ranks)
         if stretch.trace is not None:
             stretch.executable = Sharded(stretch.trace, compiler, call)

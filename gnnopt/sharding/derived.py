@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.compat.state import without_autocast
-from gnnopt.graph.cache import cache_of
 from gnnopt.ir.derived import Recipe, Recipes, Source
+from gnnopt.ir.recipe import owner_of
 from gnnopt.ir.recursion import closure
 from gnnopt.sharding.inputs import ShardedCall, uninterrupted
 from gnnopt.sharding.part import Part
@@ -50,9 +50,7 @@ def _stamp(leaf: Any, call: ShardedCall) -> Any:
         return leaf.cache.token
     if not isinstance(leaf, Tensor):
         return leaf
-    if id(leaf) not in call.memo:
-        call.memo[id(leaf)] = leaf, cache_of(leaf)
-    return call.memo[id(leaf)][1].token, call.held(leaf)
+    return owner_of(leaf, call.memo).token, call.held(leaf)
 
 
 class SharedRecipes(Recipes):

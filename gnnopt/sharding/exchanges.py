@@ -14,7 +14,6 @@ import operator
 
 import networkx as nx
 import torch
-from torch import fx
 
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_static, shape, sort_nodes, value
 from gnnopt.ir.recursion import shallow
@@ -23,11 +22,11 @@ from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.fold import may_edit
 from gnnopt.sharding import collectives, flights
 from gnnopt.sharding.margins import add_margins
-from gnnopt.sharding.placement import Placement
+from gnnopt.sharding.placement import WITH_HALO, Placement
 
 aten = torch.ops.aten
 
-_HALO, _BOTH = ("halo",), ("nodes", "halo")
+_HALO = ("halo",)
 
 
 def place_exchanges(p: Placement) -> None:
@@ -122,10 +121,6 @@ class _Rewriter:
     def _like(self, x: Node, rows: tuple[str, ...]) -> object:
         return self.p.resized(value(x), 0, self.p.count(rows))
 
-    def _again(self, x: Node, rows: tuple[str, ...], operands: dict[Node, Node]) -> Node:
-        args, kwargs = fx.map_arg((x.args, x.kwargs), lambda y: operands.get(y, y))
-        return self.p.copied(x, self._like(x, rows), x.target, args, kwargs)
-
     @shallow
     def _halo(self, x: Node) -> Node:
         if x in self.halos:
@@ -142,7 +137,7 @@ class _Rewriter:
         elif "same_in_halo" in x.meta:
             made = self._halo(*self._operands(x))
         else:
-            made = self._again(x, _HALO, {y: self._halo(y) for y in self.operands[x] or ()})
+            made = self.p.on_rows(x, _HALO, {y: self._halo(y) for y in self.operands[x] or ()})
         made.meta["needs_halo"] = True
         return self.halos.setdefault(x, made)
 
@@ -150,9 +145,9 @@ class _Rewriter:
     def _joined(self, x: Node) -> Node:
         if x not in self.joined:
             if x in self.after_join:
-                self.joined[x] = self._again(x, _BOTH, {y: self._joined(y) for y in self.operands[x] or ()})
+                self.joined[x] = self.p.on_rows(x, WITH_HALO, {y: self._joined(y) for y in self.operands[x] or ()})
             else:
-                self.joined[x] = self.p.program.emit_as(self._like(x, _BOTH), collectives.join, x, self._halo(x))
+                self.joined[x] = self.p.program.emit_as(self._like(x, WITH_HALO), collectives.join, x, self._halo(x))
                 self.joined[x].meta["needs_halo"] = x not in self.derived
         return self.joined[x]
 

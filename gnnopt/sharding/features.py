@@ -10,9 +10,9 @@ import torch
 
 from gnnopt.graph.dgl_graphs import import_dgl
 from gnnopt.graph.graph import Graph
+from gnnopt.io import npz
+from gnnopt.io.files import DGL_MARK
 
-_DGL = (0xDD2E4FF046B4A13F).to_bytes(8, "little")
-_OF_THE_GRAPH = ("src", "dst", "num_nodes")
 Found = tuple[str, Any, str]
 """A name, its array or None, and "node" or "edge" if the file says which."""
 
@@ -20,7 +20,7 @@ Found = tuple[str, Any, str]
 def features_in(path: Path, graph: Graph) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], dict[str, str]]:
     """Those of nodes, those of edges, and why any other array is left out. `graph` is what was read from the file."""
     found = {(name, unit): x for name, x, unit in _arrays(path)}
-    src, dst, nodes = (found.pop((name, ""), None) for name in _OF_THE_GRAPH)
+    src, dst, nodes = (found.pop((name, ""), None) for name in npz.KEYS)
     kept: dict[str, dict[str, np.ndarray]] = {"node": {}, "edge": {}}
     if src is None or dst is None or nodes is None:
         return {}, {}, {}
@@ -47,11 +47,11 @@ def _arrays(path: Path) -> Iterator[Found]:
     if not path.is_file():
         return
     with path.open("rb") as file:
-        if file.peek(len(_DGL)).startswith(_DGL):
+        if file.peek(len(DGL_MARK)).startswith(DGL_MARK):
             yield from _of_dgl(import_dgl().load_graphs(str(path))[0][0])
         elif zipfile.is_zipfile(file):
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                for name in archive if all(name in archive for name in _OF_THE_GRAPH) else ():
+                for name in archive if all(name in archive for name in npz.KEYS) else ():
                     try:
                         yield name, np.asarray(archive[name]), ""
                     except ValueError:
@@ -59,7 +59,7 @@ def _arrays(path: Path) -> Iterator[Found]:
 
 
 def _of_dgl(graph: Any) -> Iterator[Found]:
-    for name, x in zip(_OF_THE_GRAPH, (*graph.edges(), graph.num_nodes()), strict=True):
+    for name, x in zip(npz.KEYS, (*graph.edges(), graph.num_nodes()), strict=True):
         yield name, np.asarray(x), ""
     for unit, frame in (("node", graph.ndata), ("edge", graph.edata)):
         for name, x in frame.items():

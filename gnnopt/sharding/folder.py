@@ -6,7 +6,6 @@ node_ids.csv    each node's id in the source file, where that is not its number
 """
 
 import json
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt.disk import drafted
 from gnnopt.graph.structure import Structure
 from gnnopt.sharding import cutting
 from gnnopt.sharding.ranks import digest
@@ -48,8 +48,8 @@ def write(
     mark = digest(str(cutting.fingerprint(graph)), owner)
     about = Index(parts, graph.counts["dst"], graph.num_edges, mark, list(by_node), list(by_edge))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as temporary:
-        (draft := Path(temporary) / "shards").mkdir()
+    with drafted(path) as draft:
+        draft.mkdir()
         for rank, cut in enumerate(cutting.cuts(graph, owner, parts)):
             arrays: dict[str, Any] = {f"node_{i}": x[cut.nodes] for i, x in enumerate(by_node.values())}
             arrays |= {f"edge_{i}": x[cut.edges] for i, x in enumerate(by_edge.values())}
@@ -60,7 +60,6 @@ def write(
                 draft / "node_ids.csv", index_label="node"
             )
         (draft / _INDEX).write_text(json.dumps({"format": FORMAT, **about._asdict()}, indent=2) + "\n")
-        draft.replace(path)
     return counts
 
 

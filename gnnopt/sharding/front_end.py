@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from gnnopt.capture.interpreter.script import CALL, Ref
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.tracer import Tracer
+from gnnopt.compat.modules import passed_by_checkpoint
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.frontends import FrontEnds
 from gnnopt.graph.dgl_graphs import Topology
@@ -20,7 +21,6 @@ from gnnopt.sharding.inputs import ShardedCall
 from gnnopt.sharding.localise import localise
 
 CHECKPOINT = "a checkpoint cannot span ranks"
-_OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop", "context_fn")
 
 
 class Questions(SharedRecipes):
@@ -83,7 +83,7 @@ class ShardedFrontEnds(FrontEnds):
         if (module, name) != (__name__, checkpoint.__name__):
             return super().follow_function(module, name, args, kwargs)
         self._checkpoints.append((self.tracer.where(), CHECKPOINT))
-        return self.tracer.call(*args, **{key: x for key, x in kwargs.items() if key not in _OF_CHECKPOINT})
+        return self.tracer.call(*args, **passed_by_checkpoint(kwargs))
 
     def finish(self, program: Program) -> list[tuple[str, str]]:
         return super().finish(program) + self._checkpoints

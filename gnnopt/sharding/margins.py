@@ -11,7 +11,6 @@ import dataclasses
 from collections.abc import Callable
 
 import torch
-from torch import fx
 
 from gnnopt.graph.structure import Structure
 from gnnopt.ir import ops
@@ -22,11 +21,10 @@ from gnnopt.ir.rowwise import row_operands
 from gnnopt.sharding import collectives
 from gnnopt.sharding.graphs import LocalGraph
 from gnnopt.sharding.inputs import ShardedCall
-from gnnopt.sharding.placement import NODES, Placement
+from gnnopt.sharding.placement import NODES, WITH_HALO, Placement
 
 aten = torch.ops.aten
 
-_BOTH = ("nodes", "halo")
 _FINITE = {
     ops.reshape_rows,
     *(getattr(aten, x) for x in ("add", "sub", "mul", "sum", "mean", "relu", "leaky_relu", "elu", "gelu", "silu")),
@@ -114,9 +112,7 @@ class _Margins:
             self.joined[own] = self.joined[node]
 
     def _again(self, x: Node, widened: Callable[[Node], Node]) -> Node:
-        operands = {y: widened(y) for y in row_operands(x) or ()}
-        args, kwargs = fx.map_arg((x.args, x.kwargs), lambda y: operands.get(y, y))
-        return self.p.copied(x, self.p.resized(value(x), 0, self.p.count(_BOTH)), x.target, args, kwargs)
+        return self.p.on_rows(x, WITH_HALO, {y: widened(y) for y in row_operands(x) or ()})
 
     @shallow
     def _with_margin(self, x: Node) -> Node:
@@ -126,4 +122,4 @@ class _Margins:
             return x.args[1]
         if self.is_at_hand(x):
             return self._again(x, self._with_margin)
-        return self.p.emit_on_part(self.p.resized(value(x), 0, self.p.count(_BOTH)), collectives.padded, x)
+        return self.p.emit_on_part(self.p.resized(value(x), 0, self.p.count(WITH_HALO)), collectives.padded, x)

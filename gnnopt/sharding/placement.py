@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 Layout = tuple[Hashable, ...]
 """The runs of rows along a split axis, in order. Each is a unit, a `Times`, or the mask that chose it."""
-NODES, EDGES = ("nodes",), ("edges",)
+NODES, EDGES, WITH_HALO = ("nodes",), ("edges",), ("nodes", "halo")
 
 
 class Times(NamedTuple):
@@ -95,6 +95,11 @@ class Placement:
             return self.program.stand_in(sizes, x.dtype, x.device)
 
         return pytree.tree_map_only(Tensor, resize, result)
+
+    def on_rows(self, x: Node, rows: Layout, operands: dict[Node, Node]) -> Node:
+        """The same row-wise work on other rows, with some operands replaced by those that have them."""
+        args, kwargs = fx.map_arg((x.args, x.kwargs), lambda y: operands.get(y, y))
+        return self.copied(x, self.resized(value(x), 0, self.count(rows)), x.target, args, kwargs)
 
     def note(self, old: Node, placed: Any) -> None:
         self.placed[old] = placed

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import gnnopt
-from gnnopt.deploy import building, machines
 
 MODEL = """
     import torch
@@ -14,13 +13,7 @@ MODEL = """
     def make():
         return Model(), (torch.ones(5, 4), torch.randint(5, (2, 9)))
 """
-
-
-@pytest.fixture(autouse=True)
-def few_kernels(monkeypatch):
-    plainest = machines.instruction_sets()[-1:]
-    monkeypatch.setattr(machines, "instruction_sets", lambda: plainest)
-    monkeypatch.setattr(building, "for_triton", lambda *args: None)
+pytestmark = pytest.mark.usefixtures("few_kernels")
 
 
 def test_the_file_is_named_for_the_factory(cli, write):

@@ -5,15 +5,10 @@ import sys
 import pytest
 from helpers import ROOT
 
-from gnnopt.deploy import building, machines
-
 
 @pytest.mark.slow
-def test_dynamics_from_the_file_drift_as_eagers_do(tmp_path, monkeypatch, capsys):
+def test_dynamics_from_the_file_drift_as_eagers_do(tmp_path, monkeypatch, capsys, few_kernels):
     pytest.importorskip("ase")
-    plainest = machines.instruction_sets()[-1:]
-    monkeypatch.setattr(machines, "instruction_sets", lambda: plainest)
-    monkeypatch.setattr(building, "for_triton", lambda *args: None)
     options = ["--file", str(tmp_path / "a"), "--training-steps", "60", "--steps", "40", "--cells", "2", "--eager"]
     monkeypatch.setattr(sys, "argv", ["dynamics.py", *options])
     runpy.run_path(str(ROOT / "examples" / "dynamics.py"), run_name="__main__")

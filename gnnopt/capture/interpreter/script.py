@@ -151,9 +151,12 @@ class Script:
 
 
 @functools.lru_cache(4096)
-def _evaluator(template: str, count: int) -> Callable[..., Any]:
+def evaluator(template: str, count: int) -> Callable[..., Any]:
+    """A template is gnnopt's own text. The user's, such as a key, is always among its operands."""
     names = [f"x{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(NAMES))
+    function = eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(NAMES))
+    function.template = template
+    return function
 
 
 def _key(x: Any) -> Hashable:
@@ -185,7 +188,7 @@ class Reader:
 
     def evaluate(self, template: str, args: tuple[Any, ...]) -> Any:
         values = (self.call if x is CALL else x.value if isinstance(x, Ref) else x for x in args)
-        return _evaluator(template, len(args))(*values)
+        return evaluator(template, len(args))(*values)
 
     def read(self, template: str, *args: Any, path: str = "", key: Hashable = None) -> Ref:
         key = "read", template, key or tuple(map(_key, args))

@@ -11,8 +11,9 @@ A `rows_back` that cannot sink further stays, and gives the rest of the model th
 
 from gnnopt.capture.recorder import Recorder
 from gnnopt.frontends.layouts.gathers import Gathers
-from gnnopt.frontends.layouts.rows import Rows, rows_back
+from gnnopt.frontends.layouts.rows import Rows
 from gnnopt.frontends.layouts.sinking import Sinking
+from gnnopt.ir.ops import rows_back
 from gnnopt.ir.program import Program, calls, is_tensor, sort_nodes, value
 
 

@@ -9,8 +9,7 @@ import torch
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ids, ops
-from gnnopt.ir.ops import rows_back as rows_back
-from gnnopt.ir.ops import rows_first
+from gnnopt.ir.ops import rows_back, rows_first
 from gnnopt.ir.program import Node, Program, calls, extent, has_effect, shape, value
 from gnnopt.ir.registry import Role, has_role
 

@@ -9,7 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,11 @@ class Toolchain:
         _run([*self.command, *quick, "-shared", f"-I{headers}", "-x", "c", "-", "-o", str(library), "-lm"], source)
 
 
+def names_in(command: Iterable[str]) -> list[str]:
+    """The words before its flags: any launcher, such as ccache, and the compiler."""
+    return list(itertools.takewhile(lambda word: not word.startswith("-"), command))
+
+
 def find_toolchain(processor: tuple[str, ...] = (_NATIVE,)) -> Toolchain:
     """The compiler in `CC`, or else the first of the usual names. `processor` holds the flags that name one."""
     command = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
@@ -54,8 +59,7 @@ def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
         words = shlex.split(compiler)
     except ValueError as error:
         raise ToolchainError(f"the C compiler in CC, {compiler!r}, is no command: {error}") from error
-    # A launcher such as ccache comes before the compiler's name.
-    names = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    names = names_in(words)
     options = words[len(names) :]
     # The user's own options may name another processor than this one, but not than one that was asked for.
     command = (*names, *_FLAGS, *((*processor, *options) if processor == (_NATIVE,) else (*options, *processor)))

@@ -18,7 +18,7 @@ import triton
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
-from gnnopt.kernels.launch import may_wait
+from gnnopt.kernels.sequence import may_wait
 from gnnopt.kernels.triton import modules
 from gnnopt.kernels.triton.settings import OPTIONS, Settings
 from gnnopt.log import logger
