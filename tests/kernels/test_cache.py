@@ -52,10 +52,10 @@ def test_a_cache_that_cannot_be_written(fresh_step, tmp_path):
 
 
 @pytest.mark.slow
-def test_four_processes_share_an_empty_cache_and_agree_to_the_bit(tmp_path):
+def test_eight_processes_share_an_empty_cache_and_agree_to_the_bit(tmp_path):
     needs_dgl()
     environment = os.environ | {"GNNOPT_CACHE_DIR": str(tmp_path), "OMP_WAIT_POLICY": "passive"}
-    processes = [start_python(STEP, env=environment) for _ in range(4)]
+    processes = [start_python(STEP, env=environment) for _ in range(8)]
     assert len({output_of(process) for process in processes}) == 1
     assert {path.suffix for path in tmp_path.iterdir()} <= {".so", ".program"}
 

@@ -193,11 +193,10 @@ def test_a_row_too_wide_for_a_block_falls_back_aloud(monkeypatch):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.slow
 def test_machine_code(capability):
-    names = ["gat", *["gcn", "gatv2", "edgeconv", "gmm"] * (capability == 90)]
     source = f"""
         import json, torch, gnnopt
-        from helpers import any_graph
-        from layers import any_layer, inputs
+        from helpers import HAS_DGL, any_graph
+        from layers import LAYERS, any_layer, inputs
         from machine_code import compiling
         graph = any_graph(700, 300, hub=3000)
         try:
@@ -205,7 +204,7 @@ def test_machine_code(capability):
         except RuntimeError as error:
             print(error)
         with compiling({capability}) as binaries:
-            for name in {names}:
+            for name in LAYERS.keys() - ({{"gin"}} if HAS_DGL else {{"gin", "dot"}}):
                 model = gnnopt.compile(any_layer(name, 64, 16, 4, torch.float32), backend="triton", strict=True)
                 model(*inputs(name, graph, 64, torch.float32)).sum().backward()
             for dtype in (torch.bfloat16, torch.float16)[: {capability == 90} * 2]:

@@ -79,7 +79,23 @@ def test_the_error_grows_as_bits_fall():
     assert error_of("dgl gcn", 8) < error_of("dgl gcn", 4) < min(error_of("dgl gcn", 2), 0.4)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("dgl gcn", 1), ("pyg sage", 8)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_four_bits_are_close_to_float(name):
+    assert error_of(name, 8) < error_of(name, 4) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        ("dgl gcn", 1),
+        ("pyg sage", 8),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("dgl gcn", 2), ("dgl gcn", 8), ("pyg sage", 1), ("pyg sage", 2)]
+        ),
+    ],
+)
 def test_every_back_end_equals_the_integer_reference_to_the_bit(name, bits):
     model = two(gcn(37, 20), gcn(20, 5)) if name == "dgl gcn" else pyg.SAGEConv(37, 20)
     args, other = example(name, 8, 20), example(name, 140, 200, hub=270)

@@ -27,13 +27,10 @@ def test_matches_eager_and_dense_float64(name, dtype):
     assert_close(results(compiled, (graph, *tensors)), expected)
 
 
-SUBSETS = [c for n in range(3) for c in itertools.combinations(PASSES, n)]
-
-
-@pytest.mark.parametrize("passes", SUBSETS, ids="+".join)
-def test_each_subset_of_passes(passes):
-    for name in ("gat", ("edgeconv", "gmm")[SUBSETS.index(passes) % 2]):
-        assert_matches(build(name), *inputs(name, random_graph()), passes=passes)
+@pytest.mark.parametrize("name", ["gat", "edgeconv", pytest.param("gmm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("passes", [c for n in range(3) for c in itertools.combinations(PASSES, n)], ids="+".join)
+def test_each_subset_of_passes(name, passes):
+    assert_matches(build(name), *inputs(name, random_graph()), passes=passes)
 
 
 @every_layer
