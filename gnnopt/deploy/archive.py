@@ -33,7 +33,9 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, bytes]
             with zipfile.ZipFile(stream) as file:
                 manifest = json.loads(file.read(MANIFEST))
                 if manifest["format"] <= FORMAT:
-                    return manifest, {name: file.read(name) for name in manifest["entries"]}
+                    entries = {name: file.read(name) for name in manifest["entries"]}
+                    # A program that took differences about a centre loses digits, and the file has another.
+                    return manifest, {k: x for k, x in entries.items() if k[-5:] != ".json" or b"ops.centre" not in x}
         except _DAMAGE as error:
             raise ValueError(f"{path} is truncated or damaged, or was not written by gnnopt.export") from error
     raise ValueError(f"{path} was saved in format {manifest['format']}; upgrade gnnopt to load it")

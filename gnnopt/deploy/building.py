@@ -61,7 +61,7 @@ class _Rehearsal(backends.Backend):
 _REHEARSED: dict[Any, Callable[..., Any]] = {
     gradients.gradient: names.last_gradient,
     ops.check: lambda condition, expected: None,
-    ops.centre: lambda first, second: first[1][:1].detach(),
+    ops.if_zero: lambda x, number: x,
 }
 
 

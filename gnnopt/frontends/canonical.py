@@ -98,7 +98,7 @@ def _canonical(program: Program, node: Node) -> Node | None:
     if calls(node, ops.contract):
         return as_products(program, node)
     if calls(node, aten.add.Tensor) and arguments(node)["alpha"] == 1:
-        # Passes take care of a difference, whose sides may cancel.
+        # Passes take care of a difference, which is exactly zero on a self loop.
         for x, other in (node.args[:2], node.args[1::-1]):
             if is_tensor(x) and (negated := _negated(program, other)) is not None:
                 return emit(aten.sub.Tensor, x, negated)
@@ -114,9 +114,14 @@ def _canonical(program: Program, node: Node) -> Node | None:
 
 def _negated(program: Program, node: Node) -> Node | None:
     """x[ends], if the node is `-x[ends]` in either order."""
-    if calls(node, aten.neg.default) and calls(node.args[0], ops.to_edges):
+
+    def negates(x: Node) -> bool:
+        is_product = calls(x, aten.mul.Tensor) and x.args[1] == -1 and value(x).dtype == value(x.args[0]).dtype
+        return is_product or calls(x, aten.neg.default)
+
+    if negates(node) and calls(node.args[0], ops.to_edges):
         return node.args[0]
-    if calls(node, ops.to_edges) and calls(node.args[1], aten.neg.default):
+    if calls(node, ops.to_edges) and negates(node.args[1]):
         return program.emit(ops.to_edges, node.args[0], node.args[1].args[0], node.args[2])
     return None
 

@@ -1,7 +1,6 @@
 """The operators that programs hold beside ATen's. Each function is its reference implementation and shape rule."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gnnopt.compat.fakes import FakeTensor, is_fake
+from gnnopt.compat.fakes import is_fake
 from gnnopt.compat.tensors import assert_on_device, pytree
 from gnnopt.graph.keyed import Keyed
 from gnnopt.graph.operators import Edges, result_like
@@ -130,46 +129,13 @@ class Unsuited(Exception):
     """These operands break what some rewrite took for granted. The program without rewrites runs instead."""
 
 
-class WouldCancel(Unsuited):
-    """A difference of rows was rewritten as one of their products, which these rows are too far out for."""
-
-
-def centre(*terms: tuple[Edges, Tensor, Side]) -> Tensor:
-    """A constant row in the middle of the rows of a difference `a[src] - b[dst]`.
-
-    About it, `W a - W b` has an error in proportion to the furthest row, where `W (a - b)` has one in proportion to the
-    difference. Raises `WouldCancel` if that costs more than eight bits of float32 on a typical edge.
-    """
-    (graph, a, side), (other_graph, b, other_side) = terms
-    if isinstance(a, FakeTensor) or a.is_meta:
-        return a.new_empty((1, *a.shape[1:]))
-    with torch.no_grad():
-        low, high = a.amin(0, keepdim=True), a.amax(0, keepdim=True)
-        if b is not a:
-            low, high = low.minimum(b.amin(0)), high.maximum(b.amax(0))
-        gaps = a.index_select(0, sampled_ends(graph, side, a.device))
-        gaps = gaps.sub_(b.index_select(0, sampled_ends(other_graph, other_side, a.device))).abs_()
-        sizes, most = torch.cat([high - low, gaps]).flatten(1).amax(1), _MAX_SPAN[a.element_size()]
-        if a.is_cuda and torch.cuda.is_current_stream_capturing():
-            assert_on_device(sizes[0] <= most * sizes[1:].mean(), "these rows lie too far apart for this CUDA graph")
-            return low.lerp_(high, 0.5)
-        span, *sample = sizes.tolist()
-        check_span(span, sample, a.element_size())
-        return low.lerp_(high, 0.5)
-
-
-def check_span(span: float, gaps: Sequence[float], number_bytes: int) -> None:
-    # A self loop's difference is zero, and exact.
-    if not math.inf > span <= _MAX_SPAN[number_bytes] * statistics.median([x for x in gaps if x] or [0]):
-        raise WouldCancel
-
-
-def sampled_ends(graph: Any, side: Side, device: torch.device) -> Tensor:
-    def build() -> Tensor:
-        places = np.random.default_rng(0).integers(graph.num_edges, size=SAMPLED_EDGES)
-        return graph.ids(side, device).index_select(0, torch.from_numpy(places).to(device))
-
-    return graph.cache.get(("sampled ends", side, device), build)
+def if_zero(x: Tensor, number: Tensor) -> Tensor:
+    """`x`, unless the number shows that a rewrite does not suit these operands."""
+    if number.is_cuda and not is_fake(number) and torch.cuda.is_current_stream_capturing():
+        assert_on_device(number == 0, "these rows lie too close together for this CUDA graph")
+    elif not is_fake(number) and number.item() != 0:
+        raise Unsuited
+    return x
 
 
 def rows_first(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -234,9 +200,6 @@ def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 GRAPH_OPS = (to_edges, to_nodes, edge_softmax)
 _WORD = 2**32 - 1
-SAMPLED_EDGES = 32
-_MAX_SPAN = {2: 2**5, 4: 2**9, 8: 2**21}
-"""By the bytes in a number."""
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -1,21 +1,19 @@
 """A linear map crosses concatenation, sums and scaling, until each piece can be hoisted."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gnnopt.compat import operators as private
-from gnnopt.graph.structure import SIDES
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.recursion import shallow
-from gnnopt.ir.registry.products import MAX_FUSED_WEIGHT
 from gnnopt.ir.rowwise import row_operands
-from gnnopt.passes.hoist import has_fewer_rows, only_touched
-from gnnopt.passes.sums import is_difference, is_plain_sum
+from gnnopt.passes.differences import is_beside_own_term, is_plain_sum, is_rounded, may_cancel, unless_short
+from gnnopt.passes.hoist import has_fewer_rows
 
 aten = torch.ops.aten
 
@@ -76,9 +74,9 @@ class LinearMap:
     @shallow
     def moves(self, x: Node) -> bool:
         """Whether the map of `x` would end up wholly on nodes."""
-        if is_difference(x) and shape(x)[-1] <= _NARROW:
-            columns = value(self.weight).numel() // shape(self.x)[-1] * shape(x)[-1]
-            if columns <= MAX_FUSED_WEIGHT:
+        if may_cancel(x):
+            is_wide = shape(x)[-1] > _NARROW and all(calls(term, ops.to_edges) for term in x.args)
+            if not (is_wide and x is self.x and is_beside_own_term(self.node, x)):
                 return False
         if is_plain_sum(x):
             return all(is_tensor(term) and shape(term) == shape(x) and self.moves(term) for term in x.args)
@@ -113,30 +111,15 @@ def cast_parts(program: Program, node: Node) -> Node | None:
 
 
 def distribute_over_terms(program: Program, node: Node) -> Node | None:
-    """W (a ± b) + c -> W a ± W b + c, when both products then move to nodes."""
+    """W (a ± b) + c -> W a ± W b + c, when both products then move to nodes, and lose no digits there."""
     linear = LinearMap.match(program, node)
     if linear is None or not is_plain_sum(linear.x) or not linear.moves(linear.x):
         return None
-    products = _centred(linear) if is_difference(linear.x) else [linear.of(term) for term in linear.x.args]
-    result = program.emit(linear.x.target, *products)
-    result.meta["centred"] = True
+    if may_cancel(linear.x) and not all(map(is_rounded, linear.x.args)):
+        linear = replace(linear, weight=unless_short(program, linear.weight, linear.x))
+    result = program.emit(linear.x.target, *map(linear.of, linear.x.args))
+    result.meta["is_regrouped"] = True
     return linear.biased(result)
-
-
-def _centred(linear: LinearMap) -> list[Node]:
-    """Both products of W (a[src] - b[dst]), about a common centre: far from the origin they would cancel."""
-    program = linear.program
-    (graph, first, one_side), (other, second, other_side) = (term.args for term in linear.x.args)
-    once = first is second and graph is other and not value(graph).bipartite and {one_side, other_side} <= set(SIDES)
-    terms = [
-        (graph, only_touched(program, graph, x, SIDES if once else (side,)), side)
-        for graph, x, side in (y.args for y in linear.x.args)
-    ]
-    centre = program.emit(ops.centre, *terms)
-    return [
-        program.emit(ops.to_edges, graph, linear.of(program.emit(aten.sub.Tensor, x, centre)), side)
-        for graph, x, side in terms
-    ]
 
 
 def accumulate_product(program: Program, node: Node) -> Node | None:

@@ -29,7 +29,7 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
-from gnnopt.passes.sums import is_plain_sum
+from gnnopt.passes.differences import is_plain_sum
 
 aten = torch.ops.aten
 

@@ -6,7 +6,8 @@ import torch
 
 from gnnopt.graph.operators import mirrored
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, Program, arguments, calls, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, calls, is_static, shape, value
+from gnnopt.passes.differences import is_plain_sum, may_cancel
 
 aten = torch.ops.aten
 
@@ -16,28 +17,11 @@ class Summand(NamedTuple):
     node: Node
 
 
-def is_plain_sum(node: Node) -> bool:
-    """`a + b` or `a - b` of floating-point tensors of one type."""
-    if not calls(node, aten.add.Tensor, aten.sub.Tensor) or arguments(node)["alpha"] != 1:
-        return False
-    return value(node).is_floating_point() and all(
-        is_tensor(x) and value(x).dtype == value(node).dtype for x in node.args
-    )
-
-
-def is_difference(node: Node) -> bool:
-    """`a[src] - b[dst]`, which may be far smaller than either side. Regrouping it would lose digits."""
-    both = is_plain_sum(node) and calls(node, aten.sub.Tensor) and all(calls(x, ops.to_edges) for x in node.args)
-    return both and not node.meta.get("centred")
-
-
 def _terms(root: Node) -> list[Summand]:
     found, pending = [], [(Summand(True, root), False)]
     while pending:
         (positive, node), is_whole = pending.pop()
-        opens = (
-            not is_whole and is_plain_sum(node) and not is_difference(node) and (node is root or len(node.users) == 1)
-        )
+        opens = not is_whole and is_plain_sum(node) and not may_cancel(node) and (node is root or len(node.users) == 1)
         if not opens or any(_is_shared(x, node) and not is_static(shape(x)) for x in node.args):
             found.append(Summand(positive, node))
             continue
@@ -57,7 +41,7 @@ def _combine(program: Program, terms: list[Summand]) -> Summand:
     rest.remove(Summand(positive, total))
     for term in rest:
         total = program.emit(aten.add.Tensor if term.positive == positive else aten.sub.Tensor, total, term.node)
-        total.meta["centred"] = True
+        total.meta["is_regrouped"] = True
     return Summand(positive, total)
 
 

@@ -19,7 +19,7 @@ from gnnopt.runtime.executable import Runnable
 _PRODUCTS = ("mm", "addmm", "baddbmm", "linear", "tiled_product", "conv", "scaled_dot_product_attention")
 _OWN_OPERATORS = {
     "touched": "overwriting rows that no edge touches",
-    "centre": "centring coordinates",
+    "if_zero": "checking the lengths of edges",
     "rows_first": "transposing",
     "rows_back": "transposing",
     "dropout_rows": "dropout",

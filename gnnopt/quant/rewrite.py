@@ -13,7 +13,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, op_name, shape, sort_nodes, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry import Role, has_role
-from gnnopt.passes.sums import is_plain_sum
+from gnnopt.passes.differences import is_plain_sum
 from gnnopt.quant.integer_op import IntegerOp
 
 aten = torch.ops.aten

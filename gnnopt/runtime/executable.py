@@ -60,7 +60,7 @@ class Runnable:
         self._toolchain = backend and backend.toolchain
         """Until the first run has built its kernels."""
         self._carried = program.carried
-        self.may_stop = program.may_not_suit or ops.centre in targets or ops.check in targets
+        self.may_stop = program.may_not_suit or ops.check in targets
         self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
         self.generators = {
             value(x).device

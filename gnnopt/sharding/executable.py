@@ -75,7 +75,7 @@ class Sharded:
             limits = self._backend.limits if self._backend and not form.in_pieces else NO_PRODUCTS
             program = optimise(placement.program, set(self._passes) - {"reorder"}, limits)
             wait_late(program)
-            program.may_not_suit = placement.program.may_not_suit
+            program.may_not_suit = whole.may_not_suit
         runnable = Runnable(program, self._backend)
         for where, reason in self.trace.uncompiled + runnable.refusals:
             self._compiler.fall_back(where, reason, _UNCHECKPOINTED if reason == CHECKPOINT else _IN_TORCH)

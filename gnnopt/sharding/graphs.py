@@ -179,15 +179,3 @@ def on_graph(p: Placement, old: Node) -> Placed:
     if calls(old, ops.per_degree) and not graph.ends[args[0]].is_shared:
         return Placed(p.emit(ops.per_degree, graph.node, *args), 0, graph.ends[args[0]].layout)
     return p.refuse("this reducer needs all of a node's edges, which several ranks hold")
-
-
-def centre(p: Placement, old: Node) -> Placed:
-    terms = []
-    for graph, x, side in old.args:
-        if not isinstance(local := p.placed[graph], LocalGraph):
-            terms.append((local.node, p.placed[x].node, side))
-        else:
-            layout = local.ends[side].layout
-            terms.append((local.node, p.split(x, 0, layout) if layout else p.whole(x), side))
-    p.program.may_not_suit = True
-    return Placed(p.emit_on_part(value(old), totals.centre, *terms))

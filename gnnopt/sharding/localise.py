@@ -105,8 +105,6 @@ def _call(p: Placement, old: Node) -> Any:
         return first[old.args[1]]
     if calls(old, ops.make_graph) and (graph := graphs.make_graph(p, old)):
         return graph
-    if calls(old, ops.centre):
-        return graphs.centre(p, old)
     if calls(old, gradients.gradient):
         return reduction(p, old)
     if split := [x for x in old.all_input_nodes if p.is_split(x)]:

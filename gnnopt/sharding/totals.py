@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gnnopt.graph.operators import Reduce, accumulation_type, mirrored, reshape_rows
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.ir import ops, statistics
+from gnnopt.ir import statistics
 from gnnopt.sharding.collectives import boundary, collect, crosses, extend, row_bytes, start, total
 from gnnopt.sharding.part import Part
 
@@ -189,25 +189,3 @@ def touched(part: Part, x: Tensor, degree: Tensor) -> Tensor:
     lender = part.ranks.meet("looks for a row that an edge reads", [len(ours)]).index([1])
     row = part.ranks.stacked(ours if len(ours) else x.new_zeros(1, *x.shape[1:]), "lends a row")[lender]
     return x.where(reshape_rows(degree > 0, (1,) * (x.dim() - 1)), row)
-
-
-@crosses("the extent of some coordinates", lambda part, first, _: part.ranks.size * 2 * row_bytes(first[1]))
-def centre(part: Part, *terms: tuple[Structure, Tensor, Side]) -> Tensor:
-    """`ops.centre` of all ranks' rows. Edges that cross between ranks are left out of the sample."""
-    (graph, a, side), (other, b, other_side) = ((graph, x.detach(), side) for graph, x, side in terms)
-    far = a.new_full((1, *a.shape[1:]), math.inf)
-    bounds = [
-        x.aminmax(dim=0, keepdim=True) if len(x) else (far, -far)
-        for x in ((a,) if terms[0][1] is terms[1][1] else (a, b))
-    ]
-    low, high = (torch.cat(rows) for rows in zip(*bounds, strict=True))
-    ends = [ops.sampled_ends(*end, a.device) for end in ((graph, side), (other, other_side)) if graph.num_edges]
-    gaps = a.new_zeros(ops.SAMPLED_EDGES)
-    if ends:
-        is_near = (ends[0] < len(a)) & (ends[1] < len(b))
-        gaps[is_near] = reshape_rows(a[ends[0][is_near]] - b[ends[1][is_near]], (far.numel(),)).abs().amax(1)
-    ours = torch.cat([low.amin(0).flatten(), high.amax(0).flatten(), gaps])
-    low, high, gaps = part.ranks.stacked(ours, "compares coordinates").split([far.numel()] * 2 + [len(gaps)], 1)
-    low, high = low.amin(0), high.amax(0)
-    ops.check_span(float((high - low).max()), gaps.flatten().tolist(), a.element_size())
-    return low.lerp(high, 0.5).view_as(far)

@@ -38,6 +38,7 @@ def cat(*parts):
     return torch.cat(parts, -1)
 
 
+REDUCERS = fn.sum, fn.mean, fn.max, fn.min
 CASES = [
     ("hoist_rowwise", True, layer(lambda s, u, v, w: F.layer_norm(s.same(u).tanh(), [8]).softmax(-1) * w)),
     ("hoist_rowwise", False, layer(lambda s, u, v, w: s.norm(u).tanh())),
@@ -48,14 +49,17 @@ CASES = [
     ("split_concatenation", True, layer(lambda s, u, v, w: s.mixed(cat(u, w)).tanh())),
     ("split_concatenation", False, layer(lambda s, u, v, w: s.mixed(cat(u * v, w)).tanh())),
     ("distribute_over_terms", True, layer(lambda s, u, v, w: s.same(u + v).tanh())),
-    ("distribute_over_terms", True, layer(lambda s, u, v, w: ((u - v) * s.a).sum(-1).tanh())),
+    ("distribute_over_terms", True, layer(lambda s, u, v, w: ((s.same(u) - s.same(v).sin()) * s.a).sum(-1).tanh())),
+    ("distribute_over_terms", True, layer(lambda s, u, v, w: s.pair(cat(v, u - v)).tanh())),
+    ("distribute_over_terms", False, layer(lambda s, u, v, w: s.same(u - v).tanh())),
     ("distribute_over_terms", False, layer(lambda s, u, v, w: s.same(u + w).tanh())),
     ("distribute_over_terms", False, layer(lambda s, u, v, w: s.short(u[:, :3] - v[:, :3]).tanh())),
     ("cross_scale", True, layer(lambda s, u, v, w: s.same(w * u).tanh())),
     ("cross_scale", False, layer(lambda s, u, v, w: s.same(v * u).tanh())),
-    ("group_terms", True, layer(lambda s, u, v, w: (s.a - v + w - v.sin() + u).tanh())),
+    ("group_terms", True, layer(lambda s, u, v, w: (s.a - s.same(v) + w - s.same(v).sin() + s.same(u)).tanh())),
     ("group_terms", False, layer(lambda s, u, v, w: (u - v + v.sin()).tanh())),
-    *[("extract_own_terms", True, layer(lambda s, u, v, w: v - u * w, r)) for r in (fn.sum, fn.mean, fn.max, fn.min)],
+    *[("extract_own_terms", True, layer(lambda s, u, v, w: s.same(v) - u * w, r)) for r in REDUCERS],
+    ("extract_own_terms", False, layer(lambda s, u, v, w: v - u * w)),
     ("extract_own_terms", False, layer(lambda s, u, v, w: u - v)),
     ("extract_own_terms", False, layer(lambda s, u, v, w: u * v, fn.max)),
     ("project_first", True, layer(lambda s, u, v, w: u * w, fn.mean, lambda s, y: s.narrow(y))),
