@@ -79,6 +79,16 @@ def randn(*shape, dtype=torch.float64):
     return torch.randn(*shape, dtype=dtype, requires_grad=True)
 
 
+STRIDES = {
+    "contiguous": lambda x: x,
+    "by columns": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "some columns": lambda x: torch.cat([x, x], -1)[..., : x.shape[-1]],
+    "every other": lambda x: torch.stack([x, x], -1)[..., 1],
+    "repeated": lambda x: x[:1].expand_as(x),
+}
+"""Each gives a tensor of the same shape, and but for the last the same numbers."""
+
+
 def fenced(like, at_end):
     """A copy of a tensor that ends or starts at a page which may not be touched."""
     page, size = mmap.PAGESIZE, like.numel() * like.element_size()

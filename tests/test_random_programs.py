@@ -1,7 +1,8 @@
 """Seeded random layers on random graphs, each back end against eager float64.
 
-Every fourth also runs in float32, and every fourth gives second derivatives. Dropout falls on nodes, where the mask is
-eager's. GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only small graphs, and
+Every fourth also runs in float32, and every fourth gives second derivatives. Inputs have odd strides. Dropout falls on
+nodes, where the mask is eager's.
+ GNNOPT_PROGRAMS=first:end runs other seeds. Triton's interpreter is slow, so it takes only small graphs, and
 past the seeds that always run, only a tenth of those.
 """
 
@@ -12,7 +13,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, any_graph, assert_close, assert_matches_on_triton, edge_softmax, fn, randn, results
+from helpers import STRIDES, Layer, any_graph, assert_close, assert_matches_on_triton, edge_softmax, fn, randn, results
 from torch_geometric.utils import scatter, softmax
 
 import gnnopt
@@ -68,7 +69,7 @@ def forward(self, g, index, x, e):
         values = nodes if rng.random() < 0.2 else edges
         a, b = (gathered() if values is edges and rng.random() < 0.5 else recent(values) for _ in range(2))
         if values is nodes and self.dropout:
-            a = F.dropout(a.contiguous(), self.dropout)
+            a = F.dropout(a, self.dropout)
         if step == "gather":
             edges.append(gathered())
         elif step == "unary":
@@ -137,6 +138,8 @@ def test_random_program(seed, monkeypatch):
     model.weight.data /= width**0.5
     e = randn(graph.num_edges(), rng.choice([1, heads]), rng.choice([1, width]))
     args = graph, torch.stack(graph.edges()), randn(nodes, heads, width), e
+    odd = random.Random(seed).choice(list(STRIDES.values())[:4])
+    args = graph, *(odd(x.detach()).requires_grad_(x.requires_grad) for x in args[1:])
     passes = PASSES if rng.random() < 0.7 else rng.sample(PASSES, rng.randint(0, 2))
     expected = seeded(results, model, args)
     for backend in ("reference", "cpu"):

@@ -131,6 +131,6 @@ def _pinned(recorder: Recorder, x: Tensor) -> Node:
     if node.op == "placeholder" or calls(node, gradients.track, ops.held):
         return node
     with recorder.graph.inserting_after(node):
-        held = recorder.record(ops.held, ((node, False), {}), x, effect=True)
+        held = recorder.record(ops.held, ((node, None), {}), x, effect=True)
     node.replace_all_uses_with(held, lambda user: user is not held)
     return held

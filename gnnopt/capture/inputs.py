@@ -1,9 +1,9 @@
 """Gives tensors and numbers from outside their stand-ins. Rows are free, and so is an axis that has changed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,22 +11,15 @@ from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.modules import BUFFERS
-from gnnopt.compat.tensors import storage_of
+from gnnopt.ir.strides import order_of
 
 _ID_TYPES = (torch.int32, torch.int64)
 
 
-@dataclass
-class Numbers:
-    """The numbers that earlier traces of a function took for constants. One that has since changed is an input."""
-
-    known: dict[Any, set[Any]] = field(default_factory=dict)
-    varying: set[Any] = field(default_factory=set)
-
-
 class Inputs:
-    def __init__(self, recorder: Recorder, numbers: Numbers, shape_of: Callable[..., Ref]) -> None:
-        self._recorder, self._vm, self._numbers, self._shape_of = recorder, recorder.vm, numbers, shape_of
+    def __init__(self, recorder: Recorder, shape_of: Callable[..., Ref]) -> None:
+        self._recorder, self._vm, self._shape_of = recorder, recorder.vm, shape_of
+        self._numbers = recorder.lessons.numbers
         self._met: dict[Any, set[Any]] = {}
         self.like: dict[int | None, Sequence[Any]] = {}
         """By slot: the symbolic shape that a tensor had in an earlier stretch."""
@@ -37,6 +30,8 @@ class Inputs:
 
     def begin(self) -> None:
         self._fakes: dict[int, tuple[Ref, Tensor]] = {}
+        self.arrays: list[Ref] = []
+        """NumPy's that the stretch has read. They may share a tensor's memory."""
 
     def varies(self, ref: Ref) -> bool:
         return self._vm.reader.recall(("varies", self._vm.tick, ref.key), lambda: ref.varies or self._has_changed(ref))
@@ -70,8 +65,9 @@ class Inputs:
         is_fixed = kind is nn.Parameter or BUFFERS in ref.home
         real = self._shape_of(ref, is_fixed=is_fixed)
         shape = list(expect("{0}", real)) if is_fixed else self._shape(ref, real, dtype)
+        order = expect("{0}({1})", order_of, ref, about=f"the layout in memory of {ref.path}")
         options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
-        return self._recorder.add_tensor(ref, shape, is_parameter=kind is nn.Parameter, **options)
+        return self._recorder.add_tensor(ref, shape, order, is_parameter=kind is nn.Parameter, **options)
 
     def _shape(self, ref: Ref, real: Ref, dtype: torch.dtype) -> list[Any]:
         reader, sizes = self._vm.reader, self._recorder.sizes
@@ -103,12 +99,27 @@ class Inputs:
         if recorder.written:
             written = [recorder.inputs[storage][1] for storage in recorder.written]
             others = [ref for storage, (_, ref) in recorder.inputs.items() if storage not in recorder.written]
-            template = "{0}({1}, " + "".join(f"{{{i + 2}}}, " for i in range(len(recorder.inputs))) + ")"
+            others += self.arrays
+            template = "{0}({1}, " + "".join(f"{{{i + 2}}}, " for i in range(len(written + others))) + ")"
             if not self._vm.reader.expect(template, _are_apart, len(written), *written, *others, about="shared memory"):
                 site = next(iter(recorder.written.values()))
                 raise Unsupported("a tensor that shares its memory with another input is written in place", site=site)
 
 
-def _are_apart(count: int, *tensors: Tensor) -> bool:
-    written = set(map(storage_of, tensors[:count]))
-    return len(written) == count and written.isdisjoint(map(storage_of, tensors[count:]))
+def _are_apart(count: int, *given: Tensor | np.ndarray) -> bool:
+    """Whether the first `count` overlap no other. Two storages can, as when both were made from one array."""
+    furthest = [0, 0]
+    for start, end, is_read in sorted([(*_addresses(x), i >= count) for i, x in enumerate(given)]):
+        if start < end and start < (furthest[0] if is_read else max(furthest)):
+            return False
+        furthest[is_read] = max(furthest[is_read], end)
+    return True
+
+
+def _addresses(x: Tensor | np.ndarray) -> tuple[int, int]:
+    if isinstance(x, np.ndarray):
+        while isinstance(x.base, np.ndarray):
+            x = x.base
+        return x.ctypes.data, x.ctypes.data + x.nbytes
+    start = (storage := x.untyped_storage()).data_ptr()
+    return start, start + storage.nbytes() * bool(start)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gnnopt.capture import products
+from gnnopt.capture.copies import MAY_COPY
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.value_reads import READS_VALUE, ask, call_with_dynamic_shape, without_masks
@@ -18,7 +19,6 @@ from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.state import TorchDispatchMode, is_autocast_on
-from gnnopt.compat.tensors import storage_of
 
 aten = torch.ops.aten
 
@@ -50,7 +50,8 @@ class Calls(TorchFunctionMode):
             Tensor.data_ptr: _address,
             torch.einsum: partial(products.einsum, recorder),
             torch.tensordot: partial(products.tensordot, recorder),
-            Tensor.contiguous: self._contiguous,
+            Tensor.contiguous: _contiguous,
+            Tensor.is_contiguous: self._is_contiguous,
             torch.tensor: _tensor,
             torch.gru_cell: self._gru_cell,
             torch.lstm_cell: self._lstm_cell,
@@ -62,7 +63,7 @@ class Calls(TorchFunctionMode):
             aten.linear.default: self._whole[F.linear],
             aten.matmul.default: self._matmul,
             aten.dropout.default: self._dropout,
-            aten.contiguous.default: self._contiguous,
+            aten.contiguous.default: _contiguous,
             aten.layer_norm.default: lambda *args: self._layer_norm(*args[:5]),
             aten.batch_norm.default: lambda x, w, b, mean, var, *rest: _batch_norm(x, mean, var, w, b, *rest[:3]),
             aten.einsum.default: lambda equation, operands, path=None: products.einsum(recorder, equation, operands),
@@ -87,6 +88,8 @@ class Calls(TorchFunctionMode):
                 ):
                     recorder.sizes.require_several(args[0].shape[0])
             call, out = self._whole.get(func, func), kwargs.get("out")
+            if name.partition(".")[0] in MAY_COPY and args:
+                call = partial(recorder.copies.call, call)
             kwargs = {key: x for key, x in kwargs.items() if key != "out"}
             return call(*args, **kwargs) if out is None else written_to(out, call(*args, **kwargs))
         finally:
@@ -102,16 +105,10 @@ class Calls(TorchFunctionMode):
     ) -> Any:
         return self._recorder.call_product(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
 
-    def _contiguous(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Stand-ins are contiguous, and the inputs that they stand for need not be."""
-        recorder, x = self._recorder, self._recorder.fake(x)
-        with recorder.for_real():
-            _, ref = recorder.inputs.get(storage_of(x), (None, None))
-            is_true = ref is None or recorder.vm.reader.expect("{0}.is_contiguous()", ref)
-        if not is_true:
-            return x.clone(memory_format=(*args, *kwargs.values(), torch.contiguous_format)[0])
-        # Always a new object, so that which tensors are one never depends on their sizes.
-        return aten.alias.default(y) if (y := x.contiguous(*args, **kwargs)) is x else y
+    def _is_contiguous(self, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+        with self._recorder.paused():
+            self._recorder.copies.rely_on(x := self._recorder.fake(x))
+            return x.is_contiguous(*args, **kwargs)
 
     # torch's own cells fix the number of rows, and write through views.
 
@@ -137,6 +134,11 @@ class Calls(TorchFunctionMode):
             return input
         result = self._recorder.call(aten.dropout.default, input, float(p), True)
         return input.copy_(result) if inplace else result
+
+
+def _contiguous(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Always a new object, so that which tensors are one never depends on their sizes."""
+    return aten.alias.default(y) if (y := x.contiguous(*args, **kwargs)) is x else y
 
 
 def _batch_norm(

@@ -1,4 +1,4 @@
-"""Keeps what the caller can see of a program's results: their gradients, their shared memory and their independence."""
+"""Keeps what the caller can see of a program's results: their gradients, strides, shared memory and independence."""
 
 import operator
 from collections import Counter
@@ -8,9 +8,10 @@ import networkx as nx
 import torch
 from torch import Tensor
 
+from gnnopt.capture.copies import order_of_fake
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import gradients, ops
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, value
+from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import entry_of
 
 aten = torch.ops.aten
@@ -44,6 +45,8 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
     live = closure([output, *filter(has_effect, graph.nodes)], "all_input_nodes") | set(filter(has_effect, graph.nodes))
     chains = [_chain(node) for node in output.args[0]]
     sharers = Counter(chain[0] for chain in chains)
+    inputs = (value(x) for x in graph.find_nodes(op="placeholder") if is_tensor(x))
+    has_odd_input = any(x.is_floating_point() and order_of_fake(x) for x in inputs)
     pinned: dict[Node, Node] = {}
 
     def after(node: Node, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Node:
@@ -58,7 +61,7 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
         elif node.op == "placeholder" or calls(node, aten.copy_.default, gradients.track):
             return node
         else:
-            made = after(node, ops.held, (node, value(node).is_contiguous()), {})
+            made = after(node, ops.held, (node, order_of_fake(value(node))), {})
         if _is_differentiable(node):
             users = [x for x in node.users if x is not made and x is not output]
             # The caller may edit it in place, which must not reach a tensor that only our backward keeps.
@@ -70,7 +73,8 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
 
     for chain in chains:
         is_shared = sharers[chain[0]] > 1 or chain[0].op == "placeholder" or calls(chain[0], aten.copy_.default)
-        if not is_shared and not (_is_differentiable(chain[-1]) and not live.isdisjoint(chain[-1].users)):
+        is_used = _is_differentiable(chain[-1]) and not live.isdisjoint(chain[-1].users)
+        if not (is_shared or is_used or has_odd_input or order_of_fake(value(chain[-1]))):
             continue
         base = None
         for node in chain if is_shared else chain[-1:]:

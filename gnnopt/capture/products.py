@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.capture.recorder import Recorder
+from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ops
 
 
@@ -22,6 +23,8 @@ def einsum(recorder: Recorder, equation: Any, *operands: Any) -> Tensor:
         sizes.setdefault(name, []).extend([] if type(size) is int and size == 1 else [size])
     if any(size != known[0] for known in sizes.values() for size in known):
         return torch.einsum(equation, *operands)
+    with recorder.for_real():
+        axes = _memory_order(equation, [recorder.fake(x) for x in tensors])
     for i, x in enumerate(tensors):
         # An axis that is broadcast is left out.
         if broadcast := [
@@ -31,7 +34,23 @@ def einsum(recorder: Recorder, equation: Any, *operands: Any) -> Tensor:
                 x.squeeze(broadcast),
                 "".join(y for j, y in enumerate(names[i]) if j not in broadcast),
             )
-    return recorder.call_product(ops.contract, f"{','.join(names)}->{wanted}", *tensors)
+    result = recorder.call_product(ops.contract, f"{','.join(names)}->{wanted}", *tensors)
+    if axes == sorted(axes):
+        return result
+    with recorder.paused():
+        laid_out = result.permute(axes).contiguous().permute([axes.index(i) for i in range(len(axes))])
+        recorder.bind(laid_out, recorder.node(result))
+    return laid_out
+
+
+def _memory_order(equation: str, fakes: list[Tensor]) -> list[int]:
+    """The axes of eager's result, the outermost first. That decides its views, and where dropout's draws fall."""
+    examples = (
+        torch.empty_strided([*map(example_of, x.shape)], [*map(example_of, x.stride())], device="meta") for x in fakes
+    )
+    result = torch.einsum(equation, *examples)
+    axes = range(result.dim())
+    return list(axes) if result.is_contiguous() else sorted(axes, key=lambda axis: -result.stride(axis))
 
 
 def _spelt_out(equation: str, tensors: list[Tensor]) -> tuple[list[str], str] | None:

@@ -12,9 +12,11 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
 
+from gnnopt.capture.copies import Copies
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import CALL, Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
+from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
 from gnnopt.compat.fakes import quiet, symbolic_shape_rules
@@ -26,6 +28,7 @@ from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
 from gnnopt.ir.program import Node, SymbolicEdges, arguments, value
+from gnnopt.ir.strides import Order, strides_for
 
 aten = torch.ops.aten
 
@@ -47,10 +50,11 @@ class Recorder:
     """Records one stretch after another. `current` gives the stand-in for a fake tensor of an earlier one."""
 
     def __init__(
-        self, vm: Machine, sizes: Sizes, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
+        self, vm: Machine, lessons: Lessons, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
     ) -> None:
-        self.vm, self.sizes, self._current, self._modes = vm, sizes, current, modes
-        self.fake_mode = Fakes(sizes)
+        self.vm, self.lessons, self._current, self._modes = vm, lessons, current, modes
+        self.sizes = Sizes(vm, lessons)
+        self.fake_mode = Fakes(self.sizes)
         self.recording = True
         self.mark: Any = None
         self._active: ExitStack | None = None
@@ -73,6 +77,7 @@ class Recorder:
         """The storages that eager's autograd keeps for backward."""
         self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
+        self.copies = Copies(self)
         self._size_nodes: dict[Any, Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
 
@@ -145,21 +150,26 @@ class Recorder:
             node = self.graph.placeholder(f"input{next(self._numbers)}")
         has_ids = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
         node.meta.update(source=source, derives="ids" if has_ids else "size" * isinstance(stand_in, _SYMBOLIC))
-        self._bind(stand_in, node)
+        self.bind(stand_in, node)
         return node
 
     def add_graph(self, edges: SymbolicEdges, source: Source) -> None:
         """It becomes an input of each stretch that uses it."""
         self._lasting[id(edges)] = edges, source
 
-    def add_tensor(self, ref: Ref, shape: list[Any], *, is_parameter: bool, **options: Any) -> Tensor:
+    def add_tensor(self, ref: Ref, shape: list[Any], order: Order, *, is_parameter: bool, **options: Any) -> Tensor:
         """A stand-in for an input."""
         with self.for_real(), torch.inference_mode(False), self.fake_mode:
-            fake = torch.empty(shape, **options)
+            fake = (
+                torch.empty_strided(shape, strides_for(shape, order), **options)
+                if order
+                else torch.empty(shape, **options)
+            )
             if is_parameter:
                 fake = torch.nn.Parameter(fake, fake.requires_grad)
             elif fake.requires_grad:
-                fake = fake.clone()  # No leaf, which could not be written in place.
+                # No leaf, which could not be written in place.
+                fake = fake.as_strided(shape, fake.stride()) if order else fake.clone()
             self.add_input(source_of(ref), fake)
             self.inputs[storage_of(fake)] = fake, ref
         return fake
@@ -217,12 +227,12 @@ class Recorder:
             self._size_nodes[expr] = self.add_input(self.sizes.source(expr), size)
         return self._size_nodes[expr]
 
-    def _bind(self, result: Any, node: Node) -> None:
+    def bind(self, result: Any, node: Node) -> None:
         if isinstance(result, list | tuple):
             node.meta["val"] = result
             for position, item in enumerate(result):
                 if item is not None:
-                    self._bind(item, self._add(operator.getitem, (node, position), {}))
+                    self.bind(item, self._add(operator.getitem, (node, position), {}))
             return
         if isinstance(result, Tensor) and id(result) not in self.nodes:
             self.sharing[storage_of(result)].append(id(result))
@@ -237,6 +247,7 @@ class Recorder:
     def operands(self, args: Any, kwargs: Any) -> Any:
         def operand(x: Any) -> Any:
             node = self.node(x)
+            self.copies.note_read(x)
             if isinstance(x, Tensor) and self.training and not torch.is_grad_enabled() and x.is_floating_point():
                 node, attached = self._add(aten.detach.default, (node,), {}), node
                 node.meta["val"] = value(attached)
@@ -268,8 +279,6 @@ class Recorder:
             with self.paused():
                 for size in x.shape[1:]:
                     int(size)  # Kernels are specialised on widths.
-            if x.is_cuda and x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
-                args = (x.to(torch.get_autocast_dtype("cuda")), *args[1:])  # As DGL does, on a GPU only.
         with without_autocast():
             return self.call(op, edges, *args)
 
@@ -290,7 +299,7 @@ class Recorder:
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
         node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
-        self._bind(result, node)
+        self.bind(result, node)
         # If the call is refused after all, what it did cannot simply be left unused.
         self.vm.tick += node.meta["effect"]
         return node
@@ -311,6 +320,8 @@ class Recorder:
 
     def finish(self, results: list[Tensor]) -> None:
         """Write back to the inputs that were changed, and close the graph."""
+        for x in results:
+            self.copies.note_read(x)
         for storage in self.written:
             fake, _ = self.inputs[storage]
             placeholder = next(x for x in self.graph.find_nodes(op="placeholder") if value(x) is fake)
@@ -323,9 +334,8 @@ class Recorder:
                 before.meta.update(val=fake, effect=True)
                 placeholder.replace_all_uses_with(before, lambda user: user is not before)  # noqa: B023
             self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
-            for key, (view, _) in list(self.nodes.items()):
-                if key in self.views and storage_of(view) == storage:
-                    self.nodes[key] = view, None
+            for key in set(self.sharing[storage]) - {id(fake)}:
+                self.nodes[key] = self.nodes[key][0], self.written[storage]
         for node in self.volatile:
             node.meta["is_volatile"] = True
             for user in node.users:

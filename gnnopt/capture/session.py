@@ -13,17 +13,17 @@ from torch import Tensor
 
 from gnnopt.capture.faults import fault
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.inputs import Numbers
 from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.objects import Generator, Items
 from gnnopt.capture.interpreter.rebuild import Builder, Plan, Unbuildable, reachable
 from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Stop, Unsupported
+from gnnopt.capture.lessons import Lessons, Numbers
 from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.capture.outputs import hold_outputs, mark_branches
 from gnnopt.capture.recorder import LOCK, Recorder
 from gnnopt.capture.stretch import Ending, Stretch, Trace, caller_at
-from gnnopt.capture.tracer import Lessons, Tracer
+from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.compat.symbols import expr_of
@@ -276,10 +276,10 @@ class _Attempt(Tracer):
                         node.meta["may_be_edited"] = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
             counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
-            trace = Trace(program, counts, uncompiled, self.sizes.exact)
+            trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
                 raise GiveUp("the model gives different answers to the same question", self.where())
-            self.lessons.few.exact = True
+            self.lessons.exact = True
             raise Restart
         return trace

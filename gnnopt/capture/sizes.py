@@ -6,7 +6,6 @@ branches on a size are answered from the real call and become guards, so `if g.n
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -16,6 +15,7 @@ from sympy.logic.boolalg import BooleanAtom
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import Ref, described, evaluator
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
+from gnnopt.capture.lessons import Lessons
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
 from gnnopt.ir.derived import Source
 
@@ -34,19 +34,10 @@ def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[...
     return evaluator(_template(sympy.sympify(expr), symbols), len(symbols))
 
 
-@dataclass
-class FewRows:
-    """What one attempt at a trace learns for the next about counts under two."""
-
-    counts: set[int] = field(default_factory=set)
-    exact: bool = False
-    """Whether every size is fixed, because some are too small to stand for others."""
-
-
 class Sizes(Symbols):
-    def __init__(self, vm: Machine, few: FewRows) -> None:
+    def __init__(self, vm: Machine, lessons: Lessons) -> None:
         super().__init__()
-        self._vm, self._few, self.exact = vm, few, few.exact
+        self._vm, self._few, self.exact = vm, lessons.few, lessons.exact
         self.in_model = False
         """Whether the model's own Python is asking, rather than an operator or the compiler."""
         self.has_few = False
@@ -62,14 +53,14 @@ class Sizes(Symbols):
 
     def count(self, ref: Ref) -> Any:
         """Of a graph's nodes or edges, or of ids. If one is under two, all sizes are traced as if two larger."""
-        if ref.value < 2 and ref.value not in self._few.counts and self._vm.reader.is_recording:
-            self._few.counts.add(ref.value)
+        if ref.value < 2 and ref.value not in self._few and self._vm.reader.is_recording:
+            self._few.add(ref.value)
             raise Restart
         return self.length(ref)
 
     def rows(self, ref: Ref) -> Any:
         """A single row that is no graph's count is there to be broadcast."""
-        return self._fixed(ref) if ref.value < 2 and ref.value not in self._few.counts else self.length(ref)
+        return self._fixed(ref) if ref.value < 2 and ref.value not in self._few else self.length(ref)
 
     def integer(self, ref: Ref) -> Any:
         """Under two it is most likely a flag or an axis. But a file must serve a batch of one graph too."""
@@ -86,7 +77,7 @@ class Sizes(Symbols):
             return self._fixed(ref)
         if ref.slot not in self._symbols:
             self.has_few |= ref.value < 2
-            made = self.at_least_two(f"size{len(self._refs)}", ref.value + 2 * bool(self._few.counts or ref.value < 2))
+            made = self.at_least_two(f"size{len(self._refs)}", ref.value + 2 * bool(self._few or ref.value < 2))
             self._symbols[ref.slot], self._refs[expr_of(made)] = made, ref
         return self._symbols[ref.slot]
 

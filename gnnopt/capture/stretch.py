@@ -23,6 +23,8 @@ class Trace:
     """The line and reason of any message passing that no kernel will do."""
     exact: bool
     """Whether it holds for one set of sizes only, because some are too small to stand for others."""
+    strides_show: bool
+    """Whether inputs with other strides would give other numbers."""
 
 
 class Ending(Enum):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -14,18 +13,18 @@ from torch.utils.checkpoint import checkpoint
 from gnnopt.capture import numbers, tensors
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.gradients import DRIVES_AUTOGRAD, take_gradient
-from gnnopt.capture.inputs import Inputs, Numbers
+from gnnopt.capture.inputs import Inputs
 from gnnopt.capture.interpreter import containers, plain
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
+from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
 from gnnopt.capture.modes import Probability, modes
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
-from gnnopt.capture.sizes import FewRows, Sizes
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.modules import BUFFERS
 from gnnopt.compat.operators import FILLED_ON_USE
@@ -63,16 +62,6 @@ class Uninitialised(BaseException):
     """A lazy module takes its shapes from one eager call."""
 
 
-@dataclass
-class Lessons:
-    """What one attempt at a trace learns for the next."""
-
-    numbers: Numbers
-    few: FewRows = field(default_factory=FewRows)
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    """The features', on which graphs appear to be."""
-
-
 class Tracer(Machine, ABC):
     def __init__(
         self, call: Call, lessons: Lessons, front_end: Callable[["Tracer"], FrontEnd], nested: Callable[..., Any]
@@ -81,10 +70,10 @@ class Tracer(Machine, ABC):
         super().__init__(call)
         self.lessons, self.nested = lessons, nested
         self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
-        self.sizes = Sizes(self, lessons.few)
-        self.recorder = Recorder(self, self.sizes, self._current, modes)
+        self.recorder = Recorder(self, lessons, self._current, modes)
+        self.sizes = self.recorder.sizes
         self.front_end = front_end(self)
-        self.inputs = Inputs(self.recorder, lessons.numbers, self.front_end.shape_of)
+        self.inputs = Inputs(self.recorder, self.front_end.shape_of)
         self.last_line = self._outer_line = user_line()
         self.better_error: Exception | None = None
         self._model_packages = {"torch_geometric"}
@@ -168,6 +157,7 @@ class Tracer(Machine, ABC):
         if kind is torch.Size:
             return torch.Size(self.plain(list(containers.contents(self, x))))
         if kind is np.ndarray and may_vary and not self.reader.expect("{0}.dtype.hasobject", x):
+            self.inputs.arrays += [x] * isinstance(x, Ref)
             return x
         return super().special_value(x, may_vary=may_vary)
 
@@ -214,7 +204,7 @@ class Tracer(Machine, ABC):
             self.reject(error)
         except Exception as error:
             if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
-                self.lessons.few.exact = True
+                self.lessons.exact = True
                 raise Restart from None
             logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]

@@ -20,6 +20,7 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
     """Record `op` as making a new value of `x`, and of the tensors that it is a slice or a reshaping of."""
     with recorder.paused():
         x = recorder.fake(x)
+        recorder.copies.note_write(x)
         root: Tensor = x
         while id(root) in recorder.views:
             root = recorder.views[id(root)][1]

@@ -43,8 +43,8 @@ _OF_GRAPHS = {
 
 
 class Arguments:
-    def __init__(self, steps: Sequence[Step], call: Call, names: Sequence[str]) -> None:
-        self._values, self._argument_names = call.values, names
+    def __init__(self, steps: Sequence[Step], call: Call, names: Sequence[str], *, strides_show: bool) -> None:
+        self._values, self._argument_names, self._strides_show = call.values, names, strides_show
         self._root = next(x.slot for x in steps if x.slot and call.values[x.slot] is call.arguments)
         self.names: dict[int, str] = {self._root: "the arguments"}
         """Of each slot that depends on the arguments."""
@@ -149,8 +149,11 @@ class Arguments:
             return []
         if template == "type({0})":
             return [self._kind(first, answer)]
-        if template == "{0}.is_contiguous()":
-            return [Line(self._plain("{0}.contiguous()", first), first.number, None, self.names[first.number])]
+        if check == "order_of" and not self._strides_show:
+            return []
+        if check == "order_of":
+            read = self._plain("{0}({1}) == {2}", *operands, answer)
+            return [Line(read, None, True, f"{self.names[operands[1].number]} lies in memory as the example does")]
         if check == "_signature":
             answer = binding.types_of(self._values[operands[1].number])
             name = f"the kind of {self.names[operands[1].number]}"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.inputs import Numbers
 from gnnopt.capture.interpreter.script import Call, Slot
 from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.lessons import Numbers
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
@@ -107,7 +107,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         if rewrite:
             with LOCK:
                 rewrite(trace.program, call, [])
-        arguments = Arguments(stretch.script.steps, call, argument_names)
+        arguments = Arguments(stretch.script.steps, call, argument_names, strides_show=trace.strides_show)
         used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(node.meta["source"])}
         with torch.set_grad_enabled(takes_gradients):
             outputs = _run(trace.program, call)

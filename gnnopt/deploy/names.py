@@ -22,6 +22,7 @@ _OURS = {
     "slices": "gnnopt.ir.slices",
     "sparse": "gnnopt.compat.sparse",
     "statistics": "gnnopt.ir.statistics",
+    "strides": "gnnopt.ir.strides",
     "typed": "gnnopt.ir.typed",
 }
 _HOMES = _OURS | {name: name for name in ("builtins", "operator", "math", "torch", "numpy")}

@@ -4,6 +4,8 @@ import operator
 
 import torch
 
+from gnnopt.capture.copies import order_of_fake
+from gnnopt.capture.recorder import draws
 from gnnopt.compat import operators as private
 from gnnopt.frontends.contractions import as_products
 from gnnopt.frontends.indexing.accesses import fill_of
@@ -53,7 +55,19 @@ def canonicalise(program: Program) -> None:
                     replacement.meta["mark"] = node.meta.get("mark")
                 node.replace_all_uses_with(replacement)
                 program.graph.erase_node(node)
+    for node in [x for x in program.graph.nodes if has_effect(x) and is_tensor(x)]:
+        _draw_in_eagers_order(program, node)
     sort_nodes(program.graph)
+
+
+def _draw_in_eagers_order(program: Program, node: Node) -> None:
+    """Random numbers fill memory in order, and a kernel's result is contiguous where eager's may not be."""
+    place = int(calls(node, ops.on_copy))
+    if not draws(node.args[0] if place else node.target) or not node.args or not is_tensor(x := node.args[place]):
+        return
+    if shape(x) == shape(node) and (order := order_of_fake(value(node))):
+        with program.replacing(node):
+            node.update_arg(place, program.emit_as(value(node), ops.held, x, order))
 
 
 def _canonical(program: Program, node: Node) -> Node | None:

@@ -39,6 +39,10 @@ class Interface(ABC):
     @abstractmethod
     def _refuse(self, reason: str) -> NoReturn: ...
 
+    def _built_in(self, x: Tensor) -> Tensor:
+        """An operand as a built-in function takes it."""
+        return x
+
     def _view(self, schema: Schema, nodes: list[Any], edges: list[Any]) -> Self:
         view = object.__new__(type(self))
         vars(view).update(vars(self), _schema=schema, _node_frames=nodes, _edge_frames=edges)
@@ -235,7 +239,7 @@ class Interface(ABC):
     def _to_nodes(self, relation: Relation, messages: Tensor, reduce: str, *, raw: bool) -> Tensor:
         """Raw, a maximum over no edges is -inf, as DGL's kernels leave it unless the graph has no edges at all."""
         self._edge_frame(relation.name).check_rows(messages, "the message")
-        reduced = self._call(ops.to_nodes, relation.edges, messages, relation.side("dst"), reduce)
+        reduced = self._call(ops.to_nodes, relation.edges, self._built_in(messages), relation.side("dst"), reduce)
         if not (raw and reduce in ("max", "min") and relation.edges.num_edges > 0):
             return reduced
         empty = per_node(self._ids(ops.degree, relation, "dst") == 0, reduced)
@@ -250,9 +254,11 @@ class Interface(ABC):
             return func(Batch(_size=relation.edges.num_edges, src=src, dst=dst, data=data, **fields))
         frames = {"u": src, "v": dst, "e": data}
         if hasattr(func, "in_field"):
-            return {func.out_field: frames[func.name[-1]][func.in_field]}
+            copied = frames[func.name[-1]][func.in_field]
+            return {func.out_field: copied if func.name[-1] == "e" else self._built_in(copied)}
         left, op, right = func.name.split("_")
-        return {func.out_field: combine(op, frames[left][func.lhs_field], frames[right][func.rhs_field])}
+        operands = frames[left][func.lhs_field], frames[right][func.rhs_field]
+        return {func.out_field: combine(op, *map(self._built_in, operands))}
 
 
 def _is_extreme(reducer: Any) -> bool:
@@ -270,4 +276,4 @@ def edge_softmax(graph: Any, logits: Tensor, eids: Any = ALL, norm_by: Side = "d
         raise ValueError(f"norm_by must be 'src' or 'dst', not {norm_by!r}")
     relation = graph._relation()
     graph.edata.check_rows(logits, "edge_softmax's input")
-    return graph._call(ops.edge_softmax, relation.edges, logits, relation.side(norm_by))
+    return graph._call(ops.edge_softmax, relation.edges, graph._built_in(logits), relation.side(norm_by))

@@ -20,6 +20,7 @@ from gnnopt.graph.operators import to_edges as to_edges
 from gnnopt.graph.operators import to_nodes as to_nodes
 from gnnopt.graph.structure import IdOutOfRange, Side, Structure
 from gnnopt.ir.ids import within
+from gnnopt.ir.strides import Order, in_order
 
 
 def make_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Structure:
@@ -188,9 +189,11 @@ def dropout_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def held(x: Tensor, contiguous: bool) -> Tensor:
+def held(x: Tensor, order: Order | None) -> Tensor:
     """The very tensor that the caller will hold, laid out as eager's is."""
-    return x.contiguous() if contiguous else x
+    if isinstance(order, bool):
+        order = () if order else None
+    return x if order is None or is_fake(x) else in_order(x, order)
 
 
 def on_copy(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,13 +2,14 @@
 
 import torch
 
+from gnnopt.compat import operators as private
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.lowering import lower, streamed
-from gnnopt.ir.program import Node, Rows, calls, is_static, is_tensor, shape, value
-from gnnopt.ir.registry import NotFusable, Role, has_role
+from gnnopt.ir.program import Node, Rows, calls, closure, is_static, is_tensor, shape, value
+from gnnopt.ir.registry import NotFusable, Role, entry_of, has_role
 from gnnopt.ir.rows import operand_rows
 from gnnopt.ir.values import Op, Value
 from gnnopt.passes.outline import input_value
@@ -35,11 +36,26 @@ def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
     """The type in which a kernel would compute the operator, if one is to."""
     if has_role(node, Role.PRODUCT) and not node.meta.get("in_kernel"):
         return None
+    if calls(node, private.to_copy.default) and _rounding_shows(node):
+        return None
     dtype, *others = {accumulation_type(value(x).dtype) for x in _tensors(node)} - {torch.bool} or {torch.bool}
     if others or dtype not in (*DTYPES, torch.bool) or (result := lowered(node, rows)) is None:
         return None
     is_slow = rows.domain is not Domain.EDGE and any(x.op in _SLOW.get(dtype, ()) for x in V.walk([result]))
     return None if is_slow else dtype
+
+
+def _rounding_shows(cast: Node) -> bool:
+    """A kernel would skip the rounding of `x.half()`, which is the point of `x - x.half()` and `x.half() == y`."""
+    dtype = value(cast).dtype
+    if dtype not in (torch.float16, torch.bfloat16) or value(cast.args[0]).dtype in (dtype, torch.bool):
+        return False
+
+    def same_numbers(x: Node) -> bool:
+        return is_tensor(x) and value(x).dtype == dtype and bool(entry_of(x.target).linear_in) and len(_tensors(x)) == 2
+
+    reached = closure([cast], lambda x: x.users if x is cast or same_numbers(x) else ())
+    return any(is_tensor(x) and value(x).dtype != dtype for x in reached)
 
 
 def _tensors(node: Node) -> list[Node]:

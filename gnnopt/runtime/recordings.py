@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gnnopt.capture.inputs import Numbers
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.lessons import Numbers
 from gnnopt.capture.session import Request
 from gnnopt.capture.stretch import Stretch
 

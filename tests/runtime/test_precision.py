@@ -109,3 +109,40 @@ def test_overflow_reaches_the_gradient_scaler():
         scaler.scale(loss).backward()
         scaler.step(optimiser)
         assert torch.equal(model.att, before) == skipped
+
+
+def test_under_a_gpus_autocast_only_dgls_built_in_operators_cast(monkeypatch):
+    def forward(self, g, x):
+        g.ndata["x"] = x
+        g.apply_edges(lambda e: {"own": e.src["x"] - e.dst["x"]})
+        g.apply_edges(fn.u_add_v("x", "x", "built in"))
+        g.update_all(fn.copy_e("own", "m"), fn.sum("m", "sum"))
+        return g.edata["own"], g.edata["built in"], g.ndata["sum"], edge_softmax(g, g.edata["own"])
+
+    monkeypatch.setattr("gnnopt.frontends.dgl.stand_in.AUTOCAST_DEVICE", "cpu")
+    graph, x = random_graph(), torch.randn(30, 3) + 100
+    with torch.autocast("cpu"):
+        own, *others = gnnopt.compile(Layer(forward), strict=True)(graph, x)
+        without_dgl = gnnopt.compile(Layer(forward), strict=True)(gnnopt.Graph.from_dgl(graph), x)
+    assert torch.equal(own, x[graph.edges()[0]] - x[graph.edges()[1]])
+    assert {y.dtype for y in others} == {torch.bfloat16} and {y.dtype for y in without_dgl} == {torch.float32}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m, narrow: m - narrow.float(),
+        lambda m, narrow: m - narrow,
+        lambda m, narrow: (m[:, :2] - narrow[:, :2].clone()) * 1000,
+        lambda m, narrow: (narrow == 1).float(),
+    ],
+)
+def test_a_cast_rounds_where_that_shows(use, dtype):
+    def forward(self, g, x):
+        return propagate(g, x, lambda e: use(m := e.src["x"] * e.dst["x"], m.to(dtype)))
+
+    args = random_graph(), 1 + torch.randn(30, 4) / 500
+    torch.testing.assert_close(
+        gnnopt.compile(Layer(forward), strict=True)(*args), Layer(forward)(*args), rtol=1e-4, atol=1e-7
+    )

@@ -10,13 +10,14 @@ from torch import Tensor
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.symbols import assume
-from gnnopt.frontends.dgl.stand_in import StandIn
+from gnnopt.frontends.dgl.stand_in import StandIn, as_dgl_casts
 from gnnopt.graph.interface import edge_softmax
 from gnnopt.graph.messages import combine
 from gnnopt.ir import ops
 
 
 def _operand(graph: StandIn, x: Tensor, target: str) -> Tensor:
+    x = graph._built_in(x)
     if target == "e":
         return graph.edata.check_rows(x, "an edge feature")
     return graph._to_edges(graph._relation(), x, "src" if target == "u" else "dst")
@@ -34,7 +35,7 @@ def _gspmm(g: StandIn, op: str, reduce_op: str, lhs_data: Any, rhs_data: Any) ->
 
 def _on_segments(recorder: Recorder, op: Any, lengths: Tensor, x: Tensor, *options: Any) -> Tensor:
     members = torch.repeat_interleave(lengths, output_size=x.shape[0])
-    return recorder.call_on_graph(op, recorder.add_pooling(members, lengths.shape[0]), x, "dst", *options)
+    return recorder.call_on_graph(op, recorder.add_pooling(members, lengths.shape[0]), as_dgl_casts(x), "dst", *options)
 
 
 def _segment_reduce(recorder: Recorder, seglen: Tensor, value: Tensor, reducer: str = "sum") -> Tensor:

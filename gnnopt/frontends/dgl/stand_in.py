@@ -22,6 +22,15 @@ from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.program import SymbolicEdges
 
 TABLES = ("_node_frames", "_edge_frames")
+AUTOCAST_DEVICE = "cuda"
+
+
+def as_dgl_casts(x: Tensor) -> Tensor:
+    """DGL's built-in operators follow autocast on a GPU. What a user's function reads keeps its type."""
+    is_cast = x.device.type == AUTOCAST_DEVICE and x.is_floating_point() and x.dtype != torch.float64
+    return (
+        x.to(torch.get_autocast_dtype(AUTOCAST_DEVICE)) if is_cast and torch.is_autocast_enabled(AUTOCAST_DEVICE) else x
+    )
 
 
 class StandIn(Interface):
@@ -41,6 +50,9 @@ class StandIn(Interface):
 
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
         return self._tracer.recorder.call_on_graph(op, edges, *args)
+
+    def _built_in(self, x: Tensor) -> Tensor:
+        return x if issubclass(self._kind, Graph) else as_dgl_casts(x)
 
     def _reduce(self, relation: Relation, function: Any, messages: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return reduce_over_mailbox(self._tracer, self, relation, function, messages)
