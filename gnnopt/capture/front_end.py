@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gnnopt.capture.interpreter.rebuild import Builder, Plan
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.capture.problems import Problem
 from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.derived import Recipes
 from gnnopt.ir.program import Program
@@ -72,6 +73,6 @@ class FrontEnd:
         """Learn the real counterpart of an object, if it is one of its own."""
         return False
 
-    def finish(self, program: Program) -> list[tuple[str, str]]:
-        """Give a fresh program its graph operators. Returns the line and reason of any message passing left without."""
+    def finish(self, program: Program) -> list[Problem]:
+        """Give a fresh program its graph operators. Returns any message passing left without."""
         return []

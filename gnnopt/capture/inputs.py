@@ -9,17 +9,19 @@ from torch import Tensor, nn
 
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.modules import BUFFERS
 from gnnopt.ir.strides import order_of
 
 _ID_TYPES = (torch.int32, torch.int64)
+_PLAIN_IDS = "Pass the graph as a plain edge_index."
 
 
 class Inputs:
     def __init__(self, recorder: Recorder, shape_of: Callable[..., Ref]) -> None:
         self._recorder, self._vm, self._shape_of = recorder, recorder.vm, shape_of
-        self._numbers = recorder.lessons.numbers
+        self._history = recorder.lessons.history
         self._met: dict[Any, set[Any]] = {}
         self.like: dict[int | None, Sequence[Any]] = {}
         """By slot: the symbolic shape that a tensor had in an earlier stretch."""
@@ -37,14 +39,15 @@ class Inputs:
         return self._vm.reader.recall(("varies", self._vm.tick, ref.key), lambda: ref.varies or self._has_changed(ref))
 
     def _has_changed(self, ref: Ref) -> bool:
-        key, numbers = (ref.path, self._vm.where()), self._numbers
+        key, history = (ref.path, self._vm.where()), self._history
         self._met.setdefault(key, set()).add(text := repr(ref.value))
-        if text not in numbers.known.get(key, (text,)):
-            numbers.varying.add(key)
-        return key in numbers.varying
+        if text not in history.known.get(key, (text,)):
+            history.varying.add(key)
+        return key in history.varying
 
     def remember(self) -> None:
-        self._numbers.known = self._met | self._numbers.known
+        for key, texts in self._met.items():
+            self._history.known.setdefault(key, texts)
 
     def tensor(self, ref: Ref) -> Tensor:
         first, fake = self._fakes.get(id(ref.value), (None, None))
@@ -57,12 +60,14 @@ class Inputs:
     def _stand_in(self, ref: Ref) -> Tensor:
         kind, expect = self._vm.type_of(ref), self._vm.reader.expect
         if kind not in (Tensor, nn.Parameter):
-            raise Unsupported(f"only plain tensors can be compiled, not a {kind.__name__}")
+            raise Unsupported(Problem(f"only plain tensors can be compiled, not a {kind.__name__}", cure=_PLAIN_IDS))
         if not expect("{0}.layout is {1} and not {0}.is_nested", ref, torch.strided):
-            raise Unsupported("only dense tensors can be compiled")
+            raise Unsupported(Problem("only dense tensors can be compiled", cure=_PLAIN_IDS))
         dtype, requires_grad = expect("{0}.dtype", ref), expect("{0}.requires_grad", ref)
         device = torch.device("cpu") if expect("{0}.is_cpu", ref) else expect("{0}.device", ref)
         is_fixed = kind is nn.Parameter or BUFFERS in ref.home
+        if is_fixed:
+            self._vm.budget.meet(id(ref.value))
         real = self._shape_of(ref, is_fixed=is_fixed)
         shape = list(expect("{0}", real)) if is_fixed else self._shape(ref, real, dtype)
         order = expect("{0}({1})", order_of, ref, about=f"the layout in memory of {ref.path}")

@@ -1,22 +1,34 @@
-"""What one attempt at a trace learns for the next."""
+"""What one attempt at a trace learns for the next, and one trace for later ones."""
 
+import math
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 
+from gnnopt.capture.problems import OverBudget
+
 
 @dataclass
-class Numbers:
-    """The numbers that earlier traces of a function took for constants. One that has since changed is an input."""
+class History:
+    """Of one function's traces."""
 
+    patience: float = math.inf
+    """Its budget, as a multiple of the usual one."""
+    in_python: dict[CodeType, OverBudget] = field(default_factory=dict)
+    """The functions that it calls which have run out of budget."""
     known: dict[Any, set[Any]] = field(default_factory=dict)
+    """The numbers that were taken for constants."""
     varying: set[Any] = field(default_factory=set)
+    """Those of them that have since changed, and are inputs."""
+    work: int = 0
+    """All that its traces have cost."""
 
 
 @dataclass
 class Lessons:
-    numbers: Numbers
+    history: History
     few: set[int] = field(default_factory=set)
     """The counts under two that the call has."""
     exact: bool = False

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 from gnnopt.capture import products
 from gnnopt.capture.copies import MAY_COPY
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import ReadsValue
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.value_reads import READS_VALUE, ask, call_with_dynamic_shape, without_masks
+from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, without_masks
 from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
@@ -198,7 +199,7 @@ def _address(x: Tensor) -> int:
 
 def _to_list(x: Tensor) -> Any:
     if x.is_floating_point() or x.numel() > _MAX_LISTED:
-        raise Unsupported(READS_VALUE)
+        raise Unsupported(ReadsValue())
     return [_to_list(x[i]) for i in range(x.shape[0])] if x.dim() else x.item()
 
 

@@ -1,6 +1,7 @@
 """Builds a functional fx graph from the operators that run on fake tensors."""
 
 import itertools
+import math
 import operator
 import threading
 from collections import defaultdict
@@ -22,7 +23,7 @@ from gnnopt.capture.sizes import Sizes
 from gnnopt.compat.fakes import quiet, symbolic_shape_rules
 from gnnopt.compat.shape_cache import Fakes
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
-from gnnopt.compat.symbols import expr_of
+from gnnopt.compat.symbols import example_of, expr_of
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
@@ -60,6 +61,7 @@ class Recorder:
         self._active: ExitStack | None = None
         self._lasting: dict[int, tuple[Any, Source]] = {}
         self._numbers = itertools.count()
+        self._in_call: tuple[Site | None, int] = None, 0
 
     def begin(self, settings: Settings) -> None:
         self.settings, self.training = settings, settings.start.grad
@@ -300,9 +302,19 @@ class Recorder:
         node = self._add(target, *operands)
         node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
         self.bind(result, node)
+        self._charge(target, result)
         # If the call is refused after all, what it did cannot simply be left unused.
         self.vm.tick += node.meta["effect"]
         return node
+
+    def _charge(self, target: Any, result: Any) -> None:
+        """One native call may make many operators, as a scripted function does."""
+        vm = self.vm
+        self._in_call = vm.site, self._in_call[1] + 1 if self._in_call[0] == vm.site else 0
+        place = (vm.frames[-1].code, vm.frames[-1].place) if vm.frames else None
+        is_computed = isinstance(result, Tensor) and not getattr(target, "is_view", False)
+        numbers = math.prod(map(example_of, result.shape)) if is_computed else 0
+        vm.budget.operator((place, getattr(target, "__name__", ""), self._in_call[1]), numbers)
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""

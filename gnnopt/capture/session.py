@@ -4,23 +4,28 @@ Stretches that the call has already been through are interpreted again from the 
 So a trace can begin in mid-call, where a guard failed, and can start over when it learns something.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from gnnopt.capture.faults import fault
+from gnnopt.capture.direct import Around, call_directly, real_call
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter import primitives
+from gnnopt.capture.interpreter.budget import BREAK
+from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.objects import Generator, Items
 from gnnopt.capture.interpreter.rebuild import Builder, Plan, Unbuildable, reachable
 from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Stop, Unsupported
-from gnnopt.capture.lessons import Lessons, Numbers
+from gnnopt.capture.lessons import History, Lessons
+from gnnopt.capture.location import interpreted_line
 from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.capture.outputs import hold_outputs, mark_branches
+from gnnopt.capture.problems import OverBudget, Problem, fault
 from gnnopt.capture.recorder import LOCK, Recorder
 from gnnopt.capture.stretch import Ending, Stretch, Trace, caller_at
 from gnnopt.capture.tracer import Tracer
@@ -31,6 +36,9 @@ from gnnopt.compat.tensors import storage_of
 from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
 
 MAX_BREAKS = 64
+_ANOTHER_PATH = "the call took another path when it was traced again"
+_REPEATS = "it repeats more small steps than capturing them could repay"
+_WRITE_AS_TENSORS = "To compile it whole, write its loop as tensor operators, or move the loop outside."
 
 
 class Request(NamedTuple):
@@ -54,7 +62,7 @@ class _FromRunning(BaseException):
 def refuse_break(stretch: Stretch, is_kept: bool) -> NoReturn:
     """A session's `run`, where the model must be captured whole."""
     assert stretch.stop is not None
-    raise GiveUp(stretch.stop.reason, stretch.stop.where)
+    raise GiveUp(stretch.stop.problem)
 
 
 @dataclass
@@ -67,15 +75,19 @@ class Session:
     """Runs a stretch that ends with an opaque call. The flag says whether it may be kept for later calls."""
     front_end: Callable[[Tracer], FrontEnd]
     nested: Callable[..., Any]
-    numbers: Numbers
+    history: History
+    in_python: Around | None = None
+    """Makes a call once nothing more is recorded."""
     is_recording: bool = True
     """If not, the call is only being brought to its end, with every operator made for real."""
-    gave_up: GiveUp | None = None
+    gave_up: Problem | None = None
+    may_retry: bool = False
+    """Whether the next call can avoid that, with what the history has learnt."""
     settled: int = field(init=False)
 
     def trace(self) -> Stretch:
         """The last stretch, which has not run yet."""
-        lessons, stop = Lessons(self.numbers), None
+        lessons, stop = Lessons(self.history), None
         self.settled = len(self.call.values)
         while True:
             del self.call.values[self.settled :]
@@ -89,11 +101,12 @@ class Session:
             except ModelRaises:
                 raise
             except (GiveUp, Unsupported, Exception) as error:
-                cause = error if isinstance(error, GiveUp) else GiveUp(fault(error), attempt.last_line)
+                problem = error.problem if isinstance(error, GiveUp) else fault(error, attempt.last_line)
                 if not self.path or not self.is_recording:
-                    raise cause from error.__cause__ if cause is error else error
-                self.is_recording, self.gave_up, stop = False, cause, None
+                    raise GiveUp(problem) from error.__cause__ if isinstance(error, GiveUp) else error
+                self.is_recording, self.gave_up, stop = False, problem, None
             finally:
+                self.history.work += attempt.budget.work
                 # Once nothing is recorded, an iterator that was handed out may still need the interpreter.
                 if attempt.reader.is_recording:
                     attempt.sizes.detach()
@@ -104,6 +117,8 @@ class _Attempt(Tracer):
     def __init__(self, session: Session, lessons: Lessons, stop: Stop | None) -> None:
         super().__init__(session.call, lessons, session.front_end, session.nested)
         self._session, self._logged, self._first_stop = session, len(session.path), stop
+        self._is_settled = False
+        """Whether the outside has had all that the interpreter did to it, once nothing more is recorded."""
         self.entry = _Attempt.to_the_end.__code__
 
     @property
@@ -132,7 +147,7 @@ class _Attempt(Tracer):
                 raise ModelRaises(raised.error if raised.error is self.better_error else None) from None
             ending, last = Ending.RAISES, raised.error
         if self.is_replaying:
-            raise GiveUp("the call took another path when it was traced again", self.where())
+            raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
         stretch = self._end(ending, last, None)[0]
         self.inputs.remember()
         return stretch
@@ -151,13 +166,50 @@ class _Attempt(Tracer):
 
         return list(reachable(self, roots, self.front_end.modules, is_leaf))
 
+    # The budget
+
+    def check_budget(self) -> None:
+        """The function to blame is the one that holds the loop. It is left to Python, and the rest stays compiled."""
+        if self.is_replaying or not self.reader.is_recording or not self.frames:
+            return
+        frames = (x for x in reversed(self.frames) if x.site and self.budget.is_mostly_since(x.first_work))
+        frame = next((x for x in frames if not x.globals.get("__name__", "").startswith("torch.nn")), self.frames[0])
+        self._leave_to_python(frame, _REPEATS, _WRITE_AS_TENSORS)
+
+    def note_fetched(self, item: Any) -> None:
+        """A loop over batches would be captured anew for each number of them."""
+        is_limited = self.reader.is_recording and math.isfinite(self._session.history.patience)
+        if is_limited and not self.is_replaying and self.frames[-1].site and _holds_data(self, item):
+            self._leave_to_python(self.frames[-1], "it loops over a loader", "")
+
+    def _leave_to_python(self, frame: Frame, reason: str, cure: str) -> NoReturn:
+        place = self.frames.index(frame)
+        while place and self.frames[place - 1].site and self.is_library(self.frames[place - 1]):
+            frame = self.frames[place := place - 1]
+        problem = OverBudget(reason, interpreted_line(self.frames[: place + 1], self._outer_line), cure)
+        self._session.history.in_python[frame.code] = problem
+        self._session.may_retry = place > 0
+        self.restart_at(frame.site if place else None, problem)
+
+    # Opaque calls
+
+    def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
+        if not self.reader.is_recording and self.frames and (around := self._session.in_python):
+            if (real := real_call(self, function, args, kwargs)) is not MISSING:
+                if self.state.effects or not self._is_settled:
+                    self._real(None)
+                return call_directly(self, around, *real)
+            self._is_settled &= not self.front_end.roots()
+        return super().attempt(function, args, kwargs, follow)
+
     def call_for_real(self, stop: Stop, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self._session
         if not self.frames and session.is_recording and not self.is_replaying:
-            raise GiveUp(stop.reason, stop.where)
+            raise GiveUp(stop.problem)
+        self.budget.work += BREAK
         stretch, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
         if len(objects) != stretch.places:
-            raise GiveUp("the call took another path when it was traced again", self.where())
+            raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
         if not self.is_replaying:
             try:
                 session.run(stretch, session.is_recording)
@@ -165,17 +217,16 @@ class _Attempt(Tracer):
                 raise _FromRunning(error) from None
             # An iterator that the call consumed may have made opaque calls of its own.
             stretch.first_place = len(session.call.values) - stretch.places - 2
-            session.path.append(stretch)
+            session.path += [stretch] * session.is_recording
             session.settled = len(session.call.values)
             self.reader.script = Script(session.settled)
+            self._is_settled = not session.is_recording
             if len(session.path) == MAX_BREAKS and session.is_recording:
-                session.is_recording, session.gave_up = (
-                    False,
-                    GiveUp(f"it is interrupted over {MAX_BREAKS} times", stop.where),
-                )
-        refs = list(self._results(stretch, f"the result of the call at {stop.where}"))
+                reason = f"it is interrupted over {MAX_BREAKS} times"
+                session.is_recording, session.gave_up = False, replace(stop.problem, reason=reason)
+        refs = list(self._results(stretch, f"the result of the call at {stop.problem.where}"))
         for x, ref in zip(objects, refs, strict=False):
-            if isinstance(x, FakeTensor):
+            if isinstance(x, FakeTensor) and session.is_recording:
                 self.inputs.like[ref.slot] = x.shape
                 self.inputs.candidates += [size for size in x.shape if isinstance(size, torch.SymInt)]
             if not self.front_end.adopt(x, ref):
@@ -221,11 +272,10 @@ class _Attempt(Tracer):
             sites = (
                 frame.site for frame in reversed(self.frames) if frame.site and stop and frame.site.tick < stop.tick
             )
-            self.restart_at(
-                next(sites, None), Stop(0, self.where(), f"{stop.reason}, and {reason}" if stop else reason)
-            )
+            reason = f"{stop.problem.reason}, and {reason}" if stop else reason
+            self.restart_at(next(sites, None), Problem(reason, self.where()))
         except Unsupported as refusal:
-            self.restart_at(refusal.site, Stop(0, refusal.where or self.where(), refusal.reason))
+            self.restart_at(refusal.site, refusal.problem.at(self.where()))
         stretch = Stretch(self.reader.script, trace, ending, effects, plan, places, len(builder.objects), stop)
         if stop:
             frame = self.frames[-1] if self.frames else None
@@ -256,7 +306,7 @@ class _Attempt(Tracer):
             raise self._real(raised.error) from None
 
     def _real(self, x: Any) -> Any:
-        return self.call_for_real(Stop(0, "", ""), primitives.identity, (x,), {}).value
+        return self.call_for_real(Stop(0, Problem("")), primitives.identity, (x,), {}).value
 
     def _trace(self, results: list[Tensor]) -> Trace | None:
         recorder, trace = self.recorder, None
@@ -279,7 +329,12 @@ class _Attempt(Tracer):
             trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
-                raise GiveUp("the model gives different answers to the same question", self.where())
+                raise GiveUp(Problem("the model gives different answers to the same question", self.where()))
             self.lessons.exact = True
             raise Restart
         return trace
+
+
+def _holds_data(vm: Tracer, item: Any) -> bool:
+    item = item.value if isinstance(item, Ref) else item
+    return any(_holds_data(vm, x) for x in item) if type(item) in (tuple, list) else not vm.is_atom(type(item))

@@ -16,6 +16,7 @@ from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import Ref, described, evaluator
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.capture.lessons import Lessons
+from gnnopt.capture.problems import InReducer
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
 from gnnopt.ir.derived import Source
 
@@ -125,7 +126,9 @@ class Sizes(Symbols):
 
     def _refuse_degrees(self, expr: Any) -> None:
         if self._degrees & expr.free_symbols:
-            raise Unsupported("the reducer branches on the size of its mailbox, or needs it as a plain number")
+            raise Unsupported(
+                InReducer("the reducer branches on the size of its mailbox, or needs it as a plain number")
+            )
 
     def actual(self, size: Any) -> Any:
         """A size in the real call. This adds no guard."""

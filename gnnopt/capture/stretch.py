@@ -10,8 +10,12 @@ from typing import Any
 from gnnopt.capture.interpreter.rebuild import Plan
 from gnnopt.capture.interpreter.script import Call, Script
 from gnnopt.capture.interpreter.signals import Stop
+from gnnopt.capture.problems import OverBudget, Problem
 from gnnopt.ir.derived import Source
 from gnnopt.ir.program import Program
+
+Caller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Calls a function with arguments and keyword arguments."""
 
 
 @dataclass
@@ -19,8 +23,8 @@ class Trace:
     program: Program
     edge_counts: list[Source]
     """Of each graph that the program uses."""
-    uncompiled: list[tuple[str, str]]
-    """The line and reason of any message passing that no kernel will do."""
+    uncompiled: list[Problem]
+    """Any message passing that no kernel will do."""
     exact: bool
     """Whether it holds for one set of sizes only, because some are too small to stand for others."""
     strides_show: bool
@@ -48,9 +52,14 @@ class Stretch:
     stop: Stop | None = None
     first_place: int = 0
     """The slot at which the objects that it makes begin. The call's result and its exception come after them."""
-    caller: Callable[..., Any] | None = None
+    caller: Caller | None = None
     following: list["Stretch"] = field(default_factory=list)
     executable: Any = None
+
+    @property
+    def is_left_to_python(self) -> bool:
+        """Whether its opaque call is of a function that ran out of budget, whose children are still compiled."""
+        return self.stop is not None and isinstance(self.stop.problem, OverBudget)
 
     def conclude(self, call: Call, outputs: Sequence[Any], around: Callable[..., Any] | None = None) -> Any:
         """Do all that comes after the program. If given, `around(caller, function, args, kwargs)` calls."""
@@ -82,6 +91,6 @@ def _code_at(file: str, name: str, line: int) -> CodeType:
     return _CALL.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
 
 
-def caller_at(code: CodeType, names: dict[str, Any], line: int) -> Callable[..., Any]:
+def caller_at(code: CodeType, names: dict[str, Any], line: int) -> Caller:
     """Makes a call from the model's own line, as far as tracebacks, warnings and logs can tell."""
     return FunctionType(_code_at(code.co_filename, code.co_name, line), names)

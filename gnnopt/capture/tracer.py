@@ -23,16 +23,16 @@ from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, U
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
 from gnnopt.capture.modes import Probability, modes
+from gnnopt.capture.problems import InReducer, OperatorRaised, Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.modules import BUFFERS
+from gnnopt.compat.modules import BUFFERS, are_one_module
 from gnnopt.compat.operators import FILLED_ON_USE
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
 
-FAILED = "tracing raised"
 _ATOMS = (
     torch.dtype,
     torch.device,
@@ -55,6 +55,10 @@ _INTERPRETED = (
 """The parts of gnnopt that a model runs as its own."""
 _BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
 _QUERIED = frozenset({FakeTensor, torch.Size, int, bool, float, slice, *_SIZE_TYPES})
+_OWN_BACKWARD = Problem(
+    "a custom autograd.Function has a backward pass of its own",
+    cure="Write the message passing in plain torch, whose gradient gnnopt derives.",
+)
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
@@ -67,7 +71,7 @@ class Tracer(Machine, ABC):
         self, call: Call, lessons: Lessons, front_end: Callable[["Tracer"], FrontEnd], nested: Callable[..., Any]
     ) -> None:
         """`nested` stands in for torch's `checkpoint`, and compiles the function that it is given."""
-        super().__init__(call)
+        super().__init__(call, lessons.history.patience)
         self.lessons, self.nested = lessons, nested
         self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
         self.recorder = Recorder(self, lessons, self._current, modes)
@@ -107,6 +111,9 @@ class Tracer(Machine, ABC):
         return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
 
     def special_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.reader.is_recording:
+            result = self.front_end.follow(function, args, kwargs)
+            return numbers.follow(self, function, args, kwargs) if result is MISSING else result
         target = function.value if isinstance(function, Ref) else function
         if target is checkpoint:
             self.pin(function)
@@ -124,6 +131,8 @@ class Tracer(Machine, ABC):
 
     def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = names.get("__name__") or ""
+        if code in self.lessons.history.in_python and not self.is_replaying:
+            raise Unsupported(self.lessons.history.in_python[code])
         if code.co_name == "forward":
             self._model_packages.add(module.split(".")[0])
         if (result := self.front_end.follow_function(module, code.co_qualname, args, kwargs)) is not MISSING:
@@ -132,12 +141,14 @@ class Tracer(Machine, ABC):
             # A compiled module inside another is part of it.
             _, function, positional, named = args
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
+        if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
+            raise Unsupported("the rest of the call is not recorded")
         if code.co_name == "__getattr__" and args and self.type_of(args[0]) in FILLED_ON_USE:
             owner, name = self.pin(args[0]), self.pin(args[1])
             if name not in vars(owner) and hasattr(owner, name) and name in vars(owner):
                 raise Restart  # An operator's first use is then read like any later one.
         if module == "torch.autograd.function" and code.co_name == "apply":
-            raise Unsupported("a custom autograd.Function has a backward pass of its own")
+            raise Unsupported(_OWN_BACKWARD)
         if (module, code.co_name) == ("torch.autograd", "grad"):
             return take_gradient(self, *args, **kwargs)
         if module == "torch.autograd":
@@ -146,8 +157,6 @@ class Tracer(Machine, ABC):
             return False
         if module.startswith("gnnopt.") and not module.startswith(_INTERPRETED):
             raise Unsupported(f"{code.co_name} compiles for itself")
-        if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
-            raise Unsupported("the rest of the call is not recorded")
         return MISSING
 
     def special_value(self, x: Any, *, may_vary: bool) -> Any:
@@ -180,11 +189,19 @@ class Tracer(Machine, ABC):
         is_installed = "-packages" in frame.code.co_filename
         return module.startswith("dgl.") or (is_installed and module.split(".")[0] not in self._model_packages)
 
-    def widened(self, site: Site, reason: str) -> tuple[Site, str]:
+    def same(self, a: Any, b: Any) -> bool:
+        """A compiled module is its model, as far as the model's code can tell."""
+        if type(a) is Ref is type(b) and a.value is not b.value and are_one_module(a.value, b.value):
+            return self.reader.expect("{0}.__dict__ is {1}.__dict__", a, b)
+        return super().same(a, b)
+
+    def widened(self, site: Site, problem: Problem) -> tuple[Site, Problem]:
         """Eager calls a reducer once for each degree, so no part of one can be made for real alone."""
         if self.recorder.mark is None:
-            return super().widened(site, reason)
-        return self.recorder.mark.site, reason if "mailbox" in reason else f"in a reducer over the mailbox, {reason}"
+            return super().widened(site, problem)
+        if not isinstance(problem, InReducer):
+            problem = InReducer(f"in a reducer over the mailbox, {problem.reason}", problem.where)
+        return self.recorder.mark.site, problem
 
     def where(self) -> str:
         line = interpreted_line(self.frames, self._outer_line)
@@ -208,7 +225,7 @@ class Tracer(Machine, ABC):
                 raise Restart from None
             logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]
-            raise Unsupported(f"{FAILED} {type(error).__name__}: {summary}") from None
+            raise Unsupported(OperatorRaised(f"tracing raised {type(error).__name__}: {summary}")) from None
 
     @property
     @abstractmethod

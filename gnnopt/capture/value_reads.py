@@ -3,6 +3,7 @@
 Values that graphs and ids decide are computed for real: an integer becomes a symbol, and any other answer a guard.
 """
 
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from gnnopt.capture.interpreter.bytecode import truth_that_avoids_raising
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import ReadsValue
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import assume_index
@@ -19,8 +21,6 @@ from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, recipe
 
 aten = torch.ops.aten
-
-READS_VALUE = "the model reads a tensor's value in Python"
 
 
 def _recipe(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Recipe | None:
@@ -39,12 +39,12 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
             frame = recorder.vm.frames[-1]
             safe = truth_that_avoids_raising(frame.code, frame.place)
             if len(args) > 1 or args[0].dtype != torch.bool or safe is None:
-                raise Unsupported(READS_VALUE)
+                raise Unsupported(ReadsValue())
             recorder.record(ops.check, ((recorder.node(args[0]), safe), {}), object(), effect=True)
             return safe
         if op is private.item.default and not args[0].is_floating_point() and args[0].dtype != torch.bool:
             return recorder.sizes.integer(recorder.read(question))
-        return recorder.expect(question, f"what {recorder.vm.where()} asks of the graph")
+        return recorder.expect(question, f"what {PurePath(recorder.vm.where()).name} asks of the graph")
 
 
 def real_number(recorder: Recorder, x: Tensor) -> Ref | None:

@@ -18,6 +18,11 @@ def is_hooked(module: nn.Module) -> bool:
     return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
 
 
+def are_one_module(a: Any, b: Any) -> bool:
+    """Whether they are modules that share all their state."""
+    return issubclass(type(a), nn.Module) and issubclass(type(b), nn.Module) and vars(a) is vars(b)
+
+
 def call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from torch.fx import _symbolic_trace
 from torch.utils import _device, _python_dispatch, checkpoint
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+push_mode = _python_dispatch._push_mode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
@@ -18,6 +19,13 @@ set_grad_enabled = torch._C._set_grad_enabled
 log_usage = torch._C._log_api_usage_once
 RecomputationDone = checkpoint._StopRecomputationError
 """Raised inside a checkpointed function, once backward has all that it needs."""
+
+
+def pop_mode(mode: TorchDispatchMode) -> bool:
+    """If it is the innermost."""
+    if is_on := _python_dispatch._get_current_dispatch_mode() is mode:
+        _python_dispatch._pop_mode()
+    return is_on
 
 
 def is_transforming() -> bool:

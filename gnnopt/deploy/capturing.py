@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gnnopt.capture.interpreter.script import Call, Slot
 from gnnopt.capture.interpreter.signals import GiveUp
-from gnnopt.capture.lessons import Numbers
+from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
@@ -184,14 +184,14 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
                     stretch = Session(
-                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, Numbers()
+                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, History()
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"
             except ModelRaises:
                 cause = where, "it raises when it is captured"
             except GiveUp as stop:
-                cause = stop.where, stop.reason
+                cause = stop.problem.where, stop.problem.reason
             else:
                 if stretch.trace is not None and not stretch.trace.exact:
                     return stretch, call, takes_gradients

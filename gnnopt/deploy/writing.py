@@ -99,8 +99,8 @@ def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, An
     back_ends: dict[str, Any] = {}
     if trace.program.graphs:
         sources, on_cpu = building.Sources(encoder.entries, captured), building.for_cpu(captured, passes)
-        for where, reason in on_cpu.executable.uncompiled:
-            warnings.warn(f"{where}: {reason}. That part runs in plain torch.", FallbackWarning, stacklevel=3)
+        for problem in on_cpu.executable.uncompiled:
+            warnings.warn(f"{problem}. That part runs in plain torch.", FallbackWarning, stacklevel=3)
         for name, programs, code in (
             ("cpu", on_cpu, sources.of_cpu),
             ("triton", building.for_triton(captured, passes), sources.of_triton),

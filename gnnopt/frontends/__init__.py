@@ -6,6 +6,7 @@ from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter.rebuild import Builder, Plan
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.state import without_autocast
 from gnnopt.frontends.canonical import canonicalise, select_ids
@@ -67,7 +68,7 @@ class FrontEnds(FrontEnd):
     def adopt(self, x: Any, ref: Ref) -> bool:
         return self._first("adopt", False, x, ref)
 
-    def finish(self, program: Program) -> list[tuple[str, str]]:
+    def finish(self, program: Program) -> list[Problem]:
         program.prune()
         with without_autocast():
             rewrite_mailboxes(program)

@@ -106,7 +106,7 @@ class Graph(Interface):
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
         return op(edges, *args)
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def _refuse(self, reason: str, cure: str = "") -> NoReturn:
         raise NotImplementedError(f"{reason}, which a gnnopt.Graph does not support")
 
     def _reduce(self, relation: Relation, function: Any, messages: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ class Interface(ABC):
         """Apply a reducer that is written over the mailbox."""
 
     @abstractmethod
-    def _refuse(self, reason: str) -> NoReturn: ...
+    def _refuse(self, reason: str, cure: str = "") -> NoReturn: ...
 
     def _built_in(self, x: Tensor) -> Tensor:
         """An operand as a built-in function takes it."""
@@ -76,7 +76,9 @@ class Interface(ABC):
 
     def _whole(self, subset: Any) -> None:
         if not isinstance(subset, str) or subset != ALL:
-            self._refuse("the call is limited to some of the graph's nodes or edges")
+            self._refuse(
+                "the call is limited to some of the graph's nodes or edges", "Pass a subgraph to the model instead."
+            )
 
     # Counts and ids
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.location import noting_modules
+from gnnopt.capture.problems import Problem
 from gnnopt.compat.tensors import storage_of
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
@@ -71,13 +72,15 @@ class Reporter(Compiler):
         self.report.layers = self.ledger.summaries(self.report)
         return self.report
 
-    def warn(self, where: str, reason: str, consequence: str) -> None:
+    def warn(self, problem: Problem, consequence: str) -> None:
+        where, reason = problem.where, problem.reason
         self.report.passes_messages = True
         self.ledger.note_problem(where, reason, is_loss=True)
         if Fallback(where, reason) not in self.report.fallbacks:
             self.report.fallbacks.append(Fallback(where, reason))
 
-    def note_break(self, where: str, reason: str) -> None:
+    def note_break(self, problem: Problem) -> None:
+        where, reason = problem.where, problem.reason
         self.ledger.note_problem(where, reason, is_loss=False)
         if Fallback(where, reason) not in self.report.breaks:
             self.report.breaks.append(Fallback(where, reason))

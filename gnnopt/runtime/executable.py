@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gnnopt.capture.faults import fault
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.location import user_line
+from gnnopt.capture.problems import Problem, fault
 from gnnopt.capture.recorder import LOCK, draws
 from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast, without_dispatch_modes
@@ -39,13 +39,13 @@ class Runnable:
         self.program = program
         targets = [node.target for node in program.graph.nodes]
         self.bodies = {x: Runnable(x.program, backend) for x in targets if isinstance(x, Piecewise)}
-        self.refusals: list[tuple[str, str]] = [refusal for body in self.bodies.values() for refusal in body.refusals]
-        """The line and reason of each region that the back end cannot take."""
+        self.refusals: list[Problem] = [refusal for body in self.bodies.values() for refusal in body.refusals]
+        """Each region that the back end cannot take."""
         self.fused: dict[Region, Fused] = {}
         for node in program.graph.nodes:
             if backend and isinstance(node.target, Region):
                 if reason := backend.refusal(node.target):
-                    self.refusals.append((node.meta["where"], reason))
+                    self.refusals.append(Problem(reason, node.meta["where"], cure=""))
                 else:
                     self.fused[node.target] = Fused(node.target, backend)
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
@@ -112,7 +112,7 @@ class Executable:
             try:
                 self.optimised = self._bind(passes, call)
             except Exception as error:
-                self.uncompiled.append((user_line(), fault(error)))
+                self.uncompiled.append(fault(error, user_line()))
         self.uncompiled += self.optimised.refusals
         self._variants: dict[Variant, Runnable] = {"usual": self.optimised, "captured": self._captured}
         self._masked: Executable | None = None

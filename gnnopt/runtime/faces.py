@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gnnopt.compat.modules import CALL, CHILDREN, HOOK_TABLES, call_with_hooks, is_hooked
+from gnnopt.compat.modules import CALL, HOOK_TABLES, call_with_hooks, is_hooked
 from gnnopt.compat.state import run_while_tracing
 from gnnopt.errors import FallbackWarning
 
@@ -28,11 +28,24 @@ class Face:
     __slots__ = ()
     _gnnopt_module: nn.Module
     _gnnopt_run: Run
-    _gnnopt_has_methods = False
-    """Whether the model's other methods go through `run` too."""
+
+    @staticmethod
+    def _gnnopt_method(kind: type, name: str, function: FunctionType) -> Callable[..., Any] | None:
+        """What takes the place of one of the model's methods."""
+        return compiled_method(name, function) if name == "forward" else None
 
     def __prepare_scriptable__(self) -> nn.Module:
         return self._gnnopt_module
+
+
+class Transparent(Face):
+    """A parametrisation gives the module a new class, and puts properties on that. Both must reach the real module."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._gnnopt_module)
 
 
 def _call(face: Face, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +68,7 @@ def _warn_of_dynamo() -> None:
 run_while_tracing(_warn_of_dynamo)
 
 
-def _method(name: str, function: FunctionType) -> Callable[..., Any]:
+def compiled_method(name: str, function: FunctionType) -> Callable[..., Any]:
     @functools.wraps(function)
     def method(face: Face, /, *args: Any, **kwargs: Any) -> Any:
         module = face._gnnopt_module
@@ -91,26 +104,7 @@ class _HookCaller(Face):
         return lambda *args, **kwargs: self._gnnopt_run(self._gnnopt_module.forward, args, kwargs)
 
 
-class _EagerFace(Face):
-    """Its children are faces too, so an eager forward reaches compiled children."""
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._gnnopt_module, name)
-        return eager_face(found, self._gnnopt_run) if isinstance(found, nn.Module) else found
-
-    def __setattr__(self, name: str, item: Any) -> None:
-        setattr(self._gnnopt_module, name, original(item))
-
-
-def _children(face: Face) -> dict[str, Any]:
-    children = vars(face)[CHILDREN].items()
-    return {name: None if child is None else eager_face(child, face._gnnopt_run) for name, child in children}
-
-
 setattr(Face, CALL, _call)
-setattr(_EagerFace, CHILDREN, property(_children))
 for _name in HOOK_TABLES:
     setattr(_HookCaller, _name, _hook_table(_name))
 
@@ -119,10 +113,10 @@ for _name in HOOK_TABLES:
 def _face_class(base: Any, kind: type) -> type:
     namespace: dict[str, Any] = {"__slots__": ("_gnnopt_module", "_gnnopt_run"), "__module__": kind.__module__}
     for name in dir(kind):
-        is_models = base._gnnopt_has_methods and not name.startswith("__") and not hasattr(nn.Module, name)
+        is_models = name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name))
         function = inspect.getattr_static(kind, name, None)
-        if (is_models or name == "forward") and not hasattr(base, name) and isinstance(function, FunctionType):
-            namespace[name] = _method(name, function)
+        if is_models and not hasattr(base, name) and isinstance(function, FunctionType):
+            namespace |= {name: method} if (method := base._gnnopt_method(kind, name, function)) else {}
     return type(kind)(kind.__name__, (base, kind), namespace)
 
 
@@ -134,19 +128,5 @@ def make_face(base: Any, module: nn.Module, run: Run) -> Any:
     return face
 
 
-def eager_face(module: nn.Module, run: Run) -> nn.Module:
-    if isinstance(module, nn.Sequential | nn.ModuleList):
-        return make_face(_EagerSequence, original(module), run)
-    return make_face(_EagerFace, original(module), run)
-
-
-class _EagerSequence(_EagerFace):
-    __slots__ = ()
-
-    def __getitem__(self, index: Any) -> nn.Module:
-        """A slice is a new container, which must be built from the real one."""
-        return eager_face(self._gnnopt_module[index], self._gnnopt_run)  # type: ignore[index]
-
-
 def original(module: Any) -> Any:
-    return module._gnnopt_module if isinstance(module, Face) else module
+    return module._gnnopt_module if issubclass(type(module), Face) else module

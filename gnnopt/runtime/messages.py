@@ -7,31 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gnnopt.capture.faults import FAULT
 from gnnopt.compat.tensors import pytree
 from gnnopt.graph.devices import common_device
 from gnnopt.graph.kinds import is_graph
-
-_REMEDIES = {
-    FAULT: "Please report it; the logger 'gnnopt' gives its traceback at level INFO.",
-    "mailbox": "Sums, means, extremes and softmax over the mailbox are compiled.",
-    "autograd.Function": "Write the message passing in plain torch, whose gradient gnnopt derives.",
-    "some of the graph's": "Pass a subgraph to the model instead.",
-    "not a sum, mean, max or min": "A product can be written as the sum of logarithms.",
-    "tensors can be compiled": "Pass the graph as a plain edge_index.",
-    "a dense gradient": "torch.sparse.mm gives one for its entries alone, and is compiled.",
-    "is active": "Give it the original model, to say that this is meant.",
-    "keeps changing": "",
-    "plain torch": "",
-}
-_OTHERWISE = "Move that out of the function that passes the messages."
-
-
-def remedy(reason: str) -> str:
-    if "compiler" in reason or "kernel" in reason:
-        return ""
-    found = next((text for cause, text in _REMEDIES.items() if cause in reason), _OTHERWISE)
-    return found and f" {found}"
 
 
 def is_torchs(error: BaseException | None) -> bool:

@@ -1,14 +1,15 @@
 """`gnnopt.compile` and the module that it returns."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from gnnopt.runtime.compiler import Compiler
-from gnnopt.runtime.faces import Face, compiled_function, make_face, original
+from gnnopt.runtime.faces import Face, Transparent, compiled_function, compiled_method, make_face, original
 from gnnopt.runtime.options import Options
 
 M = TypeVar("M", bound=Callable[..., Any])
@@ -37,7 +38,9 @@ def compile(
     check_callable(model)
     compiler = Compiler(Options.checked(backend, strict, passes, check_every))
     if isinstance(model, nn.Module):
-        return make_face(Compiled, original(model), compiler.call)
+        compiled = make_face(Compiled, original(model), compiler.call)
+        compiler.held = weakref.ref(compiled)
+        return compiled
     function = compiled_function(uncompiled(model), compiler.call)
     vars(function)["_gnnopt_run"] = compiler.call
     return cast(M, function)
@@ -64,11 +67,14 @@ def options_of(model: Any) -> Options:
     return compiler.options if (compiler := compiler_of(model)) else Options()
 
 
-class Compiled(Face):
+class Compiled(Transparent):
     """A copy or a pickle holds the model and the options, and compiles afresh."""
 
     __slots__ = ()
-    _gnnopt_has_methods = True
+
+    @staticmethod
+    def _gnnopt_method(kind: type, name: str, function: FunctionType) -> Callable[..., Any]:
+        return compiled_method(name, function)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         options = options_of(self)
@@ -77,12 +83,6 @@ class Compiled(Face):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return _restore(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
-
-    # A parametrisation gives the module a new class, and puts properties on that. Both must reach the real module.
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._gnnopt_module)
 
     def __setattr__(self, name: str, item: Any) -> None:
         setattr(self._gnnopt_module, name, item)

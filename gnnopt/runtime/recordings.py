@@ -3,28 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gnnopt.capture.interpreter.script import Call
-from gnnopt.capture.interpreter.signals import GiveUp
-from gnnopt.capture.lessons import Numbers
+from gnnopt.capture.interpreter.budget import LIMIT
+from gnnopt.capture.interpreter.script import Call, Change
+from gnnopt.capture.lessons import History
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.session import Request
 from gnnopt.capture.stretch import Stretch
 
 MAX_CAPTURES = 16
 MAX_BRANCHES = 48
 """Further captures that begin in mid-call, as each new way through a branch on values does."""
+CALLS_TO_REPAY = 20
+"""A capture is paid for once this many calls have needed none."""
+_ARGUMENTS = Change("the arguments")
 
 
 @dataclass
 class Recordings:
+    history: History
     roots: dict[Request, list[Stretch]] = field(default_factory=dict)
-    numbers: Numbers = field(default_factory=Numbers)
     captures: int = 0
     branches: int = 0
+    served: int = 0
+    """Calls since the last capture."""
     passes_messages: bool = False
-    gave_up: GiveUp | None = None
-    """Why calls that no single stretch serves run eagerly."""
-    changed: str = ""
+    gave_up: Problem | None = None
+    """Why calls that no single stretch serves run as Python."""
+    change: Change = _ARGUMENTS
     """What failed the guards that got furthest, the last time that none held."""
+    _changes: set[Change] = field(default_factory=set)
+    _debt: float = 0
+    """The work of captures for a change that had been seen before, less what calls have repaid."""
+    _last_work: int = 0
 
     def find(self, choices: Sequence[Stretch], call: Call) -> Stretch | None:
         misses = []
@@ -32,20 +42,26 @@ class Recordings:
             if (miss := stretch.script.miss(call)) is None:
                 return stretch
             misses.append(miss)
-        self.changed = max(reversed(misses), key=lambda miss: miss[0])[1] or "a size" if misses else "the arguments"
+        self.change = max(reversed(misses), key=lambda miss: miss[0])[1] if misses else _ARGUMENTS
         return None
 
-    def count(self, path: Sequence[Stretch]) -> int | None:
-        """Counts a new capture. Returns the limit, if that has been reached."""
-        if (self.branches >= MAX_BRANCHES) if path else (self.captures >= MAX_CAPTURES):
-            return self.captures + self.branches
-        self.captures, self.branches = self.captures + (not path), self.branches + bool(path)
-        return None
+    def refusal(self, path: Sequence[Stretch], where: str) -> Problem | None:
+        """Why there must be no further capture."""
+        self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
+        self.served = 0
+        is_in_debt = self.change in self._changes and self._debt > LIMIT * self.history.patience
+        if not is_in_debt and (self.branches < MAX_BRANCHES if path else self.captures < MAX_CAPTURES):
+            return None
+        reason = f"it was captured {self.captures + self.branches} times, because {self.change.what} keeps changing"
+        return Problem(reason, where, self.change.cure)
 
     def add(self, request: Request, path: Sequence[Stretch], first_new: int) -> None:
         for position, stretch in list(enumerate(path))[first_new:]:
             (path[position - 1].following if position else self.roots.setdefault(request, [])).append(stretch)
+        self.captures, self.branches = self.captures + (not first_new), self.branches + bool(first_new)
+        self._last_work, self.history.work = self.history.work, 0
+        self._debt += self._last_work * (self.change in self._changes)
+        self._changes.add(self.change)
 
-    def give_up(self, cause: GiveUp) -> None:
-        self.gave_up = cause
+    def forget_breaks(self) -> None:
         self.roots = {key: [x for x in stretches if x.stop is None] for key, stretches in self.roots.items()}

@@ -7,30 +7,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.compat.state import TorchDispatchMode
+from gnnopt.compat.state import TorchDispatchMode, pop_mode, push_mode
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir.registry import Role, entry_of
+
+_MAX_OPERATORS, _MAX_CHILDREN = 2000, 200
+"""Watching is slow, and a long loop shows in its first turns what it does."""
 
 
 class Watch(TorchDispatchMode):
     """Ignores whatever runs beneath `elsewhere`, where compiled code answers for itself."""
 
-    def __init__(self, elsewhere: CodeType) -> None:
+    def __init__(self, elsewhere: CodeType, *, notes_storages: bool = False) -> None:
         super().__init__()
         self.saw_messages = False
         self.storages: set[int] = set()
-        """Of all that was read."""
-        self._elsewhere = elsewhere
+        """Of all that was read, if that is asked for."""
+        self._elsewhere, self._notes_storages = elsewhere, notes_storages
+        self._operators = self._children = 0
         self._gathered: set[int] = set()
         self._given: set[int] = set()
 
+    @property
+    def is_done(self) -> bool:
+        is_long = self._operators > _MAX_OPERATORS or self._children > _MAX_CHILDREN
+        return (self.saw_messages or is_long) and not self._notes_storages
+
     def run(self, caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        self._given = {id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim() > 1}
-        with self:
+        if self.is_done:
             return caller(function, args, kwargs)
+        self._operators += 1
+        self._given = {id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim() > 1}
+        push_mode(self)
+        try:
+            return caller(function, args, kwargs)
+        finally:
+            pop_mode(self)
+
+    def aside(self, run: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a compiled child at full speed."""
+        self._children += (was_on := pop_mode(self))
+        try:
+            return run(function, args, kwargs)
+        finally:
+            if was_on and not self.is_done:
+                push_mode(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if self.is_done:
+            return result
+        self._operators += 1
         frame: Any = sys._getframe(1)
         in_kernel = False
         while frame is not None and frame.f_code is not Watch.run.__code__:

@@ -1,11 +1,13 @@
 """Takes a call on a shard through capture and its program. Nothing runs eagerly, and all ranks raise if one does."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line, user_line
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
 from gnnopt.capture.stretch import Stretch
 from gnnopt.capture.tracer import Uninitialised
@@ -37,37 +39,41 @@ def run(part: Part, compiler: Compiler, function: Callable[..., Any], args: Any,
                 recordings.add(key, [stretch], 0)
             return stretch.conclude(call, compiler.execute(stretch.executable, call) if stretch.executable else ())
         except GiveUp as stop:
-            raise CaptureError(f"{stop.where}: {stop.reason}. This cannot run on a shard") from stop.__cause__
+            raise CaptureError(f"{stop.problem}. This cannot run on a shard") from stop.__cause__
         except Interrupted as carried:
             raise carried.args[0] from carried.args[0].__cause__
 
 
 def _check_settings(compiler: Compiler) -> None:
     if compiler.options.check_every:
-        raise GiveUp("check_every runs the model eagerly", user_line())
+        raise GiveUp(Problem("check_every runs the model eagerly", user_line()))
     if compiler.options.rewrite:
-        raise GiveUp("the model is quantised", user_line())
+        raise GiveUp(Problem("the model is quantised", user_line()))
     if is_transforming() or is_traced():
-        raise GiveUp("a torch.func transform, forward-mode differentiation or a tracer is active", user_line())
+        raise GiveUp(Problem("a torch.func transform, forward-mode differentiation or a tracer is active", user_line()))
 
 
 def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Stretch:
     where = definition_line(call.values[0])
-    if count := recordings.count([]):
-        raise GiveUp(f"it was captured {count} times, because {recordings.changed} keeps changing", where)
+    recordings.history.patience, recordings.history.in_python = math.inf, {}
+    if problem := recordings.refusal([], where):
+        raise GiveUp(problem)
     try:
         with timed("capture"):
-            stretch = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.numbers).trace()
+            stretch = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.history).trace()
         compare_programs(stretch.trace.program if stretch.trace else None, call.part.ranks)
         if stretch.trace is not None:
             stretch.executable = Sharded(stretch.trace, compiler, call)
     except BaseException as stop:
-        recordings.captures -= 1
         if isinstance(stop, Uninitialised):
-            raise GiveUp("a lazy module has no shapes yet; call it once on a small whole graph", where) from None
+            raise GiveUp(
+                Problem("a lazy module has no shapes yet; call it once on a small whole graph", where)
+            ) from None
         if isinstance(stop, ModelRaises):
             error = getattr(stop.__context__, "error", None)
             error = error.value if isinstance(error, Ref) else error
-            raise error if isinstance(error, Exception) else GiveUp("the model raises an error", where) from None
+            raise (
+                error if isinstance(error, Exception) else GiveUp(Problem("the model raises an error", where))
+            ) from None
         raise
     return stretch

@@ -23,7 +23,7 @@ from gnnopt.runtime.executable import MAX_PASSED_ON, Runnable
 from gnnopt.sharding.agreement import WholeInputs, compare_programs, mark_of
 from gnnopt.sharding.axes import is_random
 from gnnopt.sharding.exchanges import place_exchanges, wait_late
-from gnnopt.sharding.front_end import CHECKPOINT
+from gnnopt.sharding.front_end import Checkpointed
 from gnnopt.sharding.inputs import ShardedCall
 from gnnopt.sharding.localise import Split, finish, localise
 from gnnopt.sharding.ranks import digest
@@ -77,8 +77,8 @@ class Sharded:
             wait_late(program)
             program.may_not_suit = whole.may_not_suit
         runnable = Runnable(program, self._backend)
-        for where, reason in self.trace.uncompiled + runnable.refusals:
-            self._compiler.fall_back(where, reason, _UNCHECKPOINTED if reason == CHECKPOINT else _IN_TORCH)
+        for problem in self.trace.uncompiled + runnable.refusals:
+            self._compiler.fall_back(problem, _UNCHECKPOINTED if isinstance(problem, Checkpointed) else _IN_TORCH)
         self._built[form].append(built := _Built(placement.conditions, runnable, results))
         return built
 

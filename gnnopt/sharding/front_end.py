@@ -1,11 +1,13 @@
 """Shows capture the whole graph: its sizes, and its answers to what the model asks."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
 from gnnopt.capture.interpreter.script import CALL, Ref
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.modules import passed_by_checkpoint
@@ -20,7 +22,10 @@ from gnnopt.sharding.holders import ShardedDGLGraph, ShardedGraph, ShardedIndex
 from gnnopt.sharding.inputs import ShardedCall
 from gnnopt.sharding.localise import localise
 
-CHECKPOINT = "a checkpoint cannot span ranks"
+
+@dataclass(frozen=True)
+class Checkpointed(Problem):
+    reason: str = "a checkpoint cannot span ranks"
 
 
 class Questions(SharedRecipes):
@@ -68,7 +73,7 @@ def checkpoint(*args: Any, **kwargs: Any) -> NoReturn:
 class ShardedFrontEnds(FrontEnds):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
-        self._checkpoints: list[tuple[str, str]] = []
+        self._checkpoints: list[Problem] = []
         self.disguises = {ShardedIndex: Tensor}
         if dgl := sys.modules.get("dgl"):
             self.disguises[ShardedDGLGraph] = dgl.DGLGraph
@@ -82,10 +87,10 @@ class ShardedFrontEnds(FrontEnds):
     def follow_function(self, module: str, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if (module, name) != (__name__, checkpoint.__name__):
             return super().follow_function(module, name, args, kwargs)
-        self._checkpoints.append((self.tracer.where(), CHECKPOINT))
+        self._checkpoints.append(Checkpointed(where=self.tracer.where()))
         return self.tracer.call(*args, **passed_by_checkpoint(kwargs))
 
-    def finish(self, program: Program) -> list[tuple[str, str]]:
+    def finish(self, program: Program) -> list[Problem]:
         return super().finish(program) + self._checkpoints
 
     def recipes(self) -> Recipes:

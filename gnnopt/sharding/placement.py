@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import user_line
+from gnnopt.capture.problems import Problem
 from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree
@@ -65,7 +66,7 @@ class Placement:
         self._recipes: dict[Node, Recipe | None] = {}
 
     def refuse(self, reason: str) -> NoReturn:
-        raise GiveUp(reason, self.output.meta.get("where") or user_line())
+        raise GiveUp(Problem(reason, self.output.meta.get("where") or user_line()))
 
     # Emitting
 

@@ -27,7 +27,7 @@ from gnnopt.capture.interpreter.signals import Raised, Restart
 
 class Pure(Machine):
     def call_for_real(self, stop, function, args, kwargs):
-        pytest.fail(f"{stop.where}: {stop.reason}")
+        pytest.fail(str(stop.problem))
 
 
 class Recorded:

@@ -72,6 +72,9 @@ def storage_type(kind: type) -> Any:
 def call_method(vm: "Machine", owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     container, *rest = args
     if isinstance(container, View):
+        is_ordered = name == "__iter__" and vm.type_of(container.mapping) is OrderedDict
+        if is_ordered and (pairs := vm.state.numbered_items(container.mapping)) is not None:
+            return Items(iter([x if container.part == "items" else x[container.part == "values"] for x in pairs]))
         container = getattr(vm.state.snapshot(container.mapping, _storage(vm, container.mapping)), container.part)()
         owner = type(container)
     elif (ref := vm.outside(container)) is not None:
@@ -139,6 +142,9 @@ def _from_outside(vm: "Machine", owner: Any, name: str, ref: Ref, args: list[Any
         return None
     if name not in _BY_KEY or name == "move_to_end" or kwargs:
         return MISSING
+    is_number = name == "__contains__" and type(args[0]) is Ref and vm.type_of(args[0]) is int
+    if is_number and (found := state.has_number(ref, args[0])) is not None:
+        return found
     key, *given = vm.as_key(args[0]), *args[1:]
     if name == "__contains__":
         return state.has(ref, key)

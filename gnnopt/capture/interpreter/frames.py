@@ -75,6 +75,7 @@ class Frame:
         self.vm, self.code, self.globals, self.variables = vm, code, names, variables
         self.site: Site | None = vm.site
         """The call that made it; None for a generator, whose life no one call spans."""
+        self.first_work = vm.budget.work
         self.stack: list[Any] = []
         self.place = -1
         self.is_finished = False
@@ -388,10 +389,13 @@ class Frame:
         self.stack.pop() if self.vm.truth(self.stack[-1]) else self._jump(x)
 
     def _for_iter(self, x: Instruction) -> None:
+        stretch = self.vm.stretch
         self.stack.append(item := self.vm.advance(self.stack[-1]))
         if item is MISSING:
             self._pop(2 * (_VERSION == 11))
             self._jump(x)
+        elif stretch != self.vm.stretch:
+            self.vm.note_fetched(item)
 
     def _end_for(self, x: Instruction) -> None:
         self._pop(2 if _VERSION == 12 else 1)

@@ -1,6 +1,7 @@
 """The interpreter's state, and the few things that all its parts ask of a value."""
 
 import enum
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -8,11 +9,13 @@ from types import CodeType, FunctionType, GeneratorType, ModuleType, UnionType
 from typing import Any, NoReturn, TypeVar
 
 from gnnopt.capture.interpreter import attributes, calls, containers, plain
+from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
 from gnnopt.capture.interpreter.script import Call, Reader, Ref
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
 from gnnopt.capture.interpreter.state import State
+from gnnopt.capture.problems import OverBudget, Problem
 
 T = TypeVar("T")
 
@@ -25,8 +28,8 @@ _ATOMS = frozenset(
 class Machine(ABC):
     """A subclass makes the opaque calls, and may give further kinds of value a meaning."""
 
-    def __init__(self, call: Call) -> None:
-        self.reader, self.state = Reader(call), State(self)
+    def __init__(self, call: Call, patience: float = math.inf) -> None:
+        self.reader, self.state, self.budget = Reader(call), State(self), Budget(patience)
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.handling: Any = None
@@ -73,6 +76,12 @@ class Machine(ABC):
         """Whether a function is better made opaque as a whole than in parts."""
         return False
 
+    def check_budget(self) -> None:  # noqa: B027
+        """The budget's deadline has passed."""
+
+    def note_fetched(self, item: Any) -> None:  # noqa: B027
+        """A loop got this item through an opaque call."""
+
     def where(self) -> str:
         return f"{self.frames[-1].code.co_filename}:{self.frames[-1].instruction.line}" if self.frames else ""
 
@@ -84,36 +93,40 @@ class Machine(ABC):
     def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
         """Follow a call if that can be done, and else make it for real."""
         self.tick += 1
+        self.budget.work += 1
+        if self.budget.work > self.budget.deadline:
+            self.check_budget()
         if self.tick > MAX_TICKS and self.reader.is_recording:
-            raise GiveUp("too much Python runs in one call", self.where())
+            raise GiveUp(OverBudget("too much Python runs in one call", self.where()))
         site, outer, stop = Site(self.stretch, self.tick), self.site, self.stop
         if stop is None or stop.tick != site.tick:
             self.site = site
             try:
                 return follow(self, function, args, kwargs)
             except Unsupported as refusal:
-                target, reason = (refusal.site, refusal.reason) if refusal.site else self.widened(site, refusal.reason)
-                stop = Stop(site.tick, refusal.where or self.where(), reason)
+                problem = refusal.problem.at(self.where())
+                target, problem = (refusal.site, problem) if refusal.site else self.widened(site, problem)
+                stop = Stop(site.tick, problem)
                 # Whatever was followed within the call may have changed private objects.
                 if self.reader.is_recording and (target != site or (self.stretch, self.tick) != site):
-                    self.restart_at(target, stop)
+                    self.restart_at(target, problem)
             finally:
                 self.site = outer
         return self.call_for_real(stop, function, args, kwargs)
 
-    def widened(self, site: Site, reason: str) -> tuple[Site, str]:
+    def widened(self, site: Site, problem: Problem) -> tuple[Site, Problem]:
         """The call to make for real when this one is refused, and why."""
         for frame in reversed(self.frames):
             if frame.site is None or frame.site.stretch != self.stretch or not self.is_library(frame):
                 break
             site = frame.site
-        return site, reason
+        return site, problem
 
-    def restart_at(self, site: Site | None, stop: Stop) -> NoReturn:
+    def restart_at(self, site: Site | None, problem: Problem) -> NoReturn:
         """A call that began before the last opaque one cannot be taken back."""
         if site is None or site.stretch != self.stretch:
-            raise GiveUp(stop.reason, stop.where)
-        self.stop = stop._replace(tick=site.tick)
+            raise GiveUp(problem)
+        self.stop = Stop(site.tick, problem)
         raise Restart
 
     def native(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -53,6 +53,13 @@ CALL = Ref(None, key="call")
 """Stands for the `Call` among a template's arguments."""
 
 
+class Change(NamedTuple):
+    """What a failed guard means, and what the user can do if it keeps failing."""
+
+    what: str
+    cure: str = "Use it only in arithmetic with tensors, or outside the model."
+
+
 class Slot(NamedTuple):
     number: int
 
@@ -74,7 +81,7 @@ class Script:
         """The reads and guards as data, if the call has `arguments`."""
         self.known: dict[Hashable, Any] = {}
         """The slot of each read, and each answer."""
-        self._lines: list[tuple[str, str]] = []
+        self._lines: list[tuple[str, str | Change]] = []
         """Each with what it is about."""
         self._absent: dict[str, list[str]] = defaultdict(list)
         self._constants: dict[str, Any] = dict(NAMES)
@@ -100,7 +107,7 @@ class Script:
         self._lines.append((f"v{slot} = {expression}", about))
         self._unstored.append(f"v{slot}")
 
-    def add_guard(self, expression: str, answer: Any, about: str, *, by_value: bool) -> None:
+    def add_guard(self, expression: str, answer: Any, about: str | Change, *, by_value: bool) -> None:
         if not by_value:
             test = f"({expression}) is not {self.spell(answer)}"
         elif isinstance(answer, float | complex) and (answer != answer or not answer):
@@ -137,7 +144,7 @@ class Script:
         exec(compile(source, "<guards>", "exec"), self._constants)
         return self._constants["guards"]
 
-    def miss(self, call: Call) -> tuple[int, str] | None:
+    def miss(self, call: Call) -> tuple[int, Change] | None:
         """Repeats the reads. If an answer differs: how far it got, and what has changed."""
         function = self._function
         try:
@@ -146,7 +153,8 @@ class Script:
             # A read from one branch of the model may make no sense for a call that takes another.
             del call.values[self.first_slot :]
             line = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
-            return line, self._lines[line][1]
+            about = self._lines[line][1]
+            return line, about if isinstance(about, Change) else Change(about or "a size")
         return None
 
 
@@ -197,10 +205,10 @@ class Reader:
             path = path or next((x.path for x in args if isinstance(x, Ref)), "")
             if key in self._replayed:
                 ref = Ref(values[self._replayed[key]], self._replayed[key], path)
-            elif type(value := self.evaluate(template, args)) is not int and not self.is_recording:
-                ref = Ref(value, None, path)
+            elif not self.is_recording:
+                ref = Ref(self.evaluate(template, args), None, path)
             else:
-                ref = Ref(value, len(values), path)
+                ref = Ref(value := self.evaluate(template, args), len(values), path)
                 self.script.add_read(template.format(*map(self.script.spell, args)), len(values), path)
                 self.script.known[key] = len(values)
                 self._note(template, args, slot=len(values))
@@ -211,7 +219,7 @@ class Reader:
             self._seen[key] = ref, args
         return self._seen[key][0]
 
-    def expect(self, template: str, *args: Any, about: str = "", key: Hashable = None) -> Any:
+    def expect(self, template: str, *args: Any, about: str | Change = "", key: Hashable = None) -> Any:
         """The answer, which later calls must give too."""
         return self._answer(template, args, key, lambda answer: self._guard(template, args, answer, about))
 
@@ -233,7 +241,7 @@ class Reader:
             if not answer and keys is not None:
                 self.script.add_absent(keys, name)
             elif not (answer and is_read_next):
-                self._guard(template, (mapping, name), answer, "")
+                self._guard(template, (mapping, name), answer, change_of_keys(mapping))
 
         return self._answer(template, (mapping, name), None, guard)
 
@@ -242,16 +250,18 @@ class Reader:
         if key not in self._seen:
             if key in self._replayed:
                 answer = self._replayed[key]
+            elif not self.is_recording:
+                answer = self.evaluate(template, args)
             else:
                 answer = self.script.known[key] = self.evaluate(template, args)
                 guard(answer)
             self._seen[key] = answer, args
         return self._seen[key][0]
 
-    def _guard(self, template: str, args: tuple[Any, ...], answer: Any, about: str) -> None:
+    def _guard(self, template: str, args: tuple[Any, ...], answer: Any, about: str | Change) -> None:
         about = about or next((x.path for x in args if isinstance(x, Ref) and x.path), "")
         expression = template.format(*map(self.script.spell, args))
-        self._note(template, args, answer=answer, about=about)
+        self._note(template, args, answer=answer, about=about.what if isinstance(about, Change) else about)
         self.script.add_guard(
             expression, answer, about, by_value=isinstance(answer, self.by_value) and type(answer) is not bool
         )
@@ -259,6 +269,11 @@ class Reader:
     def _note(self, template: str, args: tuple[Any, ...], **outcome: Any) -> None:
         if self.call.arguments is not None:
             self.script.steps.append(Step(template, tuple(map(_operand, args)), **outcome))
+
+
+def change_of_keys(mapping: Ref) -> Change:
+    cure = "Give it the same keys at every call: an edge type that a batch lacks can have empty edges."
+    return Change(f"the set of keys of {mapping.path or 'a dictionary'}", cure)
 
 
 def _operand(x: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from gnnopt.capture.problems import Problem
+
 
 class Site(NamedTuple):
     """One call that the interpreter makes, by its number within its stretch."""
@@ -14,8 +16,7 @@ class Stop(NamedTuple):
     """The call that is made for real, and why."""
 
     tick: int
-    where: str
-    reason: str
+    problem: Problem
 
 
 class Raised(BaseException):
@@ -28,9 +29,9 @@ class Raised(BaseException):
 class Unsupported(BaseException):
     """The innermost call, or the one at `site`, cannot be followed."""
 
-    def __init__(self, reason: str, where: str | None = None, site: Site | None = None) -> None:
-        super().__init__(reason)
-        self.reason, self.where, self.site = reason, where, site
+    def __init__(self, problem: Problem | str, site: Site | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.site = Problem(problem) if isinstance(problem, str) else problem, site
 
 
 class Restart(BaseException):
@@ -40,8 +41,8 @@ class Restart(BaseException):
 class GiveUp(BaseException):
     """The rest of the call cannot be recorded."""
 
-    def __init__(self, reason: str, where: str) -> None:
-        self.reason, self.where = reason, where
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
 
 
 class _Missing:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.script import Ref, change_of_keys
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ class State:
     def length(self, container: Ref) -> int:
         self._require_unwritten(container)
         base = self._base_name(container)
-        return self._vm.reader.expect(f"{base}.__len__({{0}})" if base else "len({0})", container)
+        about = change_of_keys(container) if issubclass(self._vm.type_of(container), dict) else ""
+        return self._vm.reader.expect(f"{base}.__len__({{0}})" if base else "len({0})", container, about=about)
 
     def element(self, sequence: Ref, index: int) -> Ref:
         self._require_unwritten(sequence)
@@ -116,10 +117,25 @@ class State:
 
     def keys(self, container: Ref, owner: Any) -> tuple[Any, ...]:
         self._require_unwritten(container)
-        keys = self._vm.reader.expect("{0}({1}, {2})", _keys, owner, container, about=container.path)
+        keys = self._vm.reader.expect("{0}({1}, {2})", _keys, owner, container, about=change_of_keys(container))
         if keys is None:
             raise Unsupported("a container is keyed by objects")
         return keys
+
+    def numbered_items(self, table: Ref) -> list[tuple[Ref, Ref]] | None:
+        """Those of an `OrderedDict` whose keys are integers, by position: a hook's is new whenever it is put on."""
+        self._require_unwritten(table)
+        reader = self._vm.reader
+        if (count := reader.expect("{0}({1})", _count_numbered, table, about=change_of_keys(table))) is None:
+            return None
+        columns = [reader.read(f"tuple({{0}}.{part}())", table) for part in ("keys", "values") if count]
+        return [tuple(reader.read("{0}[{1}]", x, i) for x in columns) for i in range(count)]  # type: ignore[misc]
+
+    def has_number(self, mapping: Ref, key: Ref) -> bool | None:
+        """Without fixing the key. None if that cannot be done."""
+        if self._base_name(mapping) or any(type(name) is not str for _, name, _ in self._written):
+            return None
+        return self._vm.reader.expect("{1} in {0}", mapping, key)
 
     def snapshot(self, container: Ref, owner: Any) -> Any:
         """A private container with the same contents."""
@@ -135,6 +151,10 @@ class State:
 def _keys(owner: Any, container: Any) -> tuple[Any, ...] | None:
     keys = tuple(owner.__iter__(container))
     return keys if all(map(_is_simple, keys)) else None
+
+
+def _count_numbered(table: Any) -> int | None:
+    return len(table) if not table or all(type(key) is int for key in table) else None
 
 
 def _is_simple(key: Any) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.capture.interpreter.signals import Site, Unsupported
+from gnnopt.capture.problems import InReducer
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.sizes import formula
 from gnnopt.capture.tracer import Tracer
@@ -81,7 +82,7 @@ def _trace_reducer(
         results = function(graph._node_batch(relation.dst, data, mailbox=mailbox))
     empty = graph._ids(ops.degree, relation, "dst") == 0
     if any(extent(degree) in map(extent, x.shape) for x in results.values()):
-        raise Unsupported("the reducer's result has a size that depends on the mailbox's")
+        raise Unsupported(InReducer("the reducer's result has a size that depends on the mailbox's"))
     return {key: x.masked_fill(per_node(empty, x), 0) for key, x in results.items()}
 
 
@@ -102,9 +103,8 @@ def check_reducers(program: Program) -> None:
             has_rows = any(is_tensor(x) and not is_static(shape(x)) for x in node.all_input_nodes)
             is_rowwise = row_operands(node) or calls(node, aten.dropout.default, ops.edge_dropout, operator.getitem)
             if has_rows and (sized or not is_rowwise):
-                raise Unsupported(
-                    f"the reducer's {op_name(node)} mixes the nodes of a mailbox", node.meta["where"], reducer.site
-                )
+                reason = f"the reducer's {op_name(node)} mixes the nodes of a mailbox"
+                raise Unsupported(InReducer(reason, node.meta["where"]), reducer.site)
 
 
 class _Rewriter:
@@ -117,7 +117,7 @@ class _Rewriter:
 
     def refuse(self) -> NoReturn:
         reason = f"the reducer's {op_name(self.node)} over the mailbox depends on edge order or cannot be compiled"
-        raise Unsupported(reason, self.node.meta["where"], self.site)
+        raise Unsupported(InReducer(reason, self.node.meta["where"]), self.site)
 
     def _mentions_degree(self, size: Any) -> bool:
         return self.degree in getattr(size, "free_symbols", ())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gnnopt.capture.interpreter.script import Ref, source_of
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.symbols import recast
 from gnnopt.frontends.dgl.features import Features
@@ -45,8 +46,8 @@ class StandIn(Interface):
             raise AttributeError(name)
         raise Unsupported(f"the graph's {name!r} cannot be captured")
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise Unsupported(reason)
+    def _refuse(self, reason: str, cure: str = Problem.cure) -> NoReturn:
+        raise Unsupported(Problem(reason, cure=cure))
 
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
         return self._tracer.recorder.call_on_graph(op, edges, *args)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import networkx as nx
 import torch
 
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.symbols import assume
 from gnnopt.frontends.indexing.accesses import (
@@ -126,14 +127,15 @@ def _merge_segments(uses: dict[_End, list[Access]], recipes: dict[Node, Any], re
                 break
 
 
-def uncompiled(program: Program) -> list[tuple[str, str]]:
-    """The line and reason of each reduction of gathered rows that is still plain indexing."""
+def uncompiled(program: Program) -> list[Problem]:
+    """Each reduction of gathered rows that is still plain indexing."""
     recipes, found = program.recipes.of(list(program.graph.nodes), {}), []
     gathered: set[Node | None] = set()
     for node in program.graph.nodes:
         if reduces(node) in gathered and value(node).is_floating_point() and not recipes[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
-            found.append((node.meta["where"], f"this {name} is not a sum, mean, max or min of whole rows"))
+            reason = f"this {name} is not a sum, mean, max or min of whole rows"
+            found.append(Problem(reason, node.meta["where"], "A product can be written as the sum of logarithms."))
         elif gathers(node) or calls(node, ops.to_edges, ops.lookup) or not gathered.isdisjoint(node.all_input_nodes):
             gathered |= set() if calls(node, ops.to_nodes) else {node}
     return found

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.state import is_autocast_on
 from gnnopt.compat.symbols import assume
@@ -16,7 +17,10 @@ from gnnopt.frontends.sparse.matrix import COO, CSC, CSR, Matrix
 from gnnopt.ir import ops
 
 REDUCTIONS = {"sum": "sum", "mean": "mean"} | {a + x: f"first_{x}" for a in ("", "a") for x in ("max", "min")}
-DENSE_GRADIENT = "torch gives this sparse matrix a dense gradient"
+DENSE_GRADIENT = Problem(
+    "torch gives this sparse matrix a dense gradient",
+    cure="torch.sparse.mm gives one for its entries alone, and is compiled.",
+)
 
 
 def require(condition: Any) -> None:

@@ -1,0 +1,147 @@
+"""Runs a method as Python, round compiled children.
+
+def inference(self, loader):                  `self` is a face of the module,
+    for batch in loader:
+        out.append(self.conv(batch))          whose children are faces too, and compile each for itself
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from gnnopt.capture.location import Author, author_of_code
+from gnnopt.compat.modules import CHILDREN
+from gnnopt.runtime.faces import Face, Run, Transparent, make_face, original
+from gnnopt.runtime.watch import Watch
+
+
+class InPython:
+    """Serves one call. Each module has one face, so that the model's code can still tell its children apart."""
+
+    def __init__(self, run: Run, held: Callable[[], nn.Module | None], watch: Watch | None) -> None:
+        """`held` gives the compiled module that the user holds, if there is one."""
+        self.held, self._watch = held, watch
+        self._run = _Run(functools.partial(watch.aside, run) if watch else run, self)
+        self._faces: dict[int, nn.Module] = {}
+
+    @property
+    def saw_messages(self) -> bool:
+        """Whether any were passed outside the compiled children."""
+        return self._watch is not None and self._watch.saw_messages
+
+    def __call__(self, caller: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if type(function) is not MethodType or not isinstance(function.__self__, nn.Module):
+            function = self.face(function)
+        elif _is_frameworks(function.__func__, original(function.__self__)):
+            function = as_held(function, self.held())
+        elif not issubclass(type(function.__self__), Face):
+            function = MethodType(function.__func__, self.face(function.__self__))
+        watch = self._watch
+        return original(watch.run(caller, function, args, kwargs) if watch else caller(function, args, kwargs))
+
+    def face(self, x: Any) -> Any:
+        if not issubclass(type(x), nn.Module):
+            return x
+        if id(x := original(x)) not in self._faces:
+            base = _Sequence if isinstance(x, nn.Sequential | nn.ModuleList) else _Parent
+            self._faces[id(x)] = x if _is_torchs_layer(x) else make_face(base, x, self._run)
+        return self._faces[id(x)]
+
+
+class _Run(NamedTuple):
+    """What a face calls in place of forward."""
+
+    run: Run
+    python: InPython
+
+    def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.run(function, args, kwargs)
+
+
+def as_held(function: Any, held: nn.Module | None) -> Any:
+    """The same method of the very object that the caller knows, which a trainer may compare with `self`."""
+    is_its = held is not None and type(function) is MethodType and original(function.__self__) is original(held)
+    return MethodType(function.__func__, held) if is_its else function
+
+
+def _is_torchs_layer(module: nn.Module) -> bool:
+    """None of them passes messages, so a face would only cost time."""
+    forward = getattr(module.forward, "__func__", None)
+    return not vars(module)[CHILDREN] and _package(forward) == "torch"
+
+
+def _package(x: Any) -> str:
+    return (getattr(x, "__module__", None) or "").partition(".")[0]
+
+
+@functools.cache
+def _is_inherited(function: Any, kind: type) -> bool:
+    """From an installed package that is neither torch nor a library of layers."""
+    if type(function := inspect.unwrap(function)) is not FunctionType or _package(function) == _package(kind):
+        return False
+    is_installed = "-packages" in function.__code__.co_filename
+    return is_installed and author_of_code(function.__code__, function.__globals__) is Author.USER
+
+
+def _is_frameworks(function: Any, module: nn.Module) -> bool:
+    """Whether a method comes from a package that gives the model no layer, as a trainer's base class does.
+
+    Such code keeps tables of modules by their identity, so it must never meet a face.
+    """
+    return _is_inherited(function, type(module)) and all(
+        _package(type(x)) != _package(function) for x in module.modules()
+    )
+
+
+class _Parent(Transparent):
+    __slots__ = ()
+    _gnnopt_run: _Run
+
+    @staticmethod
+    def _gnnopt_method(kind: type, name: str, function: FunctionType) -> Callable[..., Any] | None:
+        if name == "forward" or not _is_inherited(function, kind):
+            return Face._gnnopt_method(kind, name, function)
+
+        @functools.wraps(function)
+        def method(face: _Parent, /, *args: Any, **kwargs: Any) -> Any:
+            module = face._gnnopt_module
+            if not _is_frameworks(function, module):
+                return function(face, *args, **kwargs)
+            named = {key: original(x) for key, x in kwargs.items()}
+            return as_held(MethodType(function, module), face._gnnopt_run.python.held())(*map(original, args), **named)
+
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        return self._gnnopt_run.python.face(getattr(self._gnnopt_module, name))
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        setattr(self._gnnopt_module, name, original(item))
+
+    def __eq__(self, other: object) -> Any:
+        return self._gnnopt_module == original(other)
+
+    def __hash__(self) -> int:
+        return hash(self._gnnopt_module)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._gnnopt_module.__reduce_ex__(protocol)
+
+
+def _children(face: _Parent) -> dict[str, Any]:
+    return {name: face._gnnopt_run.python.face(child) for name, child in vars(face)[CHILDREN].items()}
+
+
+setattr(_Parent, CHILDREN, property(_children))
+
+
+class _Sequence(_Parent):
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> nn.Module:
+        """A slice is a new container, which must be built from the real one."""
+        return self._gnnopt_run.python.face(self._gnnopt_module[index])  # type: ignore[index]
