@@ -23,12 +23,16 @@ class History:
     varying: set[Any] = field(default_factory=set)
     """Those of them that have since changed, and are inputs."""
     work: int = 0
-    """All that its traces have cost."""
+    """What has been spent since a trace was last kept."""
+    wasted: int = 0
+    """The part of it that brought nothing new."""
 
 
 @dataclass
 class Lessons:
     history: History
+    wasted: int = 0
+    """The work that they have spent on nothing new."""
     few: set[int] = field(default_factory=set)
     """The counts under two that the call has."""
     exact: bool = False

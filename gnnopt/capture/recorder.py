@@ -14,6 +14,7 @@ from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
 
 from gnnopt.capture.copies import Copies
+from gnnopt.capture.interpreter.budget import OPERATOR
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import CALL, Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
@@ -28,7 +29,8 @@ from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
-from gnnopt.ir.program import Node, SymbolicEdges, arguments, value
+from gnnopt.ir.program import Node, SymbolicEdges, arguments, is_static, value
+from gnnopt.ir.registry import Role, entry_of
 from gnnopt.ir.strides import Order, strides_for
 
 aten = torch.ops.aten
@@ -151,6 +153,7 @@ class Recorder:
         with self.graph.inserting_before():
             node = self.graph.placeholder(f"input{next(self._numbers)}")
         has_ids = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
+        self.vm.budget.has_new_ids |= has_ids
         node.meta.update(source=source, derives="ids" if has_ids else "size" * isinstance(stand_in, _SYMBOLIC))
         self.bind(stand_in, node)
         return node
@@ -194,6 +197,7 @@ class Recorder:
 
     def read(self, wanted: Recipe) -> Ref:
         """A derived value that may differ from call to call."""
+        self.vm.budget.work += OPERATOR
         with self.for_real():
             ref = self.vm.reader.read("{0}({1})", self.recipes.source(wanted), CALL, path=_DERIVED, key=wanted)
         ref.varies = True
@@ -302,19 +306,25 @@ class Recorder:
         node = self._add(target, *operands)
         node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
         self.bind(result, node)
-        self._charge(target, result)
+        self._charge(node, result)
         # If the call is refused after all, what it did cannot simply be left unused.
         self.vm.tick += node.meta["effect"]
         return node
 
-    def _charge(self, target: Any, result: Any) -> None:
+    def _charge(self, node: Node, result: Any) -> None:
         """One native call may make many operators, as a scripted function does."""
-        vm = self.vm
+        vm, target = self.vm, node.args[0] if node.target is ops.on_copy else node.target
         self._in_call = vm.site, self._in_call[1] + 1 if self._in_call[0] == vm.site else 0
         place = (vm.frames[-1].code, vm.frames[-1].place) if vm.frames else None
+        is_real = isinstance(result, Tensor) and result.is_floating_point()
+        if target is aten.select.int and is_real and result.dim() > 1 and is_static(result.shape):
+            vm.budget.meet(node.args)  # One of a stack of weights.
         is_computed = isinstance(result, Tensor) and not getattr(target, "is_view", False)
-        numbers = math.prod(map(example_of, result.shape)) if is_computed else 0
-        vm.budget.operator((place, getattr(target, "__name__", ""), self._in_call[1]), numbers)
+        vm.budget.operator(
+            (place, getattr(target, "__name__", ""), self._in_call[1] * is_real),
+            math.prod(map(example_of, result.shape)) if is_computed else 0,
+            passes_messages=is_real and (target is ops.to_nodes or entry_of(target).role is Role.SCATTER),
+        )
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""

@@ -106,7 +106,9 @@ class Session:
                     raise GiveUp(problem) from error.__cause__ if isinstance(error, GiveUp) else error
                 self.is_recording, self.gave_up, stop = False, problem, None
             finally:
-                self.history.work += attempt.budget.work
+                self.history.work += attempt.budget.work - BREAK * min(attempt.stretch, attempt.logged)
+                lessons.wasted += (wasted := attempt.budget.wasted(attempt.stretch))
+                self.history.wasted += wasted
                 # Once nothing is recorded, an iterator that was handed out may still need the interpreter.
                 if attempt.reader.is_recording:
                     attempt.sizes.detach()
@@ -116,19 +118,19 @@ class Session:
 class _Attempt(Tracer):
     def __init__(self, session: Session, lessons: Lessons, stop: Stop | None) -> None:
         super().__init__(session.call, lessons, session.front_end, session.nested)
-        self._session, self._logged, self._first_stop = session, len(session.path), stop
+        self._session, self.logged, self._first_stop = session, len(session.path), stop
         self._is_settled = False
         """Whether the outside has had all that the interpreter did to it, once nothing more is recorded."""
         self.entry = _Attempt.to_the_end.__code__
 
     @property
     def is_replaying(self) -> bool:
-        return self.stretch < self._logged
+        return self.stretch < self.logged
 
     def _begin(self) -> None:
         replayed = self._session.path[self.stretch] if self.is_replaying else None
         self.reader.is_recording = self._session.is_recording or self.is_replaying
-        self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self._logged else None
+        self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self.logged else None
         self.begin(replayed.script if replayed else None)
 
     def to_the_end(self) -> Stretch:

@@ -1,5 +1,6 @@
 """The interpreter with torch added: tensors are fakes, sizes are symbols, and front ends bring their graphs."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, MethodType
@@ -15,6 +16,7 @@ from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.gradients import DRIVES_AUTOGRAD, take_gradient
 from gnnopt.capture.inputs import Inputs
 from gnnopt.capture.interpreter import containers, plain
+from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
@@ -29,6 +31,7 @@ from gnnopt.capture.settings import Settings
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.modules import BUFFERS, are_one_module
 from gnnopt.compat.operators import FILLED_ON_USE
+from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
@@ -59,6 +62,8 @@ _OWN_BACKWARD = Problem(
     "a custom autograd.Function has a backward pass of its own",
     cure="Write the message passing in plain torch, whose gradient gnnopt derives.",
 )
+_MAX_ITEMS = 1024
+"""Each would have a guard."""
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
@@ -71,7 +76,7 @@ class Tracer(Machine, ABC):
         self, call: Call, lessons: Lessons, front_end: Callable[["Tracer"], FrontEnd], nested: Callable[..., Any]
     ) -> None:
         """`nested` stands in for torch's `checkpoint`, and compiles the function that it is given."""
-        super().__init__(call, lessons.history.patience)
+        super().__init__(call, Budget(lessons.history.patience, lessons.wasted))
         self.lessons, self.nested = lessons, nested
         self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
         self.recorder = Recorder(self, lessons, self._current, modes)
@@ -162,6 +167,8 @@ class Tracer(Machine, ABC):
     def special_value(self, x: Any, *, may_vary: bool) -> Any:
         kind = self.type_of(x)
         if isinstance(x, numbers.SYMBOLIC):
+            if kind is int and not may_vary:
+                self.budget.fix(expr_of(x))
             return self.sizes.as_ref(x) if may_vary else self.run(kind, (x,), {})
         if kind is torch.Size:
             return torch.Size(self.plain(list(containers.contents(self, x))))
@@ -178,15 +185,22 @@ class Tracer(Machine, ABC):
         return self.class_attribute(kind, "__hash__") is Tensor.__hash__
 
     def is_library(self, frame: Frame) -> bool:
-        """Not one that holds or calls layers, as a package of models and a decorator's wrapper do."""
-        module = frame.globals.get("__name__") or ""
-        if module.startswith(("torch.nn.modules", "dgl.nn", *_INTERPRETED)) or set(frame.code.co_freevars) - {
-            "__class__"
-        }:
+        """Not one that holds or calls layers, as a package of models and the wrapper of a model's method do."""
+        cells = frame.variables[len(frame.variables) - len(frame.code.co_freevars) :]
+        held = (x for cell in cells for x in gc.get_referents(_value(cell)))
+        wrapped = [x for x in map(_value, held) if callable(x) and not isinstance(x, type)]
+        return self._is_library_code(frame.code, frame.globals) and all(
+            type(x) is FunctionType and not x.__closure__ and self._is_library_code(x.__code__, x.__globals__)
+            for x in wrapped
+        )
+
+    def _is_library_code(self, code: CodeType, names: dict[str, Any]) -> bool:
+        module = names.get("__name__") or ""
+        if module.startswith(("torch.nn.modules", "dgl.nn", *_INTERPRETED)):
             return False
-        if author_of_code(frame.code, frame.globals) is Author.INFRASTRUCTURE:
+        if author_of_code(code, names) is Author.INFRASTRUCTURE:
             return True
-        is_installed = "-packages" in frame.code.co_filename
+        is_installed = "-packages" in code.co_filename
         return module.startswith("dgl.") or (is_installed and module.split(".")[0] not in self._model_packages)
 
     def same(self, a: Any, b: Any) -> bool:
@@ -251,6 +265,8 @@ class Tracer(Machine, ABC):
         if kind is dict:
             return {key: self.to_host(item) for key, item in containers.contents(self, x).items()}
         if (storage := containers.storage_type(kind)) in (list, tuple):
+            if ref is not None and self.reader.recall(("long", ref.key), lambda: len(ref.value) > _MAX_ITEMS):
+                raise Unsupported("a long list from outside is handed to torch")
             items = [self.to_host(item) for item in self.collect(x)]
             return torch.Size(items) if kind is torch.Size else storage(items)
         if kind in (FunctionType, MethodType):
@@ -278,3 +294,7 @@ class Tracer(Machine, ABC):
     def is_written(self, ref: Ref) -> bool:
         recorder = self.recorder
         return bool(recorder.written) and storage_of(self.tensor(ref)) in recorder.written
+
+
+def _value(x: Any) -> Any:
+    return x.value if type(x) is Ref else x

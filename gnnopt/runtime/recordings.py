@@ -33,8 +33,9 @@ class Recordings:
     """What failed the guards that got furthest, the last time that none held."""
     _changes: set[Change] = field(default_factory=set)
     _debt: float = 0
-    """The work of captures for a change that had been seen before, less what calls have repaid."""
+    """Work that was wasted, or done again for a change that had been seen before, less what calls have repaid."""
     _last_work: int = 0
+    _has_served: bool = False
 
     def find(self, choices: Sequence[Stretch], call: Call) -> Stretch | None:
         misses = []
@@ -48,8 +49,10 @@ class Recordings:
     def refusal(self, path: Sequence[Stretch], where: str) -> Problem | None:
         """Why there must be no further capture."""
         self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
-        self.served = 0
-        is_in_debt = self.change in self._changes and self._debt > LIMIT * self.history.patience
+        self._has_served, self.served = self._has_served or self.served > 0, 0
+        is_in_debt = self._debt > LIMIT * self.history.patience and (
+            self.change in self._changes or not self._has_served
+        )
         if not is_in_debt and (self.branches < MAX_BRANCHES if path else self.captures < MAX_CAPTURES):
             return None
         reason = f"it was captured {self.captures + self.branches} times, because {self.change.what} keeps changing"
@@ -59,8 +62,8 @@ class Recordings:
         for position, stretch in list(enumerate(path))[first_new:]:
             (path[position - 1].following if position else self.roots.setdefault(request, [])).append(stretch)
         self.captures, self.branches = self.captures + (not first_new), self.branches + bool(first_new)
-        self._last_work, self.history.work = self.history.work, 0
-        self._debt += self._last_work * (self.change in self._changes)
+        self._debt += self.history.work if self.change in self._changes else self.history.wasted
+        self._last_work, self.history.work, self.history.wasted = self.history.work, 0, 0
         self._changes.add(self.change)
 
     def forget_breaks(self) -> None:

@@ -10,26 +10,34 @@ Work is counted, not timed, so that results repeat. Its unit is one call of the 
 
 from collections.abc import Hashable
 
-LIMIT = 100_000
+LIMIT = 40_000
 """The work that may pass with nothing new."""
-OPERATOR, BREAK = 150, 6000
+OPERATOR, BREAK = 150, 2500
 """What one costs, up to the moment that it runs."""
+FIXING = 1000
+"""What it costs to take a number from the data for a constant: the next call will hardly have the same."""
 NUMBERS_PER_UNIT = 200
 """Operators that make this many numbers repay one unit, within some tens of steps."""
-MAX_CREDIT = 8
+HOP = 4000
+"""What a further round of messages on the same graph repays, whatever its size: Python would run it with no kernel."""
+MAX_CREDIT = 16
 """In limits: a loop over large tensors may be called only once."""
 _MOST_EARNED = 1000
 
 
 class Budget:
-    def __init__(self, patience: float) -> None:
-        self._limit = LIMIT * patience
+    def __init__(self, patience: float, wasted: int = 0) -> None:
+        """`wasted` is the work that earlier attempts at the same call spent on nothing new."""
+        self._limit = max(LIMIT * patience - wasted, LIMIT * patience / 4)
         self.work = self.last_new = 0
         self.deadline = self._limit
         self._earned = 0
         """About the work that was new: a model of any size may be run twice."""
         self._met: set[Hashable] = set()
-        self._credit_left = MAX_CREDIT * self._limit
+        self._fixed: set[Hashable] = set()
+        self._credit = 0
+        self.has_new_ids = False
+        """Whether a graph has come from outside since messages were last passed."""
 
     def meet(self, key: Hashable) -> None:
         """A weight, or a place in the code that makes an operator."""
@@ -38,12 +46,21 @@ class Budget:
             self._earned += min(self.work - self.last_new, _MOST_EARNED)
             self.last_new, self.deadline = self.work, max(self.deadline, self.work + self._limit + self._earned)
 
-    def operator(self, place: Hashable, numbers: int) -> None:
+    def operator(self, place: Hashable, numbers: int, *, passes_messages: bool) -> None:
         self.work += OPERATOR
         self.meet(place)
-        credit = min(numbers // NUMBERS_PER_UNIT, self._credit_left)
+        is_hop = passes_messages and not self.has_new_ids
+        self.has_new_ids &= not passes_messages
+        credit = min(numbers // NUMBERS_PER_UNIT + HOP * is_hop, MAX_CREDIT * LIMIT - self._credit)
         self.deadline += credit
-        self._credit_left -= credit
+        self._credit += credit
+
+    def fix(self, key: Hashable) -> None:
+        self.work += FIXING * (key not in self._fixed)
+        self._fixed.add(key)
+
+    def wasted(self, breaks: int) -> int:
+        return max(self.work - self._earned - self._credit - BREAK * breaks, 0)
 
     def is_mostly_since(self, start: int) -> bool:
         """Whether most of the work that brought nothing new came after this point."""

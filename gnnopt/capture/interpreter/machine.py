@@ -28,8 +28,8 @@ _ATOMS = frozenset(
 class Machine(ABC):
     """A subclass makes the opaque calls, and may give further kinds of value a meaning."""
 
-    def __init__(self, call: Call, patience: float = math.inf) -> None:
-        self.reader, self.state, self.budget = Reader(call), State(self), Budget(patience)
+    def __init__(self, call: Call, budget: Budget | None = None) -> None:
+        self.reader, self.state, self.budget = Reader(call), State(self), budget or Budget(math.inf)
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.handling: Any = None
@@ -196,6 +196,8 @@ class Machine(ABC):
         """The value itself, which later calls must have too."""
         if (ref := self.outside(x)) is None:
             return x if self.special_type(x) is type(x) else self.special_value(x, may_vary=False)
+        if ref.varies and type(ref.value) is int:
+            self.budget.fix(ref.key)
         return self.constant(ref.value if ref.slot is None else self.reader.expect("{0}", ref))
 
     def plain(self, x: Any) -> Any:
