@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 MAX_BYTES = 128 * 2**20
 """Beyond this, the entries that have gone unused longest are deleted."""
 KERNEL, PROGRAM = ".so", ".program"
+DRAFT = ".gnnopt-"
+"""Begins the name of a folder in which an output is being written."""
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -61,10 +64,68 @@ def read(path: Path) -> bytes | None:
 
 @contextlib.contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """Where to write a file or folder that then takes the place of `path`, whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gnnopt-") as folder:
-        yield (draft := Path(folder) / "draft")
+    """Where to write a file or folder that then takes the place of `path`, whole or not at all.
+
+    A link keeps its target, and a file its permissions. A folder that exists stays, since it may be a mount or some
+    process's working directory, and gets the draft's entries in the order of their names.
+    """
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        yield path  # A pipe or a device.
+        return
+    path = Path(os.path.realpath(path))
+    prefix = f"{DRAFT}{key_for(os.fsencode(path.name))[:8]}-"
+    for left in [*path.parent.glob(f"{prefix}*"), *path.glob(f"{prefix}*")]:
+        # Its writer was killed. One that lives has taken the lock before it put anything there.
+        with contextlib.suppress(OSError), _lock(left) as is_free:
+            if is_free and any(left.iterdir()):
+                shutil.rmtree(left)
+    home = path if path.is_dir() else path.parent
+    with tempfile.TemporaryDirectory(dir=home, prefix=prefix) as folder, _lock(Path(folder), wait=True):
+        draft = Path(folder) / "draft"
+        if path.is_file():
+            draft.touch(0o600)
+        yield draft
+        if path.is_dir() and draft.is_dir():
+            _move_entries(draft, path)
+            return
+        if path.is_file():
+            _copy_permissions(path, draft)
         draft.replace(path)
+
+
+@contextlib.contextmanager
+def _lock(folder: Path, wait: bool = False) -> Iterator[bool]:
+    """Whether it was had. Some file systems have no locks."""
+    with contextlib.ExitStack() as stack:
+        is_held = False
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+            is_held = True
+        yield is_held
+
+
+def _move_entries(draft: Path, folder: Path) -> None:
+    with contextlib.ExitStack() as undo:
+        for entry in sorted(draft.iterdir()):
+            if os.path.lexists(moved := folder / entry.name):
+                raise FileExistsError(f"{moved} was written by another program meanwhile")
+            undo.callback(moved.unlink, missing_ok=True)
+            entry.rename(moved)
+        undo.pop_all()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in (-1, status.st_uid):
+        with contextlib.suppress(AttributeError, OSError):
+            os.chown(new, owner, status.st_gid)
+    shutil.copystat(old, new)
+    os.utime(new)
+    if new.stat().st_gid != status.st_gid:
+        new.chmod(status.st_mode & 0o707)
 
 
 def write(path: Path, content: bytes) -> None:

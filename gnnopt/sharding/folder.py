@@ -5,9 +5,13 @@ part-R.npz      rank R's `Cut`, the mark, and its rows of each feature as node_0
 node_ids.csv    each node's id in the source file, where that is not its number
 """
 
+import contextlib
 import json
+import signal
+import sys
+import threading
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gnnopt.disk import drafted
+from gnnopt.disk import DRAFT, drafted
 from gnnopt.graph.structure import Structure
 from gnnopt.sharding import cutting
 from gnnopt.sharding.ranks import digest
@@ -35,8 +39,18 @@ class Index(NamedTuple):
 
 
 def check_empty(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or any(not x.name.startswith(DRAFT) for x in path.iterdir())):
         raise ValueError(f"{path} already exists and is not an empty folder")
+
+
+@contextlib.contextmanager
+def _unwinding_when_stopped() -> Iterator[None]:
+    """A job that is cancelled, or whose terminal closes, would otherwise leave a draft as large as the graph."""
+    stops = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP") and signal.getsignal(x) is signal.SIG_DFL]
+    with contextlib.ExitStack() as stack:
+        for stop in stops if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, stop, signal.signal(stop, lambda number, _: sys.exit(128 + number)))
+        yield
 
 
 def write(
@@ -47,8 +61,8 @@ def write(
     owner, counts = cutting.owners(graph, parts), []
     mark = digest(str(cutting.fingerprint(graph)), owner)
     about = Index(parts, graph.counts["dst"], graph.num_edges, mark, list(by_node), list(by_edge))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with drafted(path) as draft:
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with _unwinding_when_stopped(), drafted(path) as draft:
         draft.mkdir()
         for rank, cut in enumerate(cutting.cuts(graph, owner, parts)):
             arrays: dict[str, Any] = {f"node_{i}": x[cut.nodes] for i, x in enumerate(by_node.values())}
@@ -59,6 +73,7 @@ def write(
             node_ids.to_frame(index=False, name="id" if node_ids.nlevels == 1 else node_ids.names).to_csv(
                 draft / "node_ids.csv", index_label="node"
             )
+        # Its name sorts last, so a folder that has it is complete.
         (draft / _INDEX).write_text(json.dumps({"format": FORMAT, **about._asdict()}, indent=2) + "\n")
     return counts
 

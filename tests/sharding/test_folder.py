@@ -1,7 +1,11 @@
 """Cutting a graph, and the folder that `gnnopt partition` writes."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +91,42 @@ def test_a_folder_that_does_not_fit_is_refused_on_every_rank(ranks, tmp_path):
 def test_a_folder_that_holds_something_is_left_alone(file, tmp_path):
     result = partition(file, "--parts", 2, "--out", tmp_path)
     assert result.exit_code and "not an empty folder" in result.stderr and list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize("out", [".", "../here/", "../link", "../loose"])
+def test_any_empty_folder_takes_the_shards_and_stays_itself(out, file, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir(0o750)
+    (tmp_path / "link").symlink_to("here")
+    (tmp_path / "loose").symlink_to("not/yet")
+    monkeypatch.chdir(here)
+    before = here.stat()[:2]
+    assert not partition(file, "--parts", 2, "--out", out).exit_code
+    assert sorted(os.listdir(out)) == ["part-0.npz", "part-1.npz", "shards.json"] and here.stat()[:2] == before
+
+
+STOPPED = """
+import os, sys, numpy
+from gnnopt.cli import app
+save, number = numpy.savez, int(sys.argv.pop())
+numpy.savez = lambda *args, **arrays: (save(*args, **arrays), os.kill(os.getpid(), number))
+app()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stop", "exists"),
+    [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGKILL, True), (signal.SIGKILL, False)],
+)
+def test_an_interrupted_run_leaves_no_draft(stop, exists, file, tmp_path):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    command = [sys.executable, "-c", STOPPED, "partition", file, "--parts", "2", "--out", out, str(int(stop))]
+    assert subprocess.run(command, capture_output=True).returncode in (128 + stop, -stop)
+    assert (sorted(tmp_path.rglob("*")) == before) == (stop != signal.SIGKILL)
+    assert not partition(file, "--parts", 2, "--out", out).exit_code and not list(tmp_path.rglob(".*"))
 
 
 def test_named_nodes_are_listed_beside_the_shards(tmp_path):
