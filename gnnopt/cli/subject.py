@@ -75,7 +75,20 @@ class Subject:
         try:
             return FunctionType(code, {"__name__": _MODULE_NAME})(work)
         except Exception as error:
-            raise ModelError(error, file) from error
+            failure = ModelError(error, file)
+            if self.width and self.name not in BUILT_IN and not _takes(self.model, self.args):
+                given = ", ".join(type(x).__name__ for x in self.args)
+                cure = "For other arguments, let the factory return them: return model, args"
+                failure.args = (f"{str(failure).rstrip('.')}. The model was given ({given}). {cure}",)
+            raise failure from error
+
+
+def _takes(model: nn.Module, args: tuple[Any, ...]) -> bool:
+    try:
+        model(*args)
+    except Exception:
+        return False
+    return True
 
 
 def load_subject(
@@ -110,9 +123,7 @@ def load_subject(
     model, args = _unpack(name, made)
     if args is None:
         width = width or _input_width(model)
-        args = _arguments(model, graph, width)
-        if features is not None:
-            args = tuple(features.to(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in args)
+        args = _arguments(model, graph, torch.randn(graph.num_nodes, width) if features is None else features)
     elif width or (file and not takes_graph):
         cure = "leave out --width" if width else "give it a parameter named graph to use --graph"
         raise ValueError(f"{name} returns its own arguments; {cure}")
@@ -193,14 +204,20 @@ def _input_width(model: nn.Module) -> int:
     return next((width for width in widths if isinstance(width, int) and width > 0), _WIDTH)
 
 
-def _arguments(model: nn.Module, graph: Graph, width: int) -> tuple[Any, ...]:
-    """As PyG calls a model if forward has an `edge_index`, and otherwise as DGL does."""
+def _arguments(model: nn.Module, graph: Graph, features: torch.Tensor) -> tuple[Any, ...]:
+    """As PyG calls a model if forward has an `edge_index` or takes a `Data`, and otherwise as DGL does."""
     like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
-    features = torch.randn(graph.num_nodes, width).to(like.device, like.dtype)
-    names = list(inspect.signature(model.forward).parameters)[:2]
+    features, parameters = features.to(like.device, like.dtype), inspect.signature(model.forward).parameters
+    names = list(parameters)[:2]
+    needed = [x.name for x in parameters.values() if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+    is_pyg = any(kind.__module__.startswith("torch_geometric.") for x in model.modules() for kind in type(x).__mro__)
+    edge_index = torch.stack([graph.src, graph.dst]).to(like.device)
     if "edge_index" in names:
-        edge_index = torch.stack([graph.src, graph.dst]).to(like.device)
         return (edge_index, features) if names[0] == "edge_index" else (features, edge_index)
+    if needed in (["data"], ["batch"]) or (is_pyg and len(needed) == 1 and needed != ["x"]):
+        from torch_geometric.data import Batch, Data
+
+        return (Batch.from_data_list([Data(features, edge_index)]),)
     return (features, graph) if names[1:] in (["graph"], ["g"]) else (graph, features)
 
 
