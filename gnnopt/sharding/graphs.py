@@ -5,16 +5,19 @@
     to_nodes(b, x, "dst", "sum") ->  total(to_nodes(q, x, "dst", "sum"))      ids into a whole table, such as a batch
 
 Ids stay the whole graph's until they index something, so self loops, masks and reversals need no rule.
+A length alone decides nothing, since it may be that of the nodes or the edges by chance.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gnnopt.graph.structure import SIDES, Side
+from gnnopt.ir import ids as id_ops
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, SymbolicEdges, calls, extent, is_static, value
+from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_static, value
 from gnnopt.sharding import collectives, totals
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.placement import EDGES, NODES, Layout, Placed, Placement
@@ -45,12 +48,24 @@ class LocalGraph(NamedTuple):
     ends: dict[str, End]
     given: dict[str, Placed]
     """The ids before they were renumbered."""
+    whole: dict[str, Node]
+    """All edges' ids, at each end where every rank has them."""
+
+
+def _likely_rows(p: Placement, ids: Placed, size: Any) -> Sequence[Layout]:
+    """Those of the split values that have this size, or else nodes for ids that were made from the graph's."""
+    if known := [x for x in (NODES, EDGES) if (extent(size), x) in p.met]:
+        return known
+    is_of_graph = ids.layout not in (NODES, EDGES) or any(
+        calls(x, parts.edge_index, parts.own_ids) for x in closure([ids.node], "all_input_nodes")
+    )
+    return [NODES, EDGES] if is_of_graph else []
 
 
 def end_of(p: Placement, ids: Placed, size: Any) -> End:
     if ids.into:
         return End(ids.node, p.count(ids.into), ids.into)
-    for layout in (x for x in (NODES, EDGES) if p.is_as_many(size, x)):
+    for layout in (x for x in _likely_rows(p, ids, size) if p.is_as_many(size, x)):
         places = places_of(p, ids.node, layout)
         if (reach := p.ask(parts.reach, places, layout[0])) in ("own", "halo"):
             return End(places, p.count((*layout, *["halo"] * (reach == "halo"))), layout, reach == "halo")
@@ -80,7 +95,7 @@ def added_up(p: Placement, end: End, x: Node) -> Node:
     return x if end.layout else p.emit_on_part(value(x), collectives.total, x)
 
 
-def local_graph(p: Placement, edges: SymbolicEdges, src: Placed, dst: Placed) -> LocalGraph:
+def local_graph(p: Placement, edges: SymbolicEdges, src: Placed, dst: Placed, whole: dict[str, Node]) -> LocalGraph:
     given = {"src": src, "dst": dst}
     ends = {side: end_of(p, ids, edges.counts[side]) for side, ids in given.items()}
     counts = {side: end.count if isinstance(end.count, int) else value(end.count) for side, end in ends.items()}
@@ -93,19 +108,42 @@ def local_graph(p: Placement, edges: SymbolicEdges, src: Placed, dst: Placed) ->
     for size, layout in ((edges.num_edges, src.layout), *((edges.counts[x], end.layout) for x, end in ends.items())):
         if layout and not is_static((extent(size),)):
             p.layouts.setdefault(extent(size), layout)
-    return LocalGraph(node, src.layout, ends, given)
+    return LocalGraph(node, src.layout, ends, given, whole)
 
 
 def make_graph(p: Placement, old: Node) -> LocalGraph | None:
     """None for one that every rank holds whole."""
-    vectors = old.args[:2]
-    layout = next((p.placed[x].layout for x in vectors if p.is_split(x)), None) or p.layout_for(value(old).num_edges)
-    if not layout:
+    vectors = dict(zip(SIDES, old.args, strict=False))
+    layout = next((p.placed[x].layout for x in vectors.values() if p.is_split(x)), None)
+    if not (layout := layout or p.layouts.get(extent(value(old).num_edges))):
         return None
     src, dst = (
-        p.placed[x] if p.placed[x].layout == layout else Placed(p.split(x, 0, layout), 0, layout) for x in vectors
+        p.placed[x] if p.placed[x].layout == layout else Placed(p.split(x, 0, layout), 0, layout)
+        for x in vectors.values()
     )
-    return local_graph(p, value(old), src, dst)
+    return local_graph(p, value(old), src, dst, {side: p.whole(x) for side, x in vectors.items() if not p.is_split(x)})
+
+
+def on_whole_graph(p: Placement, old: Node) -> Placed:
+    """An operator on a split value and a graph that every rank holds whole, such as one of pairs to score."""
+    (graph, x, side, *_), device = old.args, value(old).device
+    node, layout = p.whole(graph), p.placed[x].layout
+    if calls(old, ops.touched):
+        return _touched(p, x, [Placed(p.emit(ops.degree, node, one, torch.int64, device)) for one in side])
+    ids: dict[str, Node] = {side: p.emit(ops.ends, node, side, torch.int64, device) for side in SIDES}
+    if calls(old, ops.to_edges):
+        return pick(p, value(old), ids[side], x, 0)
+    src, dst = (Placed(p.own_part(ids[side], 0, layout), 0, layout) for side in SIDES)
+    return on_graph(p, old, local_graph(p, value(graph), src, dst, ids))
+
+
+def pick(p: Placement, result: Any, ids: Node, rows: Node, axis: int) -> Placed:
+    """Rows of a split value, by ids that all ranks hold."""
+    if p.placed[rows][1:3] not in ((axis, NODES), (axis, EDGES)):
+        p.refuse("this picks rows by their place among all ranks', which only nodes and edges have")
+    checked = p.program.emit_as(value(ids), id_ops.within, ids, p.size(value(rows).shape[axis]), "the index")
+    places = places_of(p, checked, p.placed[rows].layout)
+    return Placed(p.emit_on_part(result, totals.picked, p.numbers(rows), places, axis))
 
 
 def _degree(p: Placement, graph: LocalGraph, side: Side, dtype: torch.dtype, device: torch.device) -> Node:
@@ -140,13 +178,13 @@ def _softmax(p: Placement, graph: LocalGraph, e: Node, side: Side) -> Node:
     return p.emit(aten.div.Tensor, weights, spread(weights, "sum"))
 
 
-def _touched(p: Placement, graph: LocalGraph, old: Node, sides: tuple[Side, ...]) -> Placed:
+def _touched(p: Placement, old: Node, degrees: list[Placed]) -> Placed:
     """A row counts as read if an edge on any rank reads it."""
-    layout, *others = {graph.ends[side].layout for side in sides}
-    if others or (not layout and p.is_split(old)):
+    layout, *others = {x.layout for x in (p.placed[old], *degrees)} - {()} or {()}
+    if others:
         p.refuse(FAR)
     x = p.split(old, 0, layout) if layout else p.whole(old)
-    degree = p.all_of([_degree(p, graph, side, torch.int64, value(x).device) for side in sides])
+    degree = p.all_of([y.node if y.layout == layout else p.own_part(y.node, 0, layout) for y in degrees])
     some, lacks_any, in_halo = p.ask(totals.untouched, degree, layout == NODES) or (True, bool(layout), True)
     if some and lacks_any:
         x = p.emit_on_part(value(x), totals.touched, x, degree)
@@ -157,10 +195,12 @@ def _touched(p: Placement, graph: LocalGraph, old: Node, sides: tuple[Side, ...]
     return Placed(x, 0, layout)
 
 
-def on_graph(p: Placement, old: Node) -> Placed:
+def on_graph(p: Placement, old: Node, graph: LocalGraph) -> Placed:
     """An operator whose first operand is a graph with split edges."""
-    graph, args, result = p.placed[old.args[0]], old.args[1:], value(old)
+    args, result = old.args[1:], value(old)
     if calls(old, ops.to_edges):
+        if args[1] in graph.whole and p.placed[args[0]].layout not in ((), graph.ends[args[1]].layout):
+            return pick(p, result, graph.whole[args[1]], args[0], 0)
         x = rows_at(p, graph.ends[args[1]], args[0])
         return Placed(p.emit(ops.to_edges, graph.node, x, args[1]), 0, graph.edges)
     if calls(old, ops.to_nodes):
@@ -172,7 +212,8 @@ def on_graph(p: Placement, old: Node) -> Placed:
     if calls(old, ops.ends):
         return (ids := graph.given[args[0]])._replace(node=p.cast(ids.node, result.dtype))
     if calls(old, ops.touched):
-        return _touched(p, graph, *args)
+        degrees = {side: _degree(p, graph, side, torch.int64, result.device) for side in args[1]}
+        return _touched(p, args[0], [Placed(x, 0, graph.ends[side].layout) for side, x in degrees.items()])
     if calls(old, ops.filled):
         sizes = [p.size(size) for size in result.shape]
         return Placed(p.emit(aten.full.default, sizes, args[2], dtype=result.dtype, device=result.device))
@@ -188,6 +229,6 @@ def centre(p: Placement, old: Node) -> Placed:
             terms.append((local.node, p.placed[x].node, side))
         else:
             layout = local.ends[side].layout
-            terms.append((local.node, p.split(x, 0, layout) if layout else p.whole(x), side))
+            terms.append((local.node, p.split(x, 0, layout) if layout else p.placed[x].node, side))
     p.program.may_not_suit = True
     return Placed(p.emit_on_part(value(old), totals.centre, *terms))

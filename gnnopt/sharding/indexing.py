@@ -10,9 +10,8 @@ from gnnopt.frontends.indexing.accesses import Access, may_count_from_the_end
 from gnnopt.ir import ids as id_ops
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node, calls, shape, value
-from gnnopt.sharding import totals
-from gnnopt.sharding.graphs import FAR, added_up, end_of, extended, places_of, rows_at
-from gnnopt.sharding.placement import EDGES, NODES, Placed, Placement
+from gnnopt.sharding.graphs import FAR, added_up, end_of, extended, pick, rows_at
+from gnnopt.sharding.placement import Placed, Placement
 
 aten = torch.ops.aten
 
@@ -22,15 +21,6 @@ def _ids(p: Placement, old: Node, ids: Node, size: Any) -> Placed:
     if placed.into or not may_count_from_the_end(old):
         return placed
     return placed._replace(node=p.program.emit_as(value(placed.node), id_ops.wrapped, placed.node, p.size(size)))
-
-
-def pick(p: Placement, result: Any, ids: Node, rows: Node, axis: int) -> Placed:
-    """Rows of a split value, by ids that all ranks hold."""
-    if p.placed[rows][1:3] not in ((axis, NODES), (axis, EDGES)):
-        p.refuse("this picks rows by their place among all ranks', which only nodes and edges have")
-    checked = p.program.emit_as(value(ids), id_ops.within, ids, p.size(value(rows).shape[axis]), "the index")
-    places = places_of(p, checked, p.placed[rows].layout)
-    return Placed(p.emit_on_part(result, totals.picked, p.numbers(rows), places, axis))
 
 
 def by_position(p: Placement, old: Node, given: dict[str, Any]) -> Placed:

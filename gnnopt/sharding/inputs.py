@@ -71,12 +71,10 @@ class ShardedCall(Call):
     def _classified(self, shapes: list[list[int]], name: str) -> Held | None:
         axes, lengths = list(zip(*shapes, strict=True)), self.lengths
         uneven = [axis for axis, sizes in enumerate(axes) if len(set(sizes)) > 1]
-        # A single rank cannot tell, and either answer is right.
-        for axis in uneven if len(shapes) > 1 else [0]:
-            if len(uneven) < 2 and (units := [x for x in ("nodes", "edges") if lengths[x] == axes[axis]]):
-                return Held(axis, units[0] if len(units) == 1 else EITHER)
         if not uneven:
             return None
+        if len(uneven) == 1 and (units := [x for x in ("nodes", "edges") if lengths[x] == axes[uneven[0]]]):
+            return Held(uneven[0], units[0] if len(units) == 1 else EITHER)
         raise RanksError(
             f"{name} has the shapes {shapes} on the ranks, which own {list(lengths['nodes'])} nodes and "
             f"{list(lengths['edges'])} edges. Pass x[shard.nodes], e[shard.edges], or the same tensor on every rank"

@@ -5,14 +5,16 @@ Each operator must fall under a rule that shows how it is split. Any other that 
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from gnnopt.frontends.indexing.accesses import match
+from gnnopt.graph.structure import SIDES
 from gnnopt.ir import gradients, ids, ops
-from gnnopt.ir.program import Node, SymbolicEdges, calls, extent, is_tensor, op_name, shape, value
+from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_tensor, op_name, shape, value
 from gnnopt.sharding import collectives, graphs, indexing, runs
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.axes import NEW, RESHAPES, call_of, follows, is_random, result_shape
@@ -31,14 +33,13 @@ _TRUE_OF_ALL = (ids.has_no_negative, ids.are_same, aten.equal.default)
 def localise(nodes: Sequence[Node], fake_mode: Any, call: ShardedCall) -> Placement:
     """The nodes are in order, and hold no output."""
     p = Placement(fake_mode, call)
-    given = [x for node in nodes if isinstance(x := node.meta.get("val"), SymbolicEdges) and not x.is_pooling]
     for old in nodes:
         name = op_name(old) if not calls(old, ops.on_copy) else old.args[0].__name__.split(".")[0]
         # A graph that capture has put together has no line of its own.
         where = next((x.meta["where"] for x in (old, *old.users) if x.meta.get("where")), "")
         p.output.meta.update(where=where, branch=old.meta.get("branch"), name=name.strip("_"))
         with p.program.replacing(p.output):
-            p.note(old, _input(p, old, given) if old.op == "placeholder" else _call(p, old))
+            p.note(old, _input(p, old, nodes) if old.op == "placeholder" else _call(p, old))
     return p
 
 
@@ -59,44 +60,60 @@ def finish(p: Placement, results: Sequence[Node]) -> list[Split | None]:
     return splits
 
 
-def _input(p: Placement, old: Node, given: list[SymbolicEdges]) -> Any:
+def _kind(old: Node, call: ShardedCall) -> Any:
+    """Of an input: whether a shard's graph is this call's, and for a tensor what it holds."""
+    x = old.meta["source"](call)
+    if isinstance(part := getattr(x, "_part", x), parts.Part):
+        return part is call.part
+    return call.held(x) if isinstance(x, Tensor) else None
+
+
+def _graph(p: Placement, like: Any) -> Any:
+    """The shard's. Lengths cannot show what the inputs of a single rank hold, so there all is whole."""
+    is_index, rows = isinstance(like, Tensor), EDGES if p.call.part.ranks.size > 1 else ()
+    dtype, device = (like.dtype, like.device) if is_index else (torch.int32, torch.device("cpu"))
+    count = value(p.count(rows)) if rows else like.shape[1] if is_index else like.num_edges
+    index = p.emit_on_part(p.program.stand_in([2, count], dtype, device), parts.edge_index, dtype, device)
+    if is_index:
+        return Placed(index, 1, rows)
+    src, dst = (Placed(p.emit(aten.select.int, index, 0, i), 0, rows) for i in (0, 1))
+    if rows:
+        return graphs.local_graph(p, like, src, dst, {})
+    return Placed(p.program.emit_as(like, ops.make_graph, src.node, dst.node, *(p.size(like.counts[x]) for x in SIDES)))
+
+
+def _input(p: Placement, old: Node, nodes: Sequence[Node]) -> Any:
     source, like = old.meta["source"], value(old)
     meta = {key: x for key, x in old.meta.items() if key not in ("source", "val")}
     if not (is_tensor(old) or type(value(old)) is SymbolicEdges) or not (old.users or is_tensor(old)):
         return Placed(p.input(source, like, **meta))
-
-    def kind(call: ShardedCall) -> Any:
-        x = source(call)
-        if isinstance(part := getattr(x, "_part", x), parts.Part):
-            return part is call.part
-        return call.held(x) if isinstance(x, Tensor) else None
-
-    if (held := p.expect(kind)) is False:
+    if (held := p.expect(partial(_kind, old))) is False:
         p.refuse("the call is given shards of two graphs")
     if held is None:
         return Placed(p.input(source, like, **meta))
     if held is True:
-        dtype, device = (like.dtype, like.device) if is_tensor(old) else (torch.int32, torch.device("cpu"))
-        result = p.program.stand_in([2, value(p.count(EDGES))], dtype, device)
-        index = p.emit_on_part(result, parts.edge_index, dtype, device)
-        if is_tensor(old):
-            return Placed(index, 1, EDGES)
-        return graphs.local_graph(p, like, *(Placed(p.emit(aten.select.int, index, 0, i), 0, EDGES) for i in (0, 1)))
+        return _graph(p, like)
     axis, unit = held
-    if unit == EITHER:
-        length = shape(old)[axis]
-        if any(length == extent(x.num_edges) for x in given):
-            unit = "edges"
-        elif any(length == extent(count) for x in given for count in x.counts.values()):
-            unit = "nodes"
+    unit = _as_used(p, shape(old)[axis], nodes) if unit == EITHER else unit
     result = p.resized(like, axis, p.count((unit,))).requires_grad_(like.requires_grad)
     return Placed(p.input(source, result, **meta), axis, (unit,))
+
+
+def _as_used(p: Placement, length: Any, nodes: Sequence[Node]) -> str:
+    """Whether the model takes so many rows for the edges or the nodes of a graph that it made from the shard's."""
+    inputs = [x for x in nodes if x.op == "placeholder" and (is_tensor(x) or type(value(x)) is SymbolicEdges)]
+    known = [x for x in inputs if (held := _kind(x, p.call)) is True or (held and held.unit != EITHER)]
+    made = closure(known, "users") | set(known)
+    given = [edges for x in made if isinstance(edges := x.meta.get("val"), SymbolicEdges) and not edges.is_pooling]
+    if any(length == extent(x.num_edges) for x in given):
+        return "edges"
+    return "nodes" if any(length == extent(count) for x in given for count in x.counts.values()) else EITHER
 
 
 def _call(p: Placement, old: Node) -> Any:
     first = p.placed[old.args[0]] if old.args and isinstance(old.args[0], fx.Node) else None
     if isinstance(first, LocalGraph):
-        return graphs.on_graph(p, old)
+        return graphs.on_graph(p, old, first)
     if calls(old, operator.getitem) and first is not None:
         if not isinstance(first, list):
             return first._replace(node=p.emit(operator.getitem, first.node, old.args[1]))
@@ -114,8 +131,13 @@ def _call(p: Placement, old: Node) -> Any:
     return _on_whole(p, old)
 
 
+def _draws_ids(old: Node) -> bool:
+    """Such as a negative for each edge. They may name any node, so all ranks must hold them."""
+    return call_of(old)[0] in (aten.randint, aten.randint_like)
+
+
 def _on_whole(p: Placement, old: Node) -> Placed:
-    for axis, size in enumerate(result_shape(old) if is_random(old) else ()):
+    for axis, size in enumerate(result_shape(old) if is_random(old) and not _draws_ids(old) else ()):
         if (layout := p.layouts.get(size)) and (axes := follows(old, axis)) is not None:
             return p.along(old, axis, layout, axes)
     node = p.copied(old, value(old), old.target, *p.whole((old.args, old.kwargs)))
@@ -129,6 +151,10 @@ def _on_whole(p: Placement, old: Node) -> Placed:
 
 def _on_split(p: Placement, old: Node, split: list[Node]) -> Any:
     (packet, given), first = call_of(old), p.placed[split[0]]
+    if _draws_ids(old):
+        sizes, like = list(map(p.size, value(old).shape)), {"dtype": value(old).dtype, "device": value(old).device}
+        drawn = p.emit(aten.randint.low, *p.whole((given.get("low", 0), given["high"])), sizes, **like)
+        return Placed(p.emit_on_part(value(old), collectives.firsts, drawn))
     if packet in NEW:
         return Placed(
             p.copied(old, value(old), old.target, *fx.map_arg((old.args, old.kwargs), lambda x: p.placed[x].node))
@@ -150,10 +176,8 @@ def _on_split(p: Placement, old: Node, split: list[Node]) -> Any:
         return None
     if calls(old, ops.lookup):
         return len(shape(old.args[0])) == 1 and indexing.gather(p, old, old.args[0], old.args[1], 0)
-    if calls(old, ops.to_edges):
-        graph, x, side = old.args
-        places = p.emit(ops.ends, p.whole(graph), side, torch.int64, value(x).device)
-        return indexing.pick(p, value(old), places, x, 0)
+    if calls(old, ops.to_edges, ops.to_nodes, ops.edge_softmax, ops.touched):
+        return graphs.on_whole_graph(p, old)
     if access := match(old, any_type=True):
         is_gather = access.messages is None
         return (

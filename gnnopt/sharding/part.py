@@ -1,7 +1,7 @@
 """What one rank holds of a graph, and the operators on ids that programs derive from it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -74,8 +74,11 @@ def edge_index(part: Part, dtype: torch.dtype, device: torch.device) -> Tensor:
     return part._ends.to(device, dtype, copy=True)
 
 
-def own_ids(part: Part, unit: Unit, device: torch.device) -> Tensor:
-    return part.on(unit, device).clone()
+def own_ids(part: Part, units: Sequence[Unit], device: torch.device) -> Tensor:
+    """Where the whole graph's nodes or edges stand one run after another."""
+    return torch.cat(
+        [part.on(unit, device) + sum(map(part.totals.__getitem__, units[:i])) for i, unit in enumerate(units)]
+    )
 
 
 def renumbered(part: Part, ids: Tensor, unit: Unit) -> Tensor:

@@ -20,7 +20,7 @@ from gnnopt.ir.recursion import shallow
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.axes import NEW, RESHAPES, SAME_NUMBERS, Axes, call_of, follows, is_random
 from gnnopt.sharding.derived import SharedRecipes
-from gnnopt.sharding.inputs import ShardedCall
+from gnnopt.sharding.inputs import EITHER, ShardedCall
 
 aten = torch.ops.aten
 
@@ -56,6 +56,8 @@ class Placement:
         """The answers that the program rests on. All ranks get the same."""
         self.layouts: dict[Any, Layout] = {}
         """By the symbolic length that some split value has."""
+        self.met: set[tuple[Any, Layout]] = set()
+        """The length, symbolic or fixed, and the rows of each split value."""
         self.fillers: dict[Layout, tuple[Node, Any]] = {}
         """A graph and a side that have these rows."""
         self.counts: dict[Layout, Node] = {}
@@ -65,6 +67,8 @@ class Placement:
         self._recipes: dict[Node, Recipe | None] = {}
 
     def refuse(self, reason: str) -> NoReturn:
+        if any(layout == (EITHER,) for _, layout in self.met):
+            reason += ". Each node has one edge, so an input's lengths do not show which it holds; pass it whole"
         raise GiveUp(reason, self.output.meta.get("where") or user_line())
 
     # Emitting
@@ -103,9 +107,10 @@ class Placement:
 
     def note(self, old: Node, placed: Any) -> None:
         self.placed[old] = placed
-        is_split = isinstance(placed, Placed) and placed.layout and is_tensor(old)
-        if is_split and not isinstance(length := shape(old)[placed.axis], int):
-            self.layouts.setdefault(length, placed.layout)
+        if isinstance(placed, Placed) and placed.layout and is_tensor(old):
+            self.met.add((length := shape(old)[placed.axis], placed.layout))
+            if not isinstance(length, int):
+                self.layouts.setdefault(length, placed.layout)
 
     # Sizes and questions
 
@@ -173,10 +178,10 @@ class Placement:
 
     def own_ids(self, layout: Layout, device: torch.device) -> Node:
         """The whole graph's number for each row."""
-        if layout not in (NODES, EDGES):
+        if not all((unit,) in (NODES, EDGES) for unit in layout):
             self.refuse("this needs the place of each row among all ranks', which only nodes and edges have")
         result = self.program.stand_in([value(self.count(layout))], torch.int64, device)
-        return self.emit_on_part(result, parts.own_ids, layout[0], device)
+        return self.emit_on_part(result, parts.own_ids, layout, device)
 
     def numbers(self, old: Node) -> Node:
         node, _, _, into = self.placed[old]
@@ -226,7 +231,10 @@ class Placement:
                 return self.cast(self.own_ids(layout, result.device), result.dtype)
             if (axes := follows(old, axis)) is not None:
                 return self.along(old, axis, layout, axes).node
-        return self.emit(aten.index_select.default, self.whole(old), axis, self.own_ids(layout, result.device))
+        return self.own_part(self.whole(old), axis, layout)
+
+    def own_part(self, whole: Node, axis: int, layout: Layout) -> Node:
+        return self.emit(aten.index_select.default, whole, axis, self.own_ids(layout, value(whole).device))
 
     def _is_shared(self, old: Node) -> bool:
         return self.is_split(old) or not isinstance(self.placed[old], Placed)
