@@ -21,7 +21,6 @@ from scipy.sparse.csgraph import breadth_first_order, dijkstra
 from torch_geometric.utils import k_hop_subgraph
 
 import gnnopt
-from gnnopt.io.npz import read_npz
 from gnnopt.kernels.cpu.cache import call
 from gnnopt.ops import bfs, k_hop
 from gnnopt.profiling.measure import median_seconds
@@ -88,7 +87,7 @@ def single(options: argparse.Namespace) -> None:
     bfs(gnnopt.Graph([0], [1], 2), 0)
     library = options.gap and build_gap(options.gap)
     for name in options.graphs:
-        graph = read_npz(options.data / f"{name}.npz")
+        graph = gnnopt.load_graph(options.data / f"{name}.npz")
         matrix, sources = matrix_of(graph), sources_of(graph, 8)
         building = once(lambda g=graph: bfs(g, 0, max_hops=0)), once(lambda g=graph: slices_of(g._structure))  # type: ignore[misc]
         expected = np.nan_to_num(dijkstra(matrix, indices=sources, unweighted=True), posinf=-1)
@@ -108,7 +107,7 @@ def single(options: argparse.Namespace) -> None:
 def many(options: argparse.Namespace) -> None:
     heading("512 sources", "SciPy, ms", "gnnopt, ms", "Over SciPy")
     for name in ("tolokers", "github", "slashdot"):
-        graph = read_npz(options.data / f"{name}.npz")
+        graph = gnnopt.load_graph(options.data / f"{name}.npz")
         matrix, sources = matrix_of(graph), sources_of(graph, 512)
         expected = np.nan_to_num(dijkstra(matrix, indices=sources[::64], unweighted=True), posinf=-1)
         assert np.array_equal(bfs(graph, sources)[::64], expected)
@@ -124,7 +123,7 @@ def neighbourhoods(options: argparse.Namespace) -> None:
     heading("Two hops of a node", "DGL, ms", "PyG, ms", "k_hop, ms", "Over the faster")
     dgl = gnnopt.import_dgl()
     for name in options.graphs:
-        graph = read_npz(options.data / f"{name}.npz")
+        graph = gnnopt.load_graph(options.data / f"{name}.npz")
         theirs, index = (
             dgl.graph((graph.src, graph.dst), num_nodes=graph.num_nodes),
             torch.stack([graph.src, graph.dst]),
@@ -155,7 +154,7 @@ def simulate(levels: list[Level], policy: Policy) -> tuple[float, float]:
 def elastic(options: argparse.Namespace) -> None:
     real, simulated = np.zeros((2, 2, 2))
     for name in ("road_fla", "cnr2000", "github"):
-        graph = read_npz(options.data / f"{name}.npz")
+        graph = gnnopt.load_graph(options.data / f"{name}.npz")
         for source in sources_of(graph, 6):
             runs: list[list[tuple[float, float]]] = [[], []]
             for turn in range(2 * 9):

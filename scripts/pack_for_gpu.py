@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-WHEELS = ("beautifulsoup4", "platformdirs", "pymetis", "soupsieve")
-"""For graphs in text, the CPU's kernel cache and partitioned batches."""
+WHEELS = ("platformdirs", "pymetis")
+"""For the CPU's kernel cache and partitioned batches."""
 GRAPHS = (
     *("amazon_computers", "cnr2000", "copter2", "fb15k237", "github"),
     *("proteins", "road_fla", "shapes1024", "slashdot", "tolokers"),

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import gnnopt
-from gnnopt.io.npz import read_npz
 
 _INSIDE = 0.95
 """The share of edges that stay within a community."""
@@ -18,7 +17,7 @@ _INSIDE = 0.95
 def graph_on(device: str, name: str) -> gnnopt.Graph:
     """An .npz file; NODESxEDGES for a power law; or NODESxEDGESxSIZE for communities of that size, dense in tiles."""
     if name.endswith(".npz"):
-        return read_npz(Path(name)).to(device)
+        return gnnopt.load_graph(Path(name)).to(device)
     nodes, edges, *size = map(int, name.split("x"))
     generator = torch.Generator(device).manual_seed(0)
 

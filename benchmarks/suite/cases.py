@@ -14,7 +14,6 @@ from torch_geometric.utils import softmax
 
 import gnnopt
 from gnnopt.graph.generate import power_law
-from gnnopt.io.npz import read_npz
 
 dgl = gnnopt.import_dgl()
 dglnn = importlib.import_module("dgl.nn")
@@ -139,7 +138,7 @@ def edges_of(data: Path, name: str) -> gnnopt.Graph:
     """DATA_DIR/NAME.npz, or for NODESxEDGES a power-law graph with each edge both ways."""
     nodes, _, edges = name.partition("x")
     if not (nodes.isdigit() and edges.isdigit()):
-        return read_npz(data / f"{name}.npz")
+        return gnnopt.load_graph(data / f"{name}.npz")
     half = power_law(int(nodes), int(edges) // 2)
     return gnnopt.Graph(torch.cat([half.src, half.dst]), torch.cat([half.dst, half.src]), half.num_nodes)
 

@@ -147,7 +147,10 @@ def _with_loops(graph: Graph) -> Graph:
     src, dst, nodes = graph.src, graph.dst, torch.arange(graph.num_nodes)
     kept = src != dst
     ends = torch.cat([src[kept], nodes]), torch.cat([dst[kept], nodes])
-    return LoadedGraph(*ends, len(nodes), getattr(graph, "node_ids", None))
+    looped = LoadedGraph(*ends, len(nodes))
+    if isinstance(graph, LoadedGraph):
+        looped.node_ids = graph.node_ids
+    return looped
 
 
 def _find_factory(name: str) -> Any:

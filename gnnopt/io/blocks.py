@@ -7,6 +7,7 @@ which it must find the same: one with no comment, no row of several lines, and n
 import array
 import collections
 import contextlib
+import io
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,14 +22,15 @@ from gnnopt.graph.formats import Integers
 from gnnopt.io.ids import Numbering
 from gnnopt.io.layout import NUMBER, Layout
 from gnnopt.io.options import AS_COUNTED, AS_LISTS, Unsettled
-from gnnopt.io.text import SPACES, Row, Text, lines_of
+from gnnopt.io.text import SPACES, Row, Text, decoded, encoded
 
 UNDIRECTED = ("undirected", "mutual")
 """What Gephi's Type column calls an edge that runs both ways."""
 
 _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
-_BYTES_PER_EDGE = 16
-_AHEAD = 4
+_WITH_OTHER_ROWS = (["_start"], ["Vertex 1"])
+"""The sources' columns of APOC and NodeXL, whose tables also have rows that are no edges."""
+_BYTES_PER_EDGE, _AHEAD = 16, 4
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -68,7 +70,7 @@ class TableReader:
             def lines(block: _Block | None) -> Iterator[str]:
                 nonlocal line
                 while block:
-                    yield from lines_of(block.content)
+                    yield from io.StringIO(decoded(block.content))
                     line += block.lines
                     block = next(blocks, None) if self._splitter.open_row else None
 
@@ -92,6 +94,8 @@ class TableReader:
             if len(fields) != width:
                 fields = self._fitted(row)
             both = fields[a] + fields[b]
+            if not both and self._header and self._header[a : a + 1] in _WITH_OTHER_ROWS:
+                continue
             if not fields[a] or not fields[b] or "\n" in both or "E+" in both:
                 self._check(row.line, fields[a], fields[b])
             src.append(fields[a])
@@ -138,7 +142,7 @@ class TableReader:
             return False
         # Where files were joined, the header comes again.
         name = self._header[column] if self._header and column == self._ends[0] < len(self._header) else None
-        return not name or not pc.any(pc.equal(ids, name)).as_py()
+        return not name or not pc.any(pc.equal(ids.view(pa.binary()), encoded(name))).as_py()
 
 
 def _regular_columns(content: bytes, lines: int, layout: Layout, wanted: list[int], marks: str) -> list[Any] | None:

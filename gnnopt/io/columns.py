@@ -1,18 +1,30 @@
 """Chooses a table's endpoint columns, and refuses the first two where its names or values speak against them."""
 
-import itertools
 import re
 from collections.abc import Sequence
+from itertools import combinations, islice, product
+from typing import Any
 
 import numpy as np
 
-from gnnopt.graph.formats import Integers
+from gnnopt.io.edges import Edges
 from gnnopt.io.options import AS_LISTS, Choice, Column, Options, Unsettled
 
-_PAIRS = (("source", "target"), ("src", "dst"), ("from", "to"))
-_TRIPLES = (["head", "relation", "tail"], ["subject", "predicate", "object"])
-_SOURCE_WORDS, _TARGET_WORDS = {"source", "src", "from", "start"}, {"target", "dst", "to", "end", "destination", "dest"}
-_ITEMS = re.compile("item|movie|film|product|book|song|track|artist|business|anime|asin|isbn|article|recipe|game|venue")
+_PAIRS = (("_?source", "_?target"), ("src", "dst"), ("[_~]?from", "[_~]?to"), ("_start", "_end"))
+_PAIRS_ONLY = (
+    (r".*:start_id\b.*", r".*:end_id\b.*"),
+    ("vertex 1", "vertex 2"),
+    ("head", "tail"),
+    ("subject", "object"),
+)
+"""One of these alone says nothing: an email has a subject."""
+_SOURCE_WORDS = {"source", "src", "from", "start", "head", "subject"}
+_TARGET_WORDS = {"target", "dst", "to", "end", "destination", "dest", "tail", "object"}
+_KINDS = (
+    "user|customer|reviewer|person|author|actor|student|member|employee",
+    "item|movie|film|product|book|song|track|artist|business|anime|asin|isbn|article|recipe|game|venue|paper|post",
+    *("gene|protein", "disease", "drug|compound", "course", "company|organi[sz]ation", "tag", "comment", "forum"),
+)
 _PROPERTIES = ("label", "name", "title", "class", "category", "target")
 _MEASURE = re.compile(r"[-+.,:/ TZeE]*\d[-+\d.,:/ TZeE]*")
 
@@ -22,36 +34,39 @@ COMPARED_ROWS, COMPARED_COLUMNS = 5000, 8
 Ends = tuple[int, int]
 
 
-def _positions(header: Sequence[str], *names: str) -> list[int]:
-    return [i for i, field in enumerate(header) if field.casefold() in names]
+def _positions(header: Sequence[str], pattern: str) -> list[int]:
+    return [i for i, field in enumerate(header) if len(field) < 1000 and re.fullmatch(pattern, field, re.IGNORECASE)]
 
 
 def _named_ends(header: Sequence[str]) -> list[list[int]]:
     """Where the header has a name for sources, and where one for targets."""
-    if (names := [x.casefold() for x in header[:3]]) in _TRIPLES:
-        return [[0], [len(names) - 1]]
-    return [_positions(header, *names) for names in zip(*_PAIRS, strict=True)]
+    return [_positions(header, "|".join(names)) for names in zip(*_PAIRS, strict=True)]
+
+
+def _named_pairs(header: Sequence[str]) -> list[Any]:
+    pairs = [x for src, dst in _PAIRS + _PAIRS_ONLY for x in product(_positions(header, src), _positions(header, dst))]
+    return pairs or list(product(*_named_ends(header)))
 
 
 def names_one(header: Sequence[str]) -> bool:
     words = {word for name in header[:2] for word in _words(name)}
-    return any(_named_ends(header)) or bool(words & _SOURCE_WORDS and words & _TARGET_WORDS) or _holds_items(header)
+    return any(_named_ends(header)) or bool(words & _SOURCE_WORDS and words & _TARGET_WORDS) or _has_two_kinds(header)
 
 
 def names_both(header: Sequence[str], options: Options) -> bool:
     if asked := [x for x in options.columns or () if isinstance(x, str)]:
-        return all(_positions(header, name.strip().casefold()) for name in asked)
-    return all(_named_ends(header))
+        return all(_positions(header, re.escape(name.strip())) for name in asked)
+    return bool(_named_pairs(header))
 
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name[:100])]
 
 
-def _holds_items(header: Sequence[str]) -> bool:
-    """Whether just one of the first two names is of things that people choose, as in user_id,item_id."""
-    kinds = [[x for x in _words(name) if _ITEMS.match(x)] for name in header[:2]]
-    return sum(map(bool, kinds)) == 1 and any(re.search("(?i)user|customer|reviewer", name) for name in header[:2])
+def _has_two_kinds(header: Sequence[str]) -> bool:
+    """Whether the first two names are of different things, as in user_id,item_id."""
+    kinds = [{x for x in _KINDS if _positions(_words(name), f"({x})s?(id|idx|name)?")} for name in header[:2]]
+    return len(kinds) == 2 and all(kinds) and kinds[0] != kinds[1]
 
 
 def _choice(header: Sequence[str] | None, ends: Sequence[int], when: str) -> Choice:
@@ -69,9 +84,7 @@ def choose(header: Sequence[str] | None, width: int, options: Options, where: st
         return (src, dst), True
     if header is None:
         return (0, 1), False
-    pairs = [(a, b) for src, dst in _PAIRS for a in _positions(header, src) for b in _positions(header, dst)]
-    sources, targets = _named_ends(header)
-    pairs = pairs or list(itertools.product(sources, targets))
+    pairs, (sources, targets) = _named_pairs(header), _named_ends(header)
     if len(pairs) > 1:
         choices = [_choice(header, pair, "for these") for pair in pairs[:3]]
         raise Unsettled(f"{where}more than one pair of columns could be the endpoints", *choices)
@@ -100,7 +113,7 @@ def _position(header: Sequence[str] | None, width: int, column: Column, where: s
             raise ValueError(f"{where}there is no column {column}, as the {width} columns are counted from 0")
         return column
     found = [i for i, name in enumerate(header or ()) if name == column]
-    found = found or _positions(header or (), column.strip().casefold())
+    found = found or _positions(header or (), re.escape(column.strip()))
     if len(found) != 1:
         names = (
             f"the columns are {', '.join(header)[:200]}" if header else "there is no header, so give positions from 0"
@@ -131,8 +144,10 @@ def check_guess(header: Sequence[str] | None, columns: Sequence[Sequence[str]], 
     if len(columns) < 3:
         return
     values, count = [set(column) - {""} for column in columns], len(columns[0])
-    is_text = [not all(map(_MEASURE.fullmatch, itertools.islice(filter(None, x), 50))) for x in columns]
+    is_text = [not all(map(_MEASURE.fullmatch, islice(filter(None, x), 50))) for x in columns]
     shared, first_two = len(values[0] & values[1]), _choice(header, (0, 1), "for the first two")
+    if len(columns) == COMPARED_COLUMNS and len(values[0]) == count > 2 and set().union(*values[1:]) <= {"0", "1"}:
+        raise Unsettled(f"{where}this looks like a table of nodes and their features", first_two)
 
     def is_rival(a: int, b: int) -> bool:
         common = len(values[a] & values[b])
@@ -141,7 +156,7 @@ def check_guess(header: Sequence[str] | None, columns: Sequence[Sequence[str]], 
         is_possible = a < 2 or (not shared and len(values[0]) < common)
         return is_possible and common > max(2 * shared, 5) and 3 * common > min(len(values[a]), len(values[b])) > 5
 
-    rivals = [pair for pair in itertools.combinations(range(len(columns)), 2) if pair != (0, 1) and is_rival(*pair)]
+    rivals = [pair for pair in combinations(range(len(columns)), 2) if pair != (0, 1) and is_rival(*pair)]
     if not rivals and not shared and is_text[1] and is_text[2] >= is_text[0] and len(values[1]) < len(values[2]):
         rivals = [(0, 2)]
     if not rivals and _is_relation_number(values, is_text):
@@ -171,11 +186,14 @@ def _is_relation_number(values: list[set[str]], is_text: list[bool]) -> bool:
     return is_narrow and head < 2 * tail < 4 * head
 
 
-def check_sides(header: Sequence[str] | None, ends: Ends, src: Integers, dst: Integers, nodes: int) -> None:
-    """Refuse to take user 1 and item 1 for one node without being told."""
-    if header and max(ends) < len(header) and _holds_items(names := [header[i] for i in ends]):
-        is_source = np.zeros(nodes, bool)
-        is_source[src] = True
-        if is_source[dst].any():
-            cause = f"{names[0]} and {names[1]} have ids in common, which may be different things"
-            raise Unsettled(cause, ("bipartite", True, "to keep them apart"), ("bipartite", False, "to join them"))
+def set_sides(edges: Edges, header: Sequence[str] | None, ends: Ends, options: Options) -> None:
+    """Keep apart the id spaces that Neo4j declares, and refuse to take user 1 and item 1 for one node unless told."""
+    if options.bipartite is not None or edges.are_ends_apart or not header or max(ends) >= len(header):
+        return
+    names = [header[i] for i in ends]
+    spaces = [re.search(r"(?i):(?:start|end)_id(\(.*?\))?", name) for name in names]
+    if spaces[0] and spaces[1]:
+        edges.are_ends_apart = spaces[0][1] != spaces[1][1]
+    elif _has_two_kinds(names) and np.isin(edges.dst, edges.src, kind="table").any():
+        cause = f"{names[0]} and {names[1]} have ids in common, which may be different things"
+        raise Unsettled(cause, ("bipartite", True, "to keep them apart"), ("bipartite", False, "to join them"))

@@ -3,78 +3,61 @@
 import re
 from typing import Any
 
-from gnnopt.io import lists, markup, matrices, sections, tables
+from gnnopt.io import foreign, lists, markup, matrices, sections, tables
 from gnnopt.io.columns import names_both
 from gnnopt.io.edge_lists import KONECT, read_edge_list
 from gnnopt.io.edges import Edges
 from gnnopt.io.layout import find_layout, sample_of
 from gnnopt.io.options import NAMES, TABLES, Options
-from gnnopt.io.text import Text
+from gnnopt.io.text import Text, encoded
 
 _BY_SUFFIX = ("adjlist", "sif", "mtx", "gml", "graphml", "gexf")
 """The others' suffixes are also given to plain edge lists, so their contents must show what they are."""
-
-_UNREAD = {
-    r"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch that with git lfs pull",
-    r"(?i:<!doctype html|<html)": "a web page, as a failed download gives",
-    r"<[?!]|<\w[\w:]*(\s+[\w:]+=|>\s*<.*</|>\n)": "XML, but neither GraphML nor GEXF",
-    r'\{\s*"|\[\s*[{\[]': "JSON, which cannot be read. Save its edges as CSV",
-    r"(strict\s+)?(di)?graph\b[^\n{]*\s?\{": "Graphviz DOT, which cannot be read. Save it as GraphML",
-    r"(?i:nodedef>|dl\s+n\s*=|dl\n|\*node data)|LEDA\.GRAPH": "a kind of file that cannot be read. Save it as GraphML",
-    r"[(\[][^\n()\[\]]*,[^\n()\[\]]*[)\]],?\n": "a list of pairs in brackets. Take the brackets out",
-}
-_UNREAD_SUFFIXES = ("json", "jsonl", "dot", "gv", "html", "xml", "lgl", "tgf", "g6", "s6", "ttl")
+_COMMENTS = re.compile(r"(?s)(\s+|(#|%|//)[^\n]*|/\*.*?\*/)*+")
+_READERS = {"gml": markup.read_gml, "pajek": sections.read_pajek, "dimacs": sections.read_dimacs}
+_READERS |= {"metis": lists.read_metis, "sif": lists.read_sif}
 
 
-def _declared(text: Text, suffix: str) -> str | None:
+def _declared(text: Text, suffix: str, options: Options) -> str | None:
     """The format, where the contents or the suffix leave no doubt."""
-    start = text.head[:4096].lstrip()
-    if matrices.MATRIX_MARKET.match(start):
+    start = _COMMENTS.sub("", text.head, 1)[:4096]
+    if matrices.MATRIX_MARKET.search(encoded(text.head[:4096])):
         return "mtx"
     if start.startswith("<") and (tag := re.search(r"<(?:\w+:)?(graphml|gexf)[\s>/]", text.head)):
         return tag[1]
-    if sections.PAJEK.match(text.head):
+    if sections.PAJEK.search(start):
         return "pajek"
     if sections.dimacs_problem(text):
         return "dimacs"
     if markup.GML.search(start) and not re.match(r"(strict\s+)?(di)?graph\b[^\n{\[]*\s?\{", start):
         return "gml"
+    # Positions make a table of anything, such as N-Triples.
+    if not all(isinstance(x, int) for x in options.columns or [""]) or not start.startswith("<"):
+        foreign.refuse(foreign.TEXTS, start)
     if suffix in _BY_SUFFIX:
         return suffix
-    if lists.looks_like_metis(text, is_named_so=suffix == "graph" or NAMES.get(suffix) == "metis"):
+    if NAMES.get(suffix) == "metis" or lists.looks_like_metis(text, is_named_so=suffix == "graph"):
         return "metis"
-    if NAMES.get(suffix) == "metis":
-        return "metis"
-    for pattern, kind in _UNREAD.items():
-        if re.match(pattern, start):
-            raise ValueError(f"this is {kind}")
-    if suffix in _UNREAD_SUFFIXES:
-        raise ValueError(f".{suffix} files cannot be read. Save the graph as GraphML, or its edges as CSV")
+    foreign.refuse(foreign.SUFFIXES, suffix)
     return None
 
 
 def read_text(text: Text, suffix: str, options: Options) -> Edges:
-    format = options.format or _declared(text, suffix)
+    format = options.format or _declared(text, suffix, options)
     if format and options.columns and format not in TABLES:
         if options.format or format not in _BY_SUFFIX[:2]:
             raise ValueError(f"columns are for edge tables, and this is read as {format}")
         format = None
-    match format:
-        case "mtx":
-            return matrices.read_matrix_market(text, options)
-        case "graphml" | "gexf":
-            return markup.read_xml(text, "GraphML" if format == "graphml" else "GEXF")
-        case "gml":
-            return markup.read_gml(text)
-        case "pajek":
-            return sections.read_pajek(text)
-        case "dimacs":
-            return sections.read_dimacs(text)
-        case "metis":
-            return lists.read_metis(text)
-        case "sif":
-            return lists.read_sif(text)
-    return _read_rows(text, options._replace(format=format))
+    if format in ("graphml", "gexf"):
+        return markup.read_xml(text, "GraphML" if format == "graphml" else "GEXF")
+    if format == "mtx":
+        return matrices.read_matrix_market(text, options.bipartite)
+    if format not in _READERS:
+        return _read_rows(text, options._replace(format=format))
+    try:
+        return _READERS[format](text)
+    except ValueError as error:
+        raise ValueError(f"read as {'Pajek' if format == 'pajek' else format.upper()}, {error}") from error
 
 
 def read_workbook(file: Any, options: Options) -> Edges:

@@ -49,8 +49,7 @@ def read_edge_list(text: Text, sample: Sample, layout: Layout, options: Options)
         _check_counted(sample.rows[: sample.rows.index(first)], len(src))
     elif not header and not konect and options.format != "noheader" and not options.columns:
         _drop_counts(edges, first)
-    if options.bipartite is None and konect != "bip":
-        columns.check_sides(header, ends, src, dst, len(ids))
+    columns.set_sides(edges, header, ends, options)
     return edges
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gnnopt.graph.formats import Integers
 from gnnopt.graph.structure import MAX_COUNT
+from gnnopt.io.options import AS_SIDES, Unsettled
 from gnnopt.memory import check_size
 
 
@@ -36,6 +37,19 @@ def checked_count(nodes: int) -> int:
     return nodes
 
 
+def of_matrix(src: Integers, dst: Integers, rows: Any, columns: Any, name: str, bipartite: bool | None) -> Edges:
+    """`rows` and `columns` are their ids."""
+    how, count = f"{name}, from row to column", checked_count(len(rows) + len(columns) * bool(bipartite))
+    if not bipartite:
+        if len(rows) != len(columns):
+            raise Unsettled(f"the matrix is not square ({len(rows)} x {len(columns)})", AS_SIDES)
+        return Edges(src, dst, rows, how)
+    check_size(16 * count, "the ids of its rows and columns")
+    sides = [np.arange(x.start, x.stop) if isinstance(x, range) else np.asarray(x) for x in (rows, columns)]
+    ids = np.concatenate(sides, dtype=None if sides[0].dtype == sides[1].dtype else object)
+    return Edges(src, dst + len(rows), ids, how, num_sources=len(rows))
+
+
 def with_sides(edges: Edges, bipartite: bool | None) -> Edges:
     if edges.num_sources is not None or not (edges.are_ends_apart if bipartite is None else bipartite):
         return edges
@@ -57,7 +71,7 @@ def with_directions(edges: Edges, undirected: bool | None) -> tuple[Edges, str]:
         return edges, "undirected, as the file declares"
     if undirected is False or not (undirected or edges.is_undirected or np.any(edges.both_ways)):
         return edges, how
-    check_size(32 * len(src), f"both directions of {len(src):,} edges")
+    check_size(48 * len(src) + 16 * len(edges.ids), f"both directions of {len(src):,} edges")
     if np.any(edges.both_ways):
         mirrored = (src != dst) & edges.both_ways
         src, dst = np.concatenate([src, dst[mirrored]]), np.concatenate([dst, src[mirrored]])
@@ -67,28 +81,15 @@ def with_directions(edges: Edges, undirected: bool | None) -> tuple[Edges, str]:
     elif undirected:
         how = "undirected, as asked"
     if (undirected or edges.is_undirected) and not np.all(edges.both_ways):
-        missing = _missing_reverses(src, dst)
+        missing = _missing_reverses(src, dst, len(edges.ids))
         src, dst = np.concatenate([src, missing[0]]), np.concatenate([dst, missing[1]])
     return replace(edges, src=src, dst=dst), how
 
 
-def _missing_reverses(src: Integers, dst: Integers) -> tuple[Integers, Integers]:
+def _missing_reverses(src: Integers, dst: Integers, nodes: int) -> tuple[Integers, Integers]:
     """Those that make each pair of nodes have as many edges one way as the other."""
+    import scipy.sparse
 
-    def keys(high: Integers, low: Integers) -> Integers:
-        packed = high.astype(np.int64)
-        packed <<= 32
-        packed |= low
-        packed.sort()
-        return packed
-
-    listed, wanted = keys(src, dst), keys(dst, src)
-    is_missing = np.empty(len(wanted), bool)
-    for start in range(0, len(wanted), 2**18):
-        part = wanted[start : start + 2**18]
-        # The kth copy of a reverse is there if the sorted edges have a kth copy too.
-        place = listed.searchsorted(part) + np.arange(start, start + len(part)) - wanted.searchsorted(part)
-        is_missing[start : start + len(part)] = (place >= len(listed)) | (listed.take(place, mode="clip") != part)
-    del listed
-    wanted = wanted[is_missing]
-    return (wanted >> 32).astype(np.int32), wanted.astype(np.int32)
+    counts = scipy.sparse.csr_array((np.ones(len(src), np.int32), (src, dst)), shape=(nodes, nodes))
+    lack = (counts.T.tocsr() - counts).maximum(0).tocoo()
+    return lack.row.repeat(lack.data), lack.col.repeat(lack.data)

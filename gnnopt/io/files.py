@@ -9,15 +9,18 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gnnopt.graph.dgl_graphs import import_dgl
 from gnnopt.graph.graph import Graph
-from gnnopt.io import npz
+from gnnopt.io import foreign, npz
 from gnnopt.io.edges import Edges, with_directions, with_sides
-from gnnopt.io.options import Options, Unsettled, checked
+from gnnopt.io.options import BINARY, Options, Unsettled, checked
 from gnnopt.memory import check_size
 from gnnopt.words import counted
 
@@ -30,13 +33,7 @@ _PACKINGS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\xfd7zXZ\0": ("xz", lzma.open),
 }
 DGL_MARK = (0xDD2E4FF046B4A13F).to_bytes(8, "little")
-_BINARY = {b"PK\x03\x04": "zip", rb"PAR1[^ -~]": "parquet", re.escape(DGL_MARK): "dgl"}
-_UNREAD = {
-    rb"\x80[\x02-\x05]": "a pickle, which could run code when loaded. Save the graph as CSV or .npz",
-    rb"\x93NUMPY": "one NumPy array. Save src, dst and num_nodes with numpy.savez",
-    rb"\xd0\xcf\x11\xe0": "an old or encrypted workbook. Save it as .xlsx or CSV",
-    rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive. Unpack it, and name the graph's own file",
-}
+_MARKS = {b"PK\x03\x04": "zip", rb"PAR1[^ -~]": "parquet", rb"\x93NUMPY": "npz", re.escape(DGL_MARK): "dgl"}
 
 
 class LoadedGraph(Graph):
@@ -46,11 +43,6 @@ class LoadedGraph(Graph):
     """How the file was read, in words."""
     num_sources: int | None = None
     """In a bipartite graph, how many nodes are sources. They come first."""
-
-    def __init__(self, src: Any, dst: Any, num_nodes: int, node_ids: "pd.Index | None" = None) -> None:
-        super().__init__(src, dst, num_nodes)
-        if node_ids is not None:
-            self.node_ids = node_ids
 
     @cached_property
     def node_ids(self) -> "pd.Index":
@@ -81,38 +73,29 @@ def load_graph(
     options, path = checked(format, columns, undirected, bipartite), Path(path)
     with path.open("rb") as file:
         try:
-            edges, direction = with_directions(
-                with_sides(_read(file, path, options), options.bipartite), options.undirected
-            )
+            is_ogb = path.name.startswith("edge.csv") and any(path.parent.glob("num-edge-list.csv*"))
+            edges = _read_ogb(file, path, options) if is_ogb else _read(file, path, options)
+            edges, direction = with_directions(with_sides(edges, options.bipartite), options.undirected)
             graph = LoadedGraph(edges.src, edges.dst, len(edges.ids))
         except Unsettled as error:
             raise Unsettled(f"{path}: {error.args[0]}", *error.args[1:]) from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {str(error).removeprefix(f'{path}').lstrip(': ')}") from error
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from error
         except MemoryError as error:
             raise ValueError(f"{path}: memory ran out while it was read") from error
     ids, sides = edges.ids, ""
     if (count := edges.num_sources) is not None:
-        graph.num_sources, sides = (
-            count,
-            f", {counted(count, 'source')} apart from {counted(len(ids) - count, 'destination')}",
-        )
+        graph.num_sources = count
+        sides = f", {counted(count, 'source')} apart from {counted(len(ids) - count, 'destination')}"
     graph.read_as = f"{edges.how}, {direction}{sides}"
     # Text ids take as much memory as the edges, so the reader's copy of those goes first.
     del edges
     if not isinstance(ids, range) or ids.start:
-        graph.node_ids = _index(ids)
+        import pandas as pd
+
+        ids = ids if isinstance(ids, range) else np.asarray(ids)
+        graph.node_ids = pd.Index(ids, dtype=getattr(ids, "dtype", None), copy=False)
     return graph
-
-
-def _index(ids: Any) -> "pd.Index":
-    import numpy as np
-    import pandas as pd
-
-    if isinstance(ids, range):
-        return pd.RangeIndex(ids.start, ids.stop)
-    ids = np.asarray(ids)
-    return pd.Index(ids, dtype=ids.dtype, copy=False)
 
 
 def _matching(table: dict[bytes, Any], stream: Any) -> Any:
@@ -120,21 +103,40 @@ def _matching(table: dict[bytes, Any], stream: Any) -> Any:
     return next((found for pattern, found in table.items() if re.match(pattern, start)), None)
 
 
+def _read_ogb(file: Any, path: Path, options: Options) -> Edges:
+    """OGB's graphs each count their nodes from 0. Files beside the edges give their sizes."""
+    edges, types = _read(file, path, options._replace(format="noheader")), path.absolute().parent.name.split("___")
+    lists = [next(path.parent.glob(f"num-{unit}-list.csv*"), None) for unit in ("edge", "node")]
+    counts, *sizes = (np.loadtxt(x, np.int64, ndmin=1) for x in lists if x)
+    if len(types) == 3 and len(counts) == 1:
+        # The folder names a relation, as in author___writes___paper.
+        return replace(edges, are_ends_apart=types[0] != types[2])
+    ids, cause = (
+        np.asarray(edges.ids),
+        "it does not fit OGB's num-edge-list and num-node-list beside it. Fetch all again",
+    )
+    if not sizes or len(sizes[0]) != len(counts) or counts.sum() != len(edges.src) or ids.dtype != np.int64:
+        raise ValueError(cause)
+    ends, starts = ids[np.stack([edges.src, edges.dst])], sizes[0].cumsum() - sizes[0]
+    if ids[0] < 0 or (ends >= sizes[0].repeat(counts)).any():
+        raise ValueError(cause)
+    src, dst = ends + starts.repeat(counts)
+    return Edges(src, dst, range(sizes[0].sum()), f"{counted(len(counts), 'OGB graph')}, numbered in turn")
+
+
 def _read(file: Any, path: Path, options: Options) -> Edges:
     suffixes = [x for x in path.name.lower().split(".")[1:] if x not in ("gz", "bz2", "xz", "zip")]
-    suffix, kind = "".join(suffixes[-1:]), _matching(_BINARY, file)
-    member = None
+    suffix, kind, member = "".join(suffixes[-1:]), _matching(_MARKS, file), None
+    foreign.refuse(foreign.STARTS, file.peek(512))
     if kind == "zip":
         kind, member = _inside_zip(file, suffix)
     named = options.format or {"npz": "npz", "parquet": "parquet", "xlsx": "excel"}.get(suffix)
-    if named in ("npz", "dgl", "parquet", "excel") and (options.format or not kind):
+    if named in BINARY and (options.format or not (kind or _matching(_PACKINGS, file))):
         kind = named
-    if kind in ("npz", "dgl"):
-        if options.columns:
-            raise ValueError(f"columns are for edge tables, and this is read as {kind}")
-        graph = npz.read_npz(path) if kind == "npz" else _read_dgl(path)
-        src, dst = graph._structure.ends.values()
-        return Edges(src, dst, range(graph.num_nodes), "a NumPy archive" if kind == "npz" else "a DGL file")
+    if kind == "npz":
+        return npz.read_numpy(file, options)
+    if kind == "dgl":
+        return _read_dgl(path, options)
     # Those two need none of the libraries that the rest do.
     from gnnopt.io import detect, tables, text
 
@@ -150,8 +152,7 @@ def _read(file: Any, path: Path, options: Options) -> Edges:
             if member:
                 stream = stack.enter_context(zipfile.ZipFile(file).open(member))
                 suffix = member.lower().rpartition(".")[2]
-            if unread := _matching(_UNREAD, stream):
-                raise ValueError(f"this is {unread}")
+            foreign.refuse(foreign.PACKED, stream.peek(512))
             content = text.Text(stream, lambda: file.tell() / size if size and file.seekable() else 1.0)
             return detect.read_text(content, suffix, options)
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
@@ -171,19 +172,16 @@ def _inside_zip(file: Any, suffix: str) -> tuple[str, str | None]:
         return "excel", None
     if suffix == "npz" or all(name.endswith(".npy") for name in names):
         return "npz", None
-    if any(name.endswith("data.pkl") for name in names):
-        raise ValueError(
-            "torch saved this as a pickle, which could run code when loaded. Save the graph as CSV or .npz"
-        )
-    if "content.xml" in names:
-        raise ValueError("this is an OpenDocument file. Save it as .xlsx or CSV")
+    foreign.refuse(foreign.MEMBERS, "\n".join(names))
     names = [name for name in names if not re.search(r"(?i)(^|/)(readme|licen[cs]e|__MACOSX/|\.)", name)]
     if len(names) != 1 or any(x.flag_bits & 1 for x in members):
         raise ValueError(f"this archive holds {', '.join(names)[:200] or 'no graph'}. Unpack it, and name one file")
     return "zip", names[0]
 
 
-def _read_dgl(path: Path) -> Graph:
+def _read_dgl(path: Path, options: Options) -> Edges:
+    if options.columns:
+        raise ValueError("columns are for edge tables, and this is read as dgl")
     check_size(2 * path.stat().st_size, "the graph")
     dgl = import_dgl()
     try:
@@ -194,4 +192,5 @@ def _read_dgl(path: Path) -> Graph:
         raise ValueError(f"it holds {len(graphs)} graphs; save one, or join them with dgl.batch")
     if not graphs[0].is_homogeneous:
         raise ValueError("the graph has several node or edge types; convert it with dgl.to_homogeneous")
-    return Graph.from_dgl(graphs[0])
+    src, dst = graphs[0].edges()
+    return Edges(src.numpy(), dst.numpy(), range(graphs[0].num_nodes()), "a DGL file")

@@ -1,7 +1,6 @@
 """Turns a file's ids into nodes. Integers are numbered in rising order, and other ids in order of appearance."""
 
 import array
-import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from gnnopt.graph.formats import Integers
 from gnnopt.graph.structure import MAX_COUNT
 from gnnopt.io import distinct
 from gnnopt.io.options import AS_LISTS, Unsettled
-from gnnopt.io.text import decoded, encoded
+from gnnopt.io.text import encoded
 
 _INTEGER = r"^((0|-?[1-9]\d{0,18})(\.0+)?|\d\.\d{18}e\+(0\d|1[0-5]))$"
 _LIST = r"^\[?-?\d+([,;: ]+-?\d+)+\]?$"
@@ -48,7 +47,7 @@ class Numbering:
         codes, names = np.frombuffer(self._codes, np.int32), self._table.strings()
         del self._table
         pa.default_memory_pool().release_unused()
-        text = _decoded(names)
+        text = as_text(names)
         names = pc.utf8_trim_whitespace(text)
         if pc.any(pc.equal(names, "")).as_py():
             raise ValueError("an id is nothing but spaces")
@@ -77,16 +76,20 @@ def _as_bytes(ids: Sequence[str]) -> Any:
     return pa.array(map(encoded, ids), pa.binary(), size=len(ids))
 
 
-def _decoded(names: Any) -> Any:
-    """As one text, so that all have one encoding."""
-    with contextlib.suppress(pa.ArrowInvalid):
+def as_text(names: Any) -> Any:
+    """From an Arrow array of bytes, or a list of strings."""
+    names = _as_bytes(names) if isinstance(names, list) else names
+    try:
         return pa.chunked_array([names.cast(pa.large_string())])
-    return pa.chunked_array([decoded(b"\0".join(names.to_pylist())).split("\0")], pa.large_string())
+    except pa.ArrowInvalid:
+        shown = next(x for name in names.to_pylist() if "\ufffd" in (x := name.decode(errors="replace")))
+        cure = "Save the file in that encoding, as iconv or Excel's 'CSV UTF-8' does"
+        raise ValueError(f"the id {shown[:40]!r} is not UTF-8. {cure}") from None
 
 
-def as_ids(labels: Sequence[str]) -> Any:
+def as_ids(labels: list[str]) -> Any:
     """A list of nodes' names as an array, in its own order."""
-    names = _decoded(_as_bytes(labels).cast(pa.large_binary()))
+    names = as_text(labels)
     if repeated := [name for name, count in Counter(names.to_pylist()).items() if count > 1]:
         raise ValueError(f"several nodes are named {repeated[0][:40]!r}")
     numbers = _integers(names)

@@ -134,7 +134,9 @@ def _named_header(sample: Sample, options: Options) -> Row | None:
         # Split at spaces, a title such as "Links from one page to another" has the names too, but not the width.
         fits = sample.splitter.delimiter != SPACES or row.filled <= _usual_width(rows[i + 1 :])
         if fits and named.names_both(row.fields, options):
-            return row
+            # In a graph of words, head,tail may be one edge among others.
+            above = {x for title in rows[:i] if title.filled == row.filled for x in title.fields if x[:1].isalpha()}
+            return row if is_asked or not any(above & set(x.fields) for x in rows[i:]) else None
     return None
 
 
@@ -163,6 +165,11 @@ def _first_edge(rows: list[Row], is_spaced: bool) -> tuple[Row | None, Row, bool
         return (row.filled < 2 and not _numbers(row)) or (not has_ids and is_spaced and row.filled != width)
 
     rows = list(itertools.dropwhile(is_title, rows)) or rows
+    # A spreadsheet may have the titles of groups of columns above its header.
+    top = rows[0].fields
+    is_new = all(words[x] == 1 and not NUMBER.fullmatch(x) for x in top if x)
+    if is_new and len(rows) > 2 and top[1:2] == [""] and all(rows[1].fields) and not _numbers(rows[1]):
+        rows = rows[1:]
     start = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if _numbers(row) == 2), 0)
     if start and all(_numbers(row) == 2 or row.filled < 2 for row in rows[start:]) and not _numbers(rows[start - 1]):
         above = [field for row in rows[:start] for field in row.fields[:2] if field]
@@ -179,9 +186,9 @@ def _first_edge(rows: list[Row], is_spaced: bool) -> tuple[Row | None, Row, bool
                 return first, rest[0], False
             if NUMBER.fullmatch(first.fields[column]) and (column > 1 or not is_spaced):
                 return None, first, False
-    if named.names_one(first.fields) and not any(words[x] > 1 for x in first.fields if x):
-        return first, rest[0], False
     shapes = [[re.sub(r"\d+", "0", field) for field in row.fields[:2]] for row in rows[:2]]
+    if named.names_one(first.fields) and shapes[0] != shapes[1] and not any(words[x] > 1 for x in first.fields if x):
+        return first, rest[0], False
     is_label_repeated = any(x and words[x] > 1 for x in first.fields[2:])
     return None, first, shapes[0] != shapes[1] and not is_label_repeated
 

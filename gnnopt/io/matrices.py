@@ -7,50 +7,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gnnopt.graph.structure import MAX_COUNT
-from gnnopt.io.edges import Edges
+from gnnopt.io.edges import Edges, checked_count, of_matrix
 from gnnopt.io.ids import Numbering, as_ids
 from gnnopt.io.layout import NUMBER, WHOLE, Sample
-from gnnopt.io.options import AS_EDGES, Choice, Options, Unsettled
+from gnnopt.io.options import AS_EDGES, AS_SIDES, Options, Unsettled
 from gnnopt.io.text import Row, Text
 from gnnopt.memory import check_size
 
-MATRIX_MARKET = re.compile(r"\s*%+\s*MatrixMarket", re.IGNORECASE)
-_SIDES: Choice = ("bipartite", True, "if rows and columns are different things")
+MATRIX_MARKET = re.compile(rb"(?im)^[ \t]*%++[ \t]*MatrixMarket")
 _WORDS = {"": "0", "-": "0", "false": "0", "true": "1", "na": "0", "nan": "0", "inf": "0"}
 
 
-def read_matrix_market(text: Text, options: Options) -> Edges:
+def read_matrix_market(text: Text, bipartite: bool | None) -> Edges:
     import scipy.io
     import scipy.sparse
 
-    # Network Repository's banners have one percent sign, which SciPy refuses.
-    content = MATRIX_MARKET.sub("%%MatrixMarket", text.head, 1).encode()
+    # SciPy refuses lines above the banner, and Network Repository's banners, which have one percent sign.
+    content = b"%%MatrixMarket".join([b"", *MATRIX_MARKET.split(text.whole(cost=3), 1)[1:]])
+    if not content:
+        raise Unsettled("there is no line that begins %%MatrixMarket", AS_EDGES)
     try:
         rows, columns, entries, _, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
-        if rows != columns and not options.bipartite:
-            raise Unsettled(f"the matrix is not square ({rows} x {columns})", _SIDES)
-        if max(rows, columns) * (1 + bool(options.bipartite)) > MAX_COUNT:
-            raise ValueError(f"the matrix is {rows:,} x {columns:,}, and the limit is {MAX_COUNT:,} nodes")
-        text.expect(2)
-        content = b"".join([content, *itertools.islice(text.blocks(), 1, None)])
+        checked_count(max(rows, columns))
         # The reader allocates what the header promises.
         if entries > 2 * len(content):
             raise ValueError(f"the header promises {entries:,} entries, but the file is too short to hold them")
         check_size(24 * entries * (1 + (symmetry != "general")), f"its {entries:,} entries")
-        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
+        found = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
     except OverflowError as error:
         raise ValueError(str(error)) from error
-    edges = Edges(matrix.row, matrix.col, range(1, rows + 1), "Matrix Market, from row to column")
-    edges.has_reverses = symmetry != "general"
-    return _apart(edges, range(1, columns + 1)) if options.bipartite else edges
-
-
-def _apart(edges: Edges, columns: Any) -> Edges:
-    check_size(16 * (len(edges.ids) + len(columns)), "the ids of its rows and columns")
-    sides = [np.arange(x.start, x.stop) if isinstance(x, range) else np.asarray(x) for x in (edges.ids, columns)]
-    ids = np.concatenate(sides, dtype=None if sides[0].dtype == sides[1].dtype else object)
-    return Edges(edges.src, edges.dst + len(edges.ids), ids, edges.how, num_sources=len(edges.ids))
+    edges = of_matrix(found.row, found.col, range(1, rows + 1), range(1, columns + 1), "Matrix Market", bipartite)
+    edges.has_reverses = symmetry != "general" and not bipartite
+    return edges
 
 
 class _Frame(NamedTuple):
@@ -148,11 +136,11 @@ def read_matrix(text: Text, sample: Sample, options: Options) -> Edges:
     src, dst = np.repeat(np.arange(len(targets), dtype=np.int32), list(map(len, targets))), np.concatenate(targets)
     row_ids: Any = as_ids(labels) if has_labels else range(len(targets))
     column_ids: Any = as_ids(header) if header else range(size)
-    edges = Edges(src, dst, row_ids, "an adjacency matrix, from row to column")
+    if len(targets) != size and not options.bipartite:
+        raise Unsettled(f"it looks like a matrix, and is not square ({len(targets)} x {size})", AS_SIDES, AS_EDGES)
+    edges = of_matrix(src, dst, row_ids, column_ids, "an adjacency matrix", options.bipartite)
     if options.bipartite:
-        return _apart(edges, column_ids)
-    if len(targets) != size:
-        raise Unsettled(f"it looks like a matrix, and is not square ({len(targets)} x {size})", _SIDES, AS_EDGES)
+        return edges
     if header and has_labels:
         numbers = {name: i for i, name in enumerate(row_ids.tolist())}
         places = [numbers.get(name, -1) for name in column_ids.tolist()]
@@ -162,7 +150,7 @@ def read_matrix(text: Text, sample: Sample, options: Options) -> Edges:
             edges.ids = column_ids
         elif options.bipartite is None:
             cause = f"the column {column_ids[places.index(-1)]!r} has no row of its name"
-            raise Unsettled(cause, _SIDES, ("bipartite", False, "to match them by position"))
+            raise Unsettled(cause, AS_SIDES, ("bipartite", False, "to match them by position"))
     elif header:
         edges.ids = column_ids
     return edges

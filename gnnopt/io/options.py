@@ -4,32 +4,14 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-FORMATS = {
-    "edgelist": (),
-    "csv": ("tsv",),
-    "noheader": (),
-    "counted": (),
-    "edge_index": (),
-    "matrix": ("adjacency",),
-    "adjlist": (),
-    "sif": (),
-    "dimacs": ("gr", "col", "clq"),
-    "metis": ("chaco",),
-    "pajek": ("net", "paj"),
-    "gml": (),
-    "graphml": (),
-    "gexf": (),
-    "mtx": ("matrixmarket",),
-    "parquet": ("pq",),
-    "excel": ("xlsx", "xlsm"),
-    "npz": (),
-    "dgl": (),
-}
-"""Each format's name, and its other names."""
-
-NAMES = {alias: name for name, aliases in FORMATS.items() for alias in (name, *aliases)}
 TABLES = ("edgelist", "csv", "noheader", "counted")
 """The formats that have a row for each edge."""
+_OTHER_TEXT = ("edge_index", "matrix", "adjlist", "sif", "dimacs", "metis", "pajek", "gml", "graphml", "gexf", "mtx")
+BINARY = ("parquet", "excel", "npz", "dgl")
+FORMATS = (*TABLES, *_OTHER_TEXT, *BINARY)
+_ALIASES = {"tsv": "csv", "adjacency": "matrix", "chaco": "metis", "net": "pajek", "paj": "pajek", "npy": "npz"}
+_ALIASES |= {"gr": "dimacs", "col": "dimacs", "clq": "dimacs", "matrixmarket": "mtx", "pq": "parquet"}
+NAMES = {name: name for name in FORMATS} | _ALIASES | {"xlsx": "excel", "xlsm": "excel"}
 
 Column = str | int
 
@@ -65,6 +47,7 @@ Choice = tuple[str, Any, str]
 
 AS_LISTS: Choice = ("format", "adjlist", "if each row lists a node's neighbours")
 AS_COUNTED: Choice = ("format", "counted", "if that is a count")
+AS_SIDES: Choice = ("bipartite", True, "if rows and columns are different things")
 AS_EDGES: Choice = ("format", "edgelist", "if each row is one edge")
 
 

@@ -6,7 +6,6 @@ networkx reads Pajek, but takes `*Arcs` after `*Edges` for more edges and merges
 import array
 import io
 import re
-from typing import Any
 
 import numpy as np
 
@@ -19,23 +18,26 @@ from gnnopt.memory import check_size
 
 _PROBLEM = re.compile(r"p[ \t]+([A-Za-z_]+)[ \t]+(\d{1,12})[ \t]+(\d{1,12})\s*")
 _NO_EDGE = re.compile(r"\s*[cnp#%]")
-PAJEK = re.compile(r"(?:[ \t]*(?:%.*)?\n)*+[ \t]*\*(?:vertices|network)\b", re.IGNORECASE)
+_USUAL_PROBLEM = re.compile(r"(?m)^p (sp|edge|col|max|min|tw) +(\d{1,12}) +(\d{1,12})$")
+PAJEK = re.compile(r"(?im)^[ \t]*\*(?:vertices|network)\b")
+_VALUES = ("*partition", "*vector", "*permutation", "*cluster")
 _BOTH_WAYS = {"*arcs": False, "*edges": True, "*arcslist": False, "*edgeslist": True, "*matrix": False}
 
 
 def dimacs_problem(text: Text) -> re.Match[str] | None:
     lines = (line for line in io.StringIO(text.head) if line.strip() and line[0] not in "c#%")
-    return _PROBLEM.fullmatch(next(lines, ""))
+    return _PROBLEM.fullmatch(next(lines, "")) or _USUAL_PROBLEM.search(text.head)
 
 
 def read_dimacs(text: Text) -> Edges:
     if not (problem := dimacs_problem(text)):
-        raise ValueError("DIMACS needs a line such as 'p sp NODES EDGES' before its edges")
+        raise ValueError("a line such as 'p sp NODES EDGES' must come before the edges")
     nodes, count, splitter = checked_count(int(problem[2])), int(problem[3]), Splitter(SPACES, _NO_EDGE)
     check_size(16 * count, f"its {count:,} edges")
     src = dst = np.empty(0, np.int32)
     letter = ""
-    if first := next(splitter.rows(io.StringIO(text.head)), None):
+    above = text.head.count("\n", 0, text.head.index(problem[0]))
+    if first := next(splitter.rows(text.head.split("\n")[above:], above + 1), None):
         # The PACE challenges write no letter.
         letter = first.fields[0] if first.fields[0].isalpha() else ""
         if letter not in ("", "a", "e") or len(first.fields) < 2 + bool(letter):
@@ -66,7 +68,7 @@ def read_pajek(text: Text) -> Edges:
         head, *rest = row.fields
         if head.startswith("*"):
             # A project file goes on with partitions and vectors, which have lines named *Vertices too.
-            if section in ("*partition", "*vector", "*permutation", "*cluster") and head.lower() == "*vertices":
+            if section in _VALUES and head.lower() == "*vertices":
                 continue
             section, matrix_row = head.lower(), 0
             if section == "*vertices":
@@ -76,29 +78,25 @@ def read_pajek(text: Text) -> Edges:
                     raise ValueError(f"line {row.line}: *Vertices needs the number of vertices")
                 # In a network of two modes, a matrix's columns are the second.
                 nodes, first_column = checked_count(int(rest[0])), int(rest[1]) if rest[1:] else 0
-            elif section not in (*_BOTH_WAYS, "*network", "*partition", "*vector", "*permutation", "*cluster"):
+            elif section not in (*_BOTH_WAYS, *_VALUES, "*network"):
                 raise ValueError(f"line {row.line}: the section {head[:40]} cannot be read")
         elif section == "*vertices":
+            if not rest and (not head.isdecimal() or int(head[:12]) != len(labels) + 1):
+                raise ValueError(f"line {row.line}: this is a partition or a vector. Name the network's own file")
             labels[number(head)] = rest[0] if rest else head
         elif section in _BOTH_WAYS:
             if section == "*matrix":
                 if len(row.fields) != (nodes or 0) - first_column:
                     raise ValueError(f"line {row.line}: the matrix's row has {len(row.fields)} entries")
                 matrix_row += 1
-                head, rest = (
-                    str(matrix_row),
-                    [str(first_column + i) for i, x in enumerate(row.fields, 1) if x.strip("-0.")],
-                )
+                head = str(matrix_row)
+                rest = [str(first_column + i) for i, x in enumerate(row.fields, 1) if x.strip("-0.")]
             elif not section.endswith("list"):
                 rest = rest[:1] or [""]
             src.extend([number(head.lstrip("-"))] * len(rest))
             dst.extend(number(x.lstrip("-")) for x in rest)
             both_ways.extend([_BOTH_WAYS[section]] * len(rest))
     if nodes is None:
-        raise ValueError("Pajek needs a line such as '*Vertices 34'")
-    ids: Any = range(1, nodes + 1)
-    if len(set(labels.values())) == nodes:
-        ids = as_ids([labels[i] for i in range(nodes)])
-    return Edges(
-        np.frombuffer(src, np.int32), np.frombuffer(dst, np.int32), ids, "Pajek", np.frombuffer(both_ways, bool)
-    )
+        raise ValueError("there is no network, which begins with a line such as '*Vertices 34'")
+    ids = as_ids([labels[i] for i in range(nodes)]) if len(set(labels.values())) == nodes else range(1, nodes + 1)
+    return Edges(np.asarray(src), np.asarray(dst), ids, "Pajek", np.frombuffer(both_ways, bool))

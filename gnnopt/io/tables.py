@@ -61,8 +61,7 @@ def _read_parquet(file: Any, options: Options) -> Edges:
             done += len(src)
     mask: Any = np.frombuffer(b"".join(both_ways), np.bool_) if both_ways else False
     edges = Edges(*numbering.edges(), f"Parquet, {described(header, ends)}", mask, are_ends_apart=False)
-    if options.bipartite is None:
-        columns.check_sides(header, ends, edges.src, edges.dst, len(edges.ids))
+    columns.set_sides(edges, header, ends, options)
     return edges
 
 

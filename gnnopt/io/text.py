@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from bs4.dammit import EncodingDetector, UnicodeDammit
-
 from gnnopt.memory import check_size, free_bytes
 from gnnopt.words import size
 
@@ -25,25 +23,20 @@ _LONGEST_FIELD = 2**26
 
 
 def decoded(content: bytes) -> str:
-    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    """Bytes that are not UTF-8 pass through. They are refused in an id, and harmless in what is not read."""
+    return content.decode(errors="surrogateescape")
 
 
 def encoded(text: str) -> bytes:
-    """The bytes that `lines_of` read it from."""
     return text.encode(errors="surrogateescape")
-
-
-def lines_of(block: bytes) -> Iterator[str]:
-    """Bytes that are not UTF-8 pass through, so that all of a file's ids are decoded alike, at the end."""
-    return io.StringIO(block.decode(errors="surrogateescape"))
 
 
 class Text:
     """Its blocks are whole lines, each ending in a line feed, in an encoding that extends ASCII."""
 
     def __init__(self, stream: Any, share_read: Callable[[], float] = lambda: 1.0) -> None:
-        encoding = EncodingDetector.strip_byte_order_mark(stream.peek(4))[1] or "utf-8"
-        self._stream = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
+        is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        self._stream = codecs.EncodedFile(stream, "utf-8", "utf-16") if is_wide else stream
         self._share_read, self._free, self._count, self._cost = share_read, free_bytes(), 0, 0.0
         self._rest = self._read()
         self._start = list(itertools.islice(self._rest, 2))
@@ -55,7 +48,7 @@ class Text:
         left = b""
         while more := self._stream.read(max(BLOCK, len(left))):
             if b"\0" in more:
-                raise ValueError("this is not text, nor a graph file of a known kind")
+                raise ValueError("this is not text in UTF-8, nor a known kind of file. Save the edges as CSV in UTF-8")
             self._count += len(more)
             self.expect(self._cost)
             block = left + more
@@ -80,11 +73,11 @@ class Text:
 
     def lines(self, cost: float) -> Iterator[str]:
         self.expect(cost)
-        return itertools.chain.from_iterable(map(lines_of, self.blocks()))
+        return itertools.chain.from_iterable(io.StringIO(decoded(block)) for block in self.blocks())
 
-    def whole(self, cost: float) -> str:
+    def whole(self, cost: float) -> bytes:
         self.expect(cost)
-        return decoded(b"".join(self.blocks()))
+        return b"".join(self.blocks())
 
 
 def _cleaned(block: bytes) -> bytes:

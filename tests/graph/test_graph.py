@@ -9,7 +9,7 @@ from helpers import dgl
 
 from gnnopt import Graph
 from gnnopt.graph.generate import power_law
-from gnnopt.io.npz import read_npz
+from gnnopt.io.files import load_graph
 from gnnopt.kernels.cpu.edges import CHUNK_EDGES, adjacency, divide
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 
@@ -107,12 +107,12 @@ def test_grouping_is_stable_and_work_covers_each_row_and_edge_once(seed, side):
 def test_a_bad_archive_is_named_with_its_fault(arrays, message, tmp_path):
     np.savez(tmp_path / "g.npz", **arrays)
     with pytest.raises(ValueError, match=f"g.npz.*{message}"):
-        read_npz(tmp_path / "g.npz")
+        load_graph(tmp_path / "g.npz")
 
 
 def test_a_truncated_archive(tmp_path):
     np.savez(path := tmp_path / "g.npz", src=SRC, dst=DST, num_nodes=5)
-    assert read_npz(path).num_edges == 5
+    assert load_graph(path).num_edges == 5
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match="not a readable"):
-        read_npz(path)
+        load_graph(path)

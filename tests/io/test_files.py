@@ -73,7 +73,7 @@ def test_layouts(head, row, tail, pairs, load):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_as_windows_and_spreadsheets_save_it(delimiter, encoding, pack, load):
     text = "\r\n".join(map(delimiter.join, [("Source", "Target"), *NAMES]))

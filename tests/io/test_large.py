@@ -26,7 +26,7 @@ def test_any_table_that_csv_writes_comes_back(seed, load, monkeypatch):
     rows = [(*generator.choices(ids, k=2), generator.choice(NOTES)) for _ in range(400)]
     dialect = {"delimiter": ",;\t"[seed % 3], "lineterminator": ["\n", "\r\n"][seed % 2], "quoting": seed // 8}
     csv.writer(content := io.StringIO(), **dialect).writerows([("source", "target", "note"), *rows])
-    graph = load(content.getvalue().encode(generator.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
+    graph = load(content.getvalue().encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"])))
     assert edges(graph) == [row[:2] for row in rows]
     assert list(graph.node_ids) == list(dict.fromkeys(x for row in rows for x in row[:2]))
 
