@@ -8,6 +8,7 @@ import array
 import collections
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,9 +32,7 @@ _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
 _WITH_OTHER_ROWS = (["_start"], ["Vertex 1"])
 """The sources' columns of APOC and NodeXL, whose tables also have rows that are no edges."""
 _BYTES_PER_EDGE, _AHEAD = 16, 4
-
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 class _Block(NamedTuple):
@@ -65,7 +64,8 @@ class TableReader:
         """Sources, destinations, each node's id, and which edges are undirected."""
         rows, line = self._layout.rows, self._layout.rows[0].line
         text.expect(_BYTES_PER_EDGE * text.head.count("\n") / len(text.head) * len(rows) / (rows[-1].line - line + 1))
-        with contextlib.closing(ahead(self._parse, _from_line(text.blocks(), line))) as blocks:
+        start = next(rest := text.blocks()).split(b"\n", line - 1)[-1]
+        with contextlib.closing(ahead(self._parse, itertools.chain([start], rest))) as blocks:
 
             def lines(block: _Block | None) -> Iterator[str]:
                 nonlocal line
@@ -119,8 +119,7 @@ class TableReader:
             cause = f"line {line}: the edge has no {'target' if ids[0] else 'source'}"
             if self._header or not ids[0] or self._layout.width > 2:
                 raise ValueError(cause)
-            is_first = line == self._layout.rows[0].line
-            raise Unsettled(cause, *[AS_COUNTED] * is_first, AS_LISTS)
+            raise Unsettled(cause, *[AS_COUNTED] * (line == self._layout.rows[0].line), AS_LISTS)
         if any("\n" in x for x in ids):
             raise ValueError(f"line {line}: a quote is not closed, or an id has a line break")
         if rounded := next(filter(_ROUNDED.fullmatch, ids), None):
@@ -202,16 +201,11 @@ def _spaced_columns(content: bytes, width: int, wanted: list[int]) -> list[Any] 
     return [pc.list_element(rows, i) for i in wanted]
 
 
-def _from_line(blocks: Iterator[bytes], line: int) -> Iterator[bytes]:
-    yield next(blocks).split(b"\n", line - 1)[-1]
-    yield from blocks
-
-
-def ahead(work: Callable[[T], U], items: Iterator[T]) -> Generator[U, None, None]:
+def ahead(work: Callable[[Any], T], items: Iterator[Any]) -> Generator[T, None, None]:
     """`map`, with the items fetched by one thread and worked on by others, a few ahead of the caller."""
     with ThreadPoolExecutor(1) as fetcher, ThreadPoolExecutor(min(pa.cpu_count(), _AHEAD)) as workers:
 
-        def fetch() -> Future[U] | None:
+        def fetch() -> Future[T] | None:
             return None if (item := next(items, None)) is None else workers.submit(work, item)
 
         waiting = collections.deque(fetcher.submit(fetch) for _ in range(_AHEAD))

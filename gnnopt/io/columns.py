@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from gnnopt.io.edges import Edges
-from gnnopt.io.options import AS_LISTS, Choice, Column, Options, Unsettled
+from gnnopt.io.ids import as_text
+from gnnopt.io.options import AS_LISTS, Choice, Options, Unsettled
 
 _PAIRS = (("_?source", "_?target"), ("src", "dst"), ("[_~]?from", "[_~]?to"), ("_start", "_end"))
-_PAIRS_ONLY = (
-    (r".*:start_id\b.*", r".*:end_id\b.*"),
-    ("vertex 1", "vertex 2"),
-    ("head", "tail"),
-    ("subject", "object"),
-)
+_EXPORTED = ((r".*:start_id\b.*", r".*:end_id\b.*"), ("vertex ?1", "vertex ?2"), ("fromnodeid", "tonodeid"))
+_PAIRS_ONLY = (*_EXPORTED, ("head", "tail"), ("subject", "object"))
 """One of these alone says nothing: an email has a subject."""
-_SOURCE_WORDS = {"source", "src", "from", "start", "head", "subject"}
-_TARGET_WORDS = {"target", "dst", "to", "end", "destination", "dest", "tail", "object"}
+_SOURCE_WORDS = {"source", "src", "from", "start", "head", "subject", "origin", "row"}
+_TARGET_WORDS = {"target", "dst", "to", "end", "destination", "dest", "tail", "object", "col"}
 _KINDS = (
     "user|customer|reviewer|person|author|actor|student|member|employee",
     "item|movie|film|product|book|song|track|artist|business|anime|asin|isbn|article|recipe|game|venue|paper|post",
     *("gene|protein", "disease", "drug|compound", "course", "company|organi[sz]ation", "tag", "comment", "forum"),
 )
-_PROPERTIES = ("label", "name", "title", "class", "category", "target")
+_PROPERTIES = r"~?(label|name|title|class|category|type|group|community|x|lat(itude)?|lon(gitude)?|feat(ure)?s?_?\d*)"
+_NODES = re.compile(rf"(?i)id,target|(~?id|(node|vertex)([_ ]?id)?),{_PROPERTIES}|[^,]*:id(\(.*\))?,.*")
+_FRACTION = re.compile(r"-?\d+\.0*[1-9]\d*(e-\d+)?")
 _MEASURE = re.compile(r"[-+.,:/ TZeE]*\d[-+\d.,:/ TZeE]*")
+_DOUBT = "the first two columns may not be the endpoints"
 
 COMPARED_ROWS, COMPARED_COLUMNS = 5000, 8
 """That `check_guess` is shown."""
@@ -70,9 +70,8 @@ def _has_two_kinds(header: Sequence[str]) -> bool:
 
 
 def _choice(header: Sequence[str] | None, ends: Sequence[int], when: str) -> Choice:
-    has_names = header and all(i < len(header) and header[i] and header.count(header[i]) == 1 for i in ends)
-    is_plain = has_names and header and not any(header[i].isdecimal() for i in ends)
-    return "columns", tuple(header[i] if is_plain and header else i for i in ends), when
+    names = tuple(header[i] if header and i < len(header) and header.count(header[i]) == 1 else "" for i in ends)
+    return "columns", names if all(x and not x.isdecimal() for x in names) else tuple(ends), when
 
 
 def choose(header: Sequence[str] | None, width: int, options: Options, where: str = "") -> tuple[Ends, bool]:
@@ -85,29 +84,31 @@ def choose(header: Sequence[str] | None, width: int, options: Options, where: st
     if header is None:
         return (0, 1), False
     pairs, (sources, targets) = _named_pairs(header), _named_ends(header)
+    for i in _positions(header, "graph[_ ]?(id|idx|index)"):
+        choice = _choice(header, [*pairs, *_paired_names(header), (0, 1)][0], "if they share their nodes")
+        raise Unsettled(f"{where}{header[i]} tells several graphs apart, so save each in a file of its own", choice)
     if len(pairs) > 1:
         choices = [_choice(header, pair, "for these") for pair in pairs[:3]]
         raise Unsettled(f"{where}more than one pair of columns could be the endpoints", *choices)
     if pairs:
         return pairs[0], True
-    if header[0].casefold() == "id" and "".join(header[1:2]).casefold() in _PROPERTIES:
+    if _NODES.fullmatch(",".join(header[:2])):
         raise Unsettled(f"{where}this looks like a table of nodes", _choice(header, (0, 1), "if its rows are edges"))
     if header[0] and (pairs := _paired_names(header)):
         if len(pairs) == 1 and sorted(pairs[0]) == [0, 1]:
             return pairs[0], True
         if (0, 1) not in pairs and min(pairs[0]) < 2:
             choices = [_choice(header, pairs[0], "if these are"), _choice(header, (0, 1), "for the first two")]
-            raise Unsettled(f"{where}the first two columns may not be the endpoints", *choices)
+            raise Unsettled(where + _DOUBT, *choices)
     if sources not in ([], [0]) or targets not in ([], [1]) or not header[0]:
         cause = "only one endpoint's column is named" if sources or targets else "the first column has no name"
         first = min([*sources, *(max(i - 1, 0) for i in targets)] or [1]) if width > 2 else 0
-        raise Unsettled(
-            where + cause, _choice(header, (min(first, width - 2), min(first + 1, width - 1)), "or the like")
-        )
+        ends = min(first, width - 2), min(first + 1, width - 1)
+        raise Unsettled(where + cause, _choice(header, ends, "or the like"))
     return (0, 1), False
 
 
-def _position(header: Sequence[str] | None, width: int, column: Column, where: str) -> int:
+def _position(header: Sequence[str] | None, width: int, column: str | int, where: str) -> int:
     if isinstance(column, int):
         if column >= width:
             raise ValueError(f"{where}there is no column {column}, as the {width} columns are counted from 0")
@@ -115,9 +116,8 @@ def _position(header: Sequence[str] | None, width: int, column: Column, where: s
     found = [i for i, name in enumerate(header or ()) if name == column]
     found = found or _positions(header or (), re.escape(column.strip()))
     if len(found) != 1:
-        names = (
-            f"the columns are {', '.join(header)[:200]}" if header else "there is no header, so give positions from 0"
-        )
+        listed = ", ".join(as_text(list(header or ())).to_pylist())[:200]
+        names = f"the columns are {listed}" if header else "there is no header, so give positions from 0"
         raise ValueError(f"{where}{'several columns are' if found else 'no column is'} named {column!r}; {names}")
     return found[0]
 
@@ -141,13 +141,15 @@ def check_guess(header: Sequence[str] | None, columns: Sequence[Sequence[str]], 
 
     Endpoints share ids. A relation's name, or the number of a row, shares few with anything.
     """
-    if len(columns) < 3:
-        return
     values, count = [set(column) - {""} for column in columns], len(columns[0])
     is_text = [not all(map(_MEASURE.fullmatch, islice(filter(None, x), 50))) for x in columns]
     shared, first_two = len(values[0] & values[1]), _choice(header, (0, 1), "for the first two")
-    if len(columns) == COMPARED_COLUMNS and len(values[0]) == count > 2 and set().union(*values[1:]) <= {"0", "1"}:
+    has_flags = len(columns) == COMPARED_COLUMNS and set().union(*values[1:]) <= {"0", "1"} and len(values[0]) == count
+    has_fractions = 2 * shared < len(values[1]) < 2 * sum(bool(_FRACTION.fullmatch(x)) for x in values[1])
+    if count > 2 and (has_flags or has_fractions):
         raise Unsettled(f"{where}this looks like a table of nodes and their features", first_two)
+    if len(columns) < 3:
+        return
 
     def is_rival(a: int, b: int) -> bool:
         common = len(values[a] & values[b])
@@ -157,24 +159,18 @@ def check_guess(header: Sequence[str] | None, columns: Sequence[Sequence[str]], 
         return is_possible and common > max(2 * shared, 5) and 3 * common > min(len(values[a]), len(values[b])) > 5
 
     rivals = [pair for pair in combinations(range(len(columns)), 2) if pair != (0, 1) and is_rival(*pair)]
-    if not rivals and not shared and is_text[1] and is_text[2] >= is_text[0] and len(values[1]) < len(values[2]):
-        rivals = [(0, 2)]
-    if not rivals and _is_relation_number(values, is_text):
-        rivals = [(0, 2)]
-    if rivals:
-        best = max(rivals, key=lambda pair: len(values[pair[0]] & values[pair[1]]))
+    is_relation_name = not shared and is_text[1] and is_text[2] >= is_text[0] and len(values[1]) < len(values[2])
+    if rivals or is_relation_name or _is_relation_number(values, is_text):
+        best = max(rivals, key=lambda pair: len(values[pair[0]] & values[pair[1]]), default=(0, 2))
         when = "for head, relation, tail" if best == (0, 2) else "for the columns that share most ids"
-        raise Unsettled(
-            f"{where}the first two columns may not be the endpoints", _choice(header, best, when), first_two
-        )
-    counts_rows = count > 4 and columns[0][0] in ("0", "1") and list(columns[0]) == _from(int(columns[0][0]), count)
-    if counts_rows and 3 * len(values[1] & values[2]) > max(len(values[1]), len(values[2]), 5):
+        raise Unsettled(where + _DOUBT, _choice(header, best, when), first_two)
+    if count > 4 and counts_up(columns[0]) and 3 * len(values[1] & values[2]) > max(len(values[1]), len(values[2]), 5):
         choices = _choice(header, (1, 2), "if it numbers the edges"), first_two, AS_LISTS
         raise Unsettled(f"{where}the first column counts the rows", *choices)
 
 
-def _from(start: int, count: int) -> list[str]:
-    return [str(i) for i in range(start, start + count)]
+def counts_up(fields: Sequence[str]) -> bool:
+    return len(fields) > 2 and list(fields) in ([str(i + start) for i in range(len(fields))] for start in (0, 1))
 
 
 def _is_relation_number(values: list[set[str]], is_text: list[bool]) -> bool:

@@ -25,17 +25,13 @@ def _declared(text: Text, suffix: str, options: Options) -> str | None:
         return "mtx"
     if start.startswith("<") and (tag := re.search(r"<(?:\w+:)?(graphml|gexf)[\s>/]", text.head)):
         return tag[1]
-    if sections.PAJEK.search(start):
-        return "pajek"
-    if sections.dimacs_problem(text):
-        return "dimacs"
-    if markup.GML.search(start) and not re.match(r"(strict\s+)?(di)?graph\b[^\n{\[]*\s?\{", start):
-        return "gml"
     # Positions make a table of anything, such as N-Triples.
     if not all(isinstance(x, int) for x in options.columns or [""]) or not start.startswith("<"):
         foreign.refuse(foreign.TEXTS, start)
-    if suffix in _BY_SUFFIX:
-        return suffix
+    signs = {"pajek": sections.PAJEK.search(start), "dimacs": sections.dimacs_problem(text)}
+    for format, sign in [*signs.items(), ("gml", markup.GML.search(start)), (suffix, suffix in _BY_SUFFIX)]:
+        if sign:
+            return format
     if NAMES.get(suffix) == "metis" or lists.looks_like_metis(text, is_named_so=suffix == "graph"):
         return "metis"
     foreign.refuse(foreign.SUFFIXES, suffix)
@@ -44,10 +40,10 @@ def _declared(text: Text, suffix: str, options: Options) -> str | None:
 
 def read_text(text: Text, suffix: str, options: Options) -> Edges:
     format = options.format or _declared(text, suffix, options)
-    if format and options.columns and format not in TABLES:
-        if options.format or format not in _BY_SUFFIX[:2]:
-            raise ValueError(f"columns are for edge tables, and this is read as {format}")
+    if options.columns and not options.format and format in _BY_SUFFIX[:2]:
         format = None
+    if format and format not in TABLES:
+        options.refuse_columns(format)
     if format in ("graphml", "gexf"):
         return markup.read_xml(text, "GraphML" if format == "graphml" else "GEXF")
     if format == "mtx":

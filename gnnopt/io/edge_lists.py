@@ -1,5 +1,7 @@
 """Text with a row for each edge, and what its comments, its Type column and its first line declare."""
 
+import contextlib
+import functools
 import io
 import itertools
 import re
@@ -26,25 +28,24 @@ def read_edge_list(text: Text, sample: Sample, layout: Layout, options: Options)
     ends, are_certain = columns.choose(header, layout.width, options, where)
     above = [line for number, line in sample.comments.items() if number < first.line]
     konect = next((found[1] for line in above[:1] if (found := KONECT.match(line))), None)
-    if not are_certain and not konect and layout.width > 2:
+    if not are_certain and not konect:
         columns.check_guess(header, _first_columns(text, layout), where)
     kind = direction_column(header, [row.fields for row in layout.rows], ends)
 
-    suspects = _Suspects(layout)
+    suspects: dict[bool, Row] = {}
+    layout.splitter.on_comment = functools.partial(_note_suspect, suspects, layout)
     for number, line in sample.comments.items():
-        suspects.note(number, line)
-    layout.splitter.on_comment = suspects.note
+        _note_suspect(suspects, layout, number, line)
     src, dst, ids, both_ways = TableReader(layout, ends, kind, is_loose=bool(options.columns or konect)).read(text)
-    suspects.check(ids, ends)
+    _check_suspects(suspects, ids, ends)
     if layout.is_doubtful and not any((end[1:] == node).any() for end in (src, dst) for node in (src[0], dst[0])):
         shown, names = layout.splitter.delimiter.join(first.fields)[:60], tuple(first.fields[i] for i in ends)
         choices = ("columns", names, "for a heading"), ("format", "noheader", "for an edge")
         raise Unsettled(f"line {first.line}: {shown!r} could be a heading or an edge", *choices)
 
     how = f"an edge list with {_DELIMITERS[layout.splitter.delimiter]}, {described(header, ends)}"
+    both_ways = konect == "sym" or both_ways
     edges = Edges(src, dst, ids, how, both_ways, any(map(_SNAP.match, above)), are_ends_apart=konect == "bip")
-    if konect == "sym":
-        edges.both_ways = True
     if options.format == "counted":
         _check_counted(sample.rows[: sample.rows.index(first)], len(src))
     elif not header and not konect and options.format != "noheader" and not options.columns:
@@ -72,43 +73,30 @@ def _first_columns(text: Text, layout: Layout) -> list[list[str]]:
     """More rows than the sample has, from the first edge on, since ids must have had the chance to come again."""
     splitter, width, rows = Splitter(layout.splitter.delimiter), min(layout.width, columns.COMPARED_COLUMNS), []
     lines = itertools.islice(io.StringIO(text.head), layout.rows[0].line - 1, None)
-    try:
+    # The head may end inside a row. A real fault is met again, by the reader.
+    with contextlib.suppress(ValueError):
         for row in itertools.islice(splitter.rows(lines), columns.COMPARED_ROWS):
             rows.append((row.fields + [""] * width)[:width])
-    except ValueError:
-        # The head may end inside a row. A real fault is met again, by the reader.
-        pass
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-class _Suspects:
-    """Lines such as `#tag,bob`, which were skipped as comments and could be edges."""
+def _note_suspect(suspects: dict[bool, Row], layout: Layout, number: int, line: str) -> None:
+    """Keep the first comment such as `#tag,bob`, which could be an edge, above the edges (False) and among them."""
+    is_among = number > (layout.header or layout.rows[0]).line
+    is_new = is_among not in suspects and _GLUED.match(line) and (is_among or not layout.header)
+    if is_new and len(fields := layout.splitter.split(line)) == layout.width:
+        suspects[is_among] = Row(number, fields)
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._rows: dict[bool, Row] = {}
-        """The first above the edges, and the first among them."""
 
-    def note(self, number: int, line: str) -> None:
-        layout = self._layout
-        is_among = number > (layout.header or layout.rows[0]).line
-        if is_among in self._rows or not _GLUED.match(line) or (layout.header and not is_among):
-            return
-        if len(fields := layout.splitter.split(line)) == layout.width:
-            self._rows[is_among] = Row(number, fields)
-
-    def check(self, ids: Any, ends: columns.Ends) -> None:
-        has_numbers = isinstance(ids, np.ndarray)
-        for is_among, row in self._rows.items():
-            if has_numbers:
-                is_edge = is_among and all(row.fields[i].isdecimal() for i in ends)
-            else:
-                is_edge = is_among or any(name[0] in "#%" for name in ids.to_pylist())
-            if is_edge:
-                cause = f"line {row.line} could be a comment or an edge"
-                raise Unsettled(
-                    cause, ("format", "csv", f"for an edge. For a comment, put a space after the {row.fields[0][0]}")
-                )
+def _check_suspects(suspects: dict[bool, Row], ids: Any, ends: columns.Ends) -> None:
+    for is_among, row in suspects.items():
+        if isinstance(ids, np.ndarray):
+            is_edge = is_among and all(row.fields[i].isdecimal() for i in ends)
+        else:
+            is_edge = is_among or any(name[0] in "#%" for name in ids.to_pylist())
+        if is_edge:
+            when = f"for an edge. For a comment, put a space after the {row.fields[0][0]}"
+            raise Unsettled(f"line {row.line} could be a comment or an edge", ("format", "csv", when))
 
 
 def _drop_counts(edges: Edges, first: Row) -> None:
@@ -132,9 +120,7 @@ def _drop_counts(edges: Edges, first: Row) -> None:
         edges.src, edges.dst, edges.ids = numbering[edges.src[1:]], numbering[edges.dst[1:]], ids[is_used]
         edges.how += f", below the counts on line {first.line}"
     elif count in (listed, 2 * listed) or (is_no_id and listed > nodes > 4 and is_used.sum() == nodes):
-        cause = (
-            f"line {first.line} could be an edge, or give {nodes:,} nodes and {listed:,} edges for the {count:,} below"
-        )
+        cause = f"line {first.line} could be an edge, or give {nodes:,} nodes and {listed:,} edges; {count:,} follow"
         raise Unsettled(cause, ("format", "counted", "for counts"), ("format", "noheader", "for an edge"))
 
 

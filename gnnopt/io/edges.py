@@ -59,37 +59,28 @@ def with_sides(edges: Edges, bipartite: bool | None) -> Edges:
     sides[0, edges.src] = sides[1, edges.dst] = True
     numbers = (np.cumsum(sides, dtype=np.int32) - 1).reshape(sides.shape)
     ids = np.asarray(edges.ids)[np.nonzero(sides)[1]]
-    return replace(
-        edges, src=numbers[0][edges.src], dst=numbers[1][edges.dst], ids=ids, num_sources=int(sides[0].sum())
-    )
+    src, dst = numbers[0][edges.src], numbers[1][edges.dst]
+    return replace(edges, src=src, dst=dst, ids=ids, num_sources=int(sides[0].sum()))
 
 
 def with_directions(edges: Edges, undirected: bool | None) -> tuple[Edges, str]:
     """The file's edges keep their places, and the reverses follow. A self loop is its own reverse."""
-    src, dst, how = edges.src, edges.dst, "directed as listed"
+    src, dst, how = edges.src, edges.dst, "undirected, as the file declares"
     if edges.has_reverses:
-        return edges, "undirected, as the file declares"
-    if undirected is False or not (undirected or edges.is_undirected or np.any(edges.both_ways)):
         return edges, how
+    if undirected is False or not (undirected or edges.is_undirected or np.any(edges.both_ways)):
+        return edges, "directed as listed"
     check_size(48 * len(src) + 16 * len(edges.ids), f"both directions of {len(src):,} edges")
     if np.any(edges.both_ways):
         mirrored = (src != dst) & edges.both_ways
         src, dst = np.concatenate([src, dst[mirrored]]), np.concatenate([dst, src[mirrored]])
-        how = f"{np.count_nonzero(edges.both_ways):,} listed edges undirected, as the file declares"
-    if np.all(edges.both_ways) or edges.is_undirected:
-        how = "undirected, as the file declares"
-    elif undirected:
-        how = "undirected, as asked"
+    if not np.all(edges.both_ways) and not edges.is_undirected:
+        how = "undirected, as asked" if undirected else f"{np.count_nonzero(edges.both_ways):,} listed edges {how}"
     if (undirected or edges.is_undirected) and not np.all(edges.both_ways):
-        missing = _missing_reverses(src, dst, len(edges.ids))
-        src, dst = np.concatenate([src, missing[0]]), np.concatenate([dst, missing[1]])
+        import scipy.sparse
+
+        # Each pair of nodes gets as many edges one way as the other.
+        counts = scipy.sparse.csr_array((np.ones(len(src), np.int32), (src, dst)), shape=(len(edges.ids),) * 2)
+        lack = (counts.T.tocsr() - counts).maximum(0).tocoo()
+        src, dst = np.concatenate([src, lack.row.repeat(lack.data)]), np.concatenate([dst, lack.col.repeat(lack.data)])
     return replace(edges, src=src, dst=dst), how
-
-
-def _missing_reverses(src: Integers, dst: Integers, nodes: int) -> tuple[Integers, Integers]:
-    """Those that make each pair of nodes have as many edges one way as the other."""
-    import scipy.sparse
-
-    counts = scipy.sparse.csr_array((np.ones(len(src), np.int32), (src, dst)), shape=(nodes, nodes))
-    lack = (counts.T.tocsr() - counts).maximum(0).tocoo()
-    return lack.row.repeat(lack.data), lack.col.repeat(lack.data)

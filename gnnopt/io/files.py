@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import csv
 import gzip
 import lzma
 import os
@@ -33,7 +34,7 @@ _PACKINGS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\xfd7zXZ\0": ("xz", lzma.open),
 }
 DGL_MARK = (0xDD2E4FF046B4A13F).to_bytes(8, "little")
-_MARKS = {b"PK\x03\x04": "zip", rb"PAR1[^ -~]": "parquet", rb"\x93NUMPY": "npz", re.escape(DGL_MARK): "dgl"}
+_MARKS = {b"PK\x03\x04": "zip", rb"PAR1[^\s!-~]": "parquet", rb"\x93NUMPY": "npz", re.escape(DGL_MARK): "dgl"}
 
 
 class LoadedGraph(Graph):
@@ -73,21 +74,19 @@ def load_graph(
     options, path = checked(format, columns, undirected, bipartite), Path(path)
     with path.open("rb") as file:
         try:
-            is_ogb = path.name.startswith("edge.csv") and any(path.parent.glob("num-edge-list.csv*"))
-            edges = _read_ogb(file, path, options) if is_ogb else _read(file, path, options)
+            is_ogb = path.name.startswith("edge.csv") and any(path.parent.glob("num-*-list.csv*"))
+            edges = (_read_ogb if is_ogb and not format else _read)(file, path, options)
             edges, direction = with_directions(with_sides(edges, options.bipartite), options.undirected)
             graph = LoadedGraph(edges.src, edges.dst, len(edges.ids))
         except Unsettled as error:
             raise Unsettled(f"{path}: {error.args[0]}", *error.args[1:]) from None
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{path}: {error}") from error
         except MemoryError as error:
             raise ValueError(f"{path}: memory ran out while it was read") from error
-    ids, sides = edges.ids, ""
+    ids, graph.num_sources, graph.read_as = edges.ids, edges.num_sources, f"{edges.how}, {direction}"
     if (count := edges.num_sources) is not None:
-        graph.num_sources = count
-        sides = f", {counted(count, 'source')} apart from {counted(len(ids) - count, 'destination')}"
-    graph.read_as = f"{edges.how}, {direction}{sides}"
+        graph.read_as += f", {counted(count, 'source')} apart from {counted(len(ids) - count, 'destination')}"
     # Text ids take as much memory as the edges, so the reader's copy of those goes first.
     del edges
     if not isinstance(ids, range) or ids.start:
@@ -99,8 +98,7 @@ def load_graph(
 
 
 def _matching(table: dict[bytes, Any], stream: Any) -> Any:
-    start = stream.peek(512)
-    return next((found for pattern, found in table.items() if re.match(pattern, start)), None)
+    return next((found for pattern, found in table.items() if re.match(pattern, stream.peek(512))), None)
 
 
 def _read_ogb(file: Any, path: Path, options: Options) -> Edges:
@@ -111,15 +109,13 @@ def _read_ogb(file: Any, path: Path, options: Options) -> Edges:
     if len(types) == 3 and len(counts) == 1:
         # The folder names a relation, as in author___writes___paper.
         return replace(edges, are_ends_apart=types[0] != types[2])
-    ids, cause = (
-        np.asarray(edges.ids),
-        "it does not fit OGB's num-edge-list and num-node-list beside it. Fetch all again",
-    )
+    ids, alone = np.asarray(edges.ids), ("format", "noheader", "to take the ids as they stand")
+    misfit = Unsettled("OGB's num-edge-list and num-node-list beside it do not both fit it", alone)
     if not sizes or len(sizes[0]) != len(counts) or counts.sum() != len(edges.src) or ids.dtype != np.int64:
-        raise ValueError(cause)
+        raise misfit
     ends, starts = ids[np.stack([edges.src, edges.dst])], sizes[0].cumsum() - sizes[0]
     if ids[0] < 0 or (ends >= sizes[0].repeat(counts)).any():
-        raise ValueError(cause)
+        raise misfit
     src, dst = ends + starts.repeat(counts)
     return Edges(src, dst, range(sizes[0].sum()), f"{counted(len(counts), 'OGB graph')}, numbered in turn")
 
@@ -142,7 +138,8 @@ def _read(file: Any, path: Path, options: Options) -> Edges:
 
     if kind == "parquet":
         return tables.read_parquet(file, options)
-    with text.long_fields(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        stack.callback(csv.field_size_limit, csv.field_size_limit(2**26))
         if kind == "excel":
             return detect.read_workbook(file, options)
         packing, unpack = (not member and _matching(_PACKINGS, file)) or ("zip", None)
@@ -180,8 +177,7 @@ def _inside_zip(file: Any, suffix: str) -> tuple[str, str | None]:
 
 
 def _read_dgl(path: Path, options: Options) -> Edges:
-    if options.columns:
-        raise ValueError("columns are for edge tables, and this is read as dgl")
+    options.refuse_columns("dgl")
     check_size(2 * path.stat().st_size, "the graph")
     dgl = import_dgl()
     try:

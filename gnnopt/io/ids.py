@@ -54,7 +54,10 @@ class Numbering:
         if (values := _integers(names)) is not None:
             numbers, ids = pd.factorize(values, sort=True)
         else:
-            _check_lists(names)
+            lists = names.filter(pc.match_substring_regex(names, _LIST))
+            is_odd = 0 < len(lists) < len(names) and not pc.all(pc.match_substring_regex(lists, _THOUSANDS)).as_py()
+            if is_odd and pc.sum(pc.match_substring_regex(names, _INTEGER)).as_py() + len(lists) == len(names):
+                raise Unsettled(f"the id {lists[0].as_py()[:40]!r} is several numbers, unlike the others", AS_LISTS)
             if names.equals(text):
                 del names
                 pa.default_memory_pool().release_unused()
@@ -83,8 +86,7 @@ def as_text(names: Any) -> Any:
         return pa.chunked_array([names.cast(pa.large_string())])
     except pa.ArrowInvalid:
         shown = next(x for name in names.to_pylist() if "\ufffd" in (x := name.decode(errors="replace")))
-        cure = "Save the file in that encoding, as iconv or Excel's 'CSV UTF-8' does"
-        raise ValueError(f"the id {shown[:40]!r} is not UTF-8. {cure}") from None
+        raise ValueError(f"{shown[:40]!r} is not UTF-8. Convert the file with iconv, or save as CSV UTF-8") from None
 
 
 def as_ids(labels: list[str]) -> Any:
@@ -101,17 +103,7 @@ def _integers(names: Any) -> Integers | None:
     if not all(pc.all(pc.match_substring_regex(x, _INTEGER), min_count=0).as_py() for x in (names[:9], names)):
         return None
     try:
-        if not pc.any(pc.match_substring(names, ".")).as_py():
-            return names.cast(pa.int64()).to_numpy()
-        return names.cast(pa.decimal128(38, 18)).cast(pa.int64()).to_numpy()
+        has_points = pc.any(pc.match_substring(names, ".")).as_py()
+        return (names.cast(pa.decimal128(38, 18)) if has_points else names).cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         return None
-
-
-def _check_lists(names: Any) -> None:
-    lists = names.filter(pc.match_substring_regex(names, _LIST))
-    if len(lists) and not pc.all(pc.match_substring_regex(lists, _THOUSANDS)).as_py():
-        numbers = pc.sum(pc.match_substring_regex(names, _INTEGER)).as_py()
-        if numbers and numbers + len(lists) == len(names):
-            cause = f"the id {lists[0].as_py()[:40]!r} is several numbers, where other ids are one"
-            raise Unsettled(cause, AS_LISTS)

@@ -82,9 +82,7 @@ def _best(samples: list[Sample], options: Options) -> Sample:
     if not max(merits):
         if fault := next((sample.fault for sample in samples if sample.fault), None):
             raise fault
-        if not best.rows:
-            raise ValueError("there are no edges in it")
-        if options.format == "adjlist":
+        if options.format == "adjlist" or not best.rows:
             return best
         line = next(row.line for row in best.rows if len(row.fields) < 2)
         raise ValueError(f"line {line}: an edge needs two ids with a comma, semicolon, tab or space between them")
@@ -114,8 +112,8 @@ def find_layout(sample: Sample, options: Options) -> Layout:
     width = max(len(rows[0].fields) if header is None else len(header.fields), _usual_width(rows))
     if header and named.names_both(header.fields, options) and header.filled < rows[0].filled:
         counts = f"the header has {header.filled} names, but line {rows[0].line} has {rows[0].filled} fields"
-        is_numbered = len(rows) > 2 and all(row.fields[0] == str(i) for i, row in enumerate(rows, 1))
-        if header.filled + 1 != rows[0].filled or not is_numbered:
+        is_numbered = rows[0].fields[0] == "1" and named.counts_up([row.fields[0] for row in rows])
+        if not (is_numbered and header.filled + 1 == rows[0].filled <= width):
             raise ValueError(f"line {header.line}: {counts}")
         # R numbers the rows, and leaves that column out of the header.
         header = Row(header.line, ["", *header.fields])
@@ -143,12 +141,10 @@ def _named_header(sample: Sample, options: Options) -> Row | None:
 def _unnamed_header(sample: Sample, options: Options) -> tuple[Row | None, list[Row], bool]:
     """Any header, the rows from the first edge on, and whether that one is in doubt."""
     ends = [x for x in options.columns or (0, 1) if isinstance(x, int)]
-
-    def ends_first(fields: list[str]) -> list[str]:
-        return [fields[i] for i in ends if i < len(fields)] + [x for i, x in enumerate(fields) if i not in ends]
-
-    by_line = {row.line: row for row in sample.rows}
-    turned = [Row(row.line, ends_first(row.fields)) for row in sample.rows]
+    by_line, turned = {row.line: row for row in sample.rows}, []
+    for line, fields in sample.rows:
+        others = [x for i, x in enumerate(fields) if i not in ends]
+        turned.append(Row(line, [fields[i] for i in ends if i < len(fields)] + others))
     header, first, is_doubtful = _first_edge(turned, sample.splitter.delimiter == SPACES)
     return header and by_line[header.line], [row for row in sample.rows if row.line >= first.line], is_doubtful
 
@@ -157,11 +153,8 @@ def _first_edge(rows: list[Row], is_spaced: bool) -> tuple[Row | None, Row, bool
     width, words = _usual_width(rows), Counter(field for row in rows for field in set(row.fields))
 
     def is_title(row: Row) -> bool:
-        has_ids = (
-            _numbers(row) == 2
-            or (_numbers(row) and row.filled == 1)
-            or all(words[x] > 1 for x in row.fields[1:3] or [""])
-        )
+        are_known = all(words[x] > 1 for x in row.fields[1:3] or [""])
+        has_ids = are_known or _numbers(row) == 2 or (_numbers(row) and row.filled == 1)
         return (row.filled < 2 and not _numbers(row)) or (not has_ids and is_spaced and row.filled != width)
 
     rows = list(itertools.dropwhile(is_title, rows)) or rows
@@ -176,7 +169,9 @@ def _first_edge(rows: list[Row], is_spaced: bool) -> tuple[Row | None, Row, bool
         if len(set(above)) == len(above):
             return (None if is_title(rows[start - 1]) else rows[start - 1]), rows[start], False
     first, rest = rows[0], rows[1:]
-    if _is_numbered(first, rest):
+    # Above columns with no names pandas writes 0,1, which only text below can tell from an edge.
+    is_count = first.filled > 1 and all(x == str(i) for i, x in enumerate(filter(None, first.fields)))
+    if is_count and rest and (not first.fields[0] or not any(map(_numbers, rest))):
         return first, rest[0], False
     if _numbers(first) == 2 or not rest:
         return None, first, False
@@ -191,12 +186,6 @@ def _first_edge(rows: list[Row], is_spaced: bool) -> tuple[Row | None, Row, bool
         return first, rest[0], False
     is_label_repeated = any(x and words[x] > 1 for x in first.fields[2:])
     return None, first, shapes[0] != shapes[1] and not is_label_repeated
-
-
-def _is_numbered(first: Row, rest: list[Row]) -> bool:
-    """Whether the row is the 0,1 that pandas writes above columns with no names, which only text below can show."""
-    is_count = [x for x in first.fields if x] == [str(i) for i in range(sum(map(bool, first.fields)))]
-    return is_count and first.filled > 1 and bool(rest) and (not first.fields[0] or not any(map(_numbers, rest)))
 
 
 def _commented_header(sample: Sample, first: Row, options: Options) -> Row | None:

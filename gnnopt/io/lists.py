@@ -137,8 +137,6 @@ def read_metis(text: Text) -> Edges:
         dst.extend(ids)
         degrees.append(len(ids))
     if len(dst) != 2 * count:
-        raise ValueError(
-            f"the first line gives {count:,} edges, so {2 * count:,} neighbours, but there are {len(dst):,}"
-        )
+        raise ValueError(f"the first line gives {count:,} edges, so {2 * count:,} neighbours, not {len(dst):,}")
     src = np.repeat(np.arange(len(degrees), dtype=np.int32), degrees)
     return Edges(src, np.frombuffer(dst, np.int32) - 1, range(1, nodes + 1), "METIS", has_reverses=True)

@@ -64,6 +64,7 @@ def _structure_only(entry: re.Match[str]) -> str:
     key, value, lines = entry[1], entry[2], "\n" * entry[0].count("\n")
     if value == "[":
         return f"{key if key in ('graph', 'node', 'edge') else 'other'} [{' multigraph 1' * (key == 'graph')} {lines}"
+    value = {"true": "1", "false": "0"}.get(value.strip('"').lower(), value) if key == "directed" else value
     if key in ("label", "name") and not value.lstrip("-").isdecimal():
         value = '"' + re.sub(r"\s*\n\s*", " ", value.removeprefix('"').removesuffix('"')).replace('\\"', "&quot;") + '"'
     return f"{key} {value} {lines}" if key in ("id", "source", "target", "directed", "label", "name") else lines

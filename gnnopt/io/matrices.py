@@ -3,10 +3,11 @@
 import io
 import itertools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from gnnopt.io.columns import counts_up
 from gnnopt.io.edges import Edges, checked_count, of_matrix
 from gnnopt.io.ids import Numbering, as_ids
 from gnnopt.io.layout import NUMBER, WHOLE, Sample
@@ -26,27 +27,16 @@ def read_matrix_market(text: Text, bipartite: bool | None) -> Edges:
     content = b"%%MatrixMarket".join([b"", *MATRIX_MARKET.split(text.whole(cost=3), 1)[1:]])
     if not content:
         raise Unsettled("there is no line that begins %%MatrixMarket", AS_EDGES)
-    try:
-        rows, columns, entries, _, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
-        checked_count(max(rows, columns))
-        # The reader allocates what the header promises.
-        if entries > 2 * len(content):
-            raise ValueError(f"the header promises {entries:,} entries, but the file is too short to hold them")
-        check_size(24 * entries * (1 + (symmetry != "general")), f"its {entries:,} entries")
-        found = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
-    except OverflowError as error:
-        raise ValueError(str(error)) from error
+    rows, columns, entries, _, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
+    checked_count(max(rows, columns))
+    # The reader allocates what the header promises.
+    if entries > 2 * len(content):
+        raise ValueError(f"the header promises {entries:,} entries, but the file is too short to hold them")
+    check_size(24 * entries * (1 + (symmetry != "general")), f"its {entries:,} entries")
+    found = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
     edges = of_matrix(found.row, found.col, range(1, rows + 1), range(1, columns + 1), "Matrix Market", bipartite)
     edges.has_reverses = symmetry != "general" and not bipartite
     return edges
-
-
-class _Frame(NamedTuple):
-    """What stands round a matrix's numbers."""
-
-    header: list[str] | None
-    has_labels: bool
-    rows: list[Row]
 
 
 def _is_cell(field: str) -> bool:
@@ -62,13 +52,9 @@ def _numbers(cells: list[str]) -> np.ndarray:
         return np.array([_WORDS.get(x.lower()) or x.replace(",", ".") for x in cells], float)
 
 
-def _counts_up(fields: list[str]) -> bool:
-    return len(fields) > 2 and fields in ([str(i + start) for i in range(len(fields))] for start in (0, 1))
-
-
-def _frame(sample: Sample) -> _Frame:
-    rows = sample.rows
-    width = len(rows[-1].fields)
+def _frame(sample: Sample) -> tuple[list[str] | None, bool, list[Row]]:
+    """The names above a matrix's numbers, whether its rows begin with labels, and those rows."""
+    rows, width = sample.rows, len(sample.rows[-1].fields)
 
     def is_title(row: Row) -> bool:
         if _is_cell(row.fields[0]):
@@ -77,18 +63,15 @@ def _frame(sample: Sample) -> _Frame:
 
     rows = list(itertools.dropwhile(is_title, rows)) or rows
     top, left = rows[0].fields, [row.fields[0] for row in rows[1:]]
-    is_short, is_mirrored = (
-        len(top) == width - 1,
-        len(left) > 1 and set(left) <= set(top[1:]) and len(set(left)) == len(left),
-    )
+    is_short, is_mirrored = len(top) == width - 1, 1 < len(left) == len(set(left) & set(top[1:]))
     has_corner = (not top[0] and all(top[1:]) and all(left)) or (is_mirrored and not _is_cell(top[0]))
     has_words = not all(map(_is_cell, top[1:]))
-    has_header = is_short or has_corner or has_words or (_counts_up(top) and len(rows) != width)
+    has_header = is_short or has_corner or has_words or (counts_up(top) and len(rows) != width)
     body = rows[has_header:]
     left = [row.fields[0] for row in body]
-    is_numbered = _counts_up(left) and len(body) != width
+    is_numbered = counts_up(left) and len(body) != width
     has_labels = is_short or has_corner or is_numbered or not all(map(_is_cell, left))
-    return _Frame(top[has_labels and not is_short :] if has_header else None, has_labels, body)
+    return top[has_labels and not is_short :] if has_header else None, has_labels, body
 
 
 def looks_like_matrix(sample: Sample) -> bool:
@@ -122,9 +105,7 @@ def read_matrix(text: Text, sample: Sample, options: Options) -> Edges:
     size, labels, targets = len(first_rows[0].fields) - has_labels, [], []
     if header and len(header) != size:
         raise ValueError(f"line {first_rows[0].line}: {size} numbers, below {len(header)} names")
-    for row in sample.splitter.rows(text.lines(cost=1)):
-        if row.line < first_rows[0].line:
-            continue
+    for row in (x for x in sample.splitter.rows(text.lines(cost=1)) if x.line >= first_rows[0].line):
         if len(row.fields) - has_labels != size:
             raise ValueError(f"line {row.line}: {len(row.fields) - has_labels} entries, where other rows have {size}")
         try:
@@ -139,19 +120,19 @@ def read_matrix(text: Text, sample: Sample, options: Options) -> Edges:
     if len(targets) != size and not options.bipartite:
         raise Unsettled(f"it looks like a matrix, and is not square ({len(targets)} x {size})", AS_SIDES, AS_EDGES)
     edges = of_matrix(src, dst, row_ids, column_ids, "an adjacency matrix", options.bipartite)
-    if options.bipartite:
+    if not header or options.bipartite:
         return edges
-    if header and has_labels:
+    if has_labels:
         numbers = {name: i for i, name in enumerate(row_ids.tolist())}
         places = [numbers.get(name, -1) for name in column_ids.tolist()]
         if min(places) >= 0:
             edges.dst = np.array(places, np.int32)[dst]
-        elif _counts_up(labels) and max(places) < 0:
+        elif counts_up(labels) and max(places) < 0:
             edges.ids = column_ids
         elif options.bipartite is None:
             cause = f"the column {column_ids[places.index(-1)]!r} has no row of its name"
             raise Unsettled(cause, AS_SIDES, ("bipartite", False, "to match them by position"))
-    elif header:
+    else:
         edges.ids = column_ids
     return edges
 

@@ -1,5 +1,6 @@
 """NumPy's arrays and archives, and SciPy's sparse matrices."""
 
+import re
 import zipfile
 import zlib
 from tokenize import TokenError
@@ -12,6 +13,7 @@ from gnnopt.io.options import TABLES, Options, Unsettled
 from gnnopt.memory import check_size
 
 KEYS = ("src", "dst", "num_nodes")
+_CURE = "Save src, dst and num_nodes as arrays with numpy.savez, or a SciPy matrix with scipy.sparse.save_npz"
 
 
 def read_numpy(file: Any, options: Options) -> Edges:
@@ -23,6 +25,10 @@ def read_numpy(file: Any, options: Options) -> Edges:
             return _of_archive(archive, options)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, SyntaxError, TokenError) as error:
         raise ValueError(f"this is not a readable NumPy file: {error}") from error
+    except ValueError as error:
+        if re.search("allow_pickle|Python objects", str(error)):
+            raise ValueError(f"it holds pickled objects, which could run code when loaded. {_CURE}") from error
+        raise
 
 
 def _of_archive(archive: Any, options: Options) -> Edges:
@@ -33,10 +39,12 @@ def _of_archive(archive: Any, options: Options) -> Edges:
     missing = [key for key in KEYS if key not in archive]
     if missing and "num_nodes_list" in archive and len(archive["num_nodes_list"]) > 1:
         raise ValueError("it holds several OGB graphs, which each count from 0. Load it with the ogb package")
-    if array and "num_nodes" in missing:
-        return _of_array(archive[array], options._replace(format="edge_index") if array == "edge_index" else options)
-    if options.columns:
-        raise ValueError("columns are for edge tables, and this is read as npz")
+    if array and "src" in missing:
+        is_index = (ends := archive[array]).shape[:1] == (2,) and array == "edge_index"
+        edges = _of_array(ends, options._replace(format="edge_index") if is_index else options)
+        if "num_nodes" in missing:
+            return edges
+    options.refuse_columns("npz")
     if is_sparse:
         import scipy.sparse
 
@@ -46,12 +54,11 @@ def _of_archive(archive: Any, options: Options) -> Edges:
         # Blocks are filled with zeros.
         src, dst = matrix.nonzero() if matrix.format == "bsr" else ((entries := matrix.tocoo()).row, entries.col)
         return of_matrix(src, dst, *map(range, matrix.shape), "a SciPy sparse matrix", options.bipartite)
-    if missing and array != "edge_index":
-        cure = "Save src, dst and num_nodes with numpy.savez, or a SciPy matrix with scipy.sparse.save_npz"
-        raise ValueError(f"no array named {' or '.join(missing)}; it holds {names}. {cure}")
+    if missing and not (array and "src" in missing):
+        raise ValueError(f"no array named {' or '.join(missing)}; it holds {names}. {_CURE}")
     if (count := archive["num_nodes"]).size != 1:
         raise ValueError(f"num_nodes must be one number, not an array of shape {count.shape}")
-    src, dst = archive[array] if missing else (archive["src"], archive["dst"])
+    src, dst = (edges.ids[edges.src], edges.ids[edges.dst]) if missing else (archive["src"], archive["dst"])
     return Edges(src, dst, range(count.item()), "a NumPy archive")
 
 
@@ -77,6 +84,5 @@ def _of_array(array: Any, options: Options) -> Edges:
         raise ValueError("the array holds fractions, not ids. Name the file of edges, not of features")
     ids, nodes = np.unique(pairs if pairs.dtype.kind in "uU" else pairs.astype(np.int64), return_inverse=True)
     how = f"a NumPy array with an edge in each {'column' if format == 'edge_index' else 'row'}"
-    return Edges(
-        nodes[0::2], nodes[1::2], ids.astype(object) if ids.dtype.kind == "U" else ids, how, are_ends_apart=False
-    )
+    ids = ids.astype(object) if ids.dtype.kind == "U" else ids
+    return Edges(nodes[0::2], nodes[1::2], ids, how, are_ends_apart=False)

@@ -13,14 +13,16 @@ _ALIASES = {"tsv": "csv", "adjacency": "matrix", "chaco": "metis", "net": "pajek
 _ALIASES |= {"gr": "dimacs", "col": "dimacs", "clq": "dimacs", "matrixmarket": "mtx", "pq": "parquet"}
 NAMES = {name: name for name in FORMATS} | _ALIASES | {"xlsx": "excel", "xlsm": "excel"}
 
-Column = str | int
-
 
 class Options(NamedTuple):
     format: str | None = None
-    columns: tuple[Column, Column] | None = None
+    columns: tuple[str | int, str | int] | None = None
     undirected: bool | None = None
     bipartite: bool | None = None
+
+    def refuse_columns(self, format: str) -> None:
+        if self.columns:
+            raise ValueError(f"columns are for edge tables, and this is read as {format}")
 
 
 def checked(format: Any, columns: Any, undirected: Any, bipartite: Any) -> Options:
@@ -52,10 +54,7 @@ AS_EDGES: Choice = ("format", "edgelist", "if each row is one edge")
 
 
 class Unsettled(ValueError):
-    """The file can be read in more than one way. The command words the choices as flags."""
-
-    def __init__(self, cause: str, *choices: Choice) -> None:
-        super().__init__(cause, *choices)
+    """The file has several readings. Takes the cause and each `Choice`, which the command words as flags."""
 
     def worded(self, spell: Callable[[str, Any], str]) -> str:
         cause, *choices = self.args

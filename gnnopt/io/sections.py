@@ -1,6 +1,6 @@
 """Text that declares its nodes and then lists edges by number: DIMACS and Pajek.
 
-networkx reads Pajek, but takes `*Arcs` after `*Edges` for more edges and merges nodes that share a label.
+networkx misreads Pajek: it gives `*Arcs` and `*Edges` one direction, merges namesakes, and drops most of a list.
 """
 
 import array
@@ -19,7 +19,7 @@ from gnnopt.memory import check_size
 _PROBLEM = re.compile(r"p[ \t]+([A-Za-z_]+)[ \t]+(\d{1,12})[ \t]+(\d{1,12})\s*")
 _NO_EDGE = re.compile(r"\s*[cnp#%]")
 _USUAL_PROBLEM = re.compile(r"(?m)^p (sp|edge|col|max|min|tw) +(\d{1,12}) +(\d{1,12})$")
-PAJEK = re.compile(r"(?im)^[ \t]*\*(?:vertices|network)\b")
+PAJEK = re.compile(r"(?im)^[ \t]*\*(?:vertices\b|network\b|edges$)")
 _VALUES = ("*partition", "*vector", "*permutation", "*cluster")
 _BOTH_WAYS = {"*arcs": False, "*edges": True, "*arcslist": False, "*edgeslist": True, "*matrix": False}
 
@@ -34,8 +34,7 @@ def read_dimacs(text: Text) -> Edges:
         raise ValueError("a line such as 'p sp NODES EDGES' must come before the edges")
     nodes, count, splitter = checked_count(int(problem[2])), int(problem[3]), Splitter(SPACES, _NO_EDGE)
     check_size(16 * count, f"its {count:,} edges")
-    src = dst = np.empty(0, np.int32)
-    letter = ""
+    src, dst, letter = np.empty(0, np.int32), np.empty(0, np.int32), ""
     above = text.head.count("\n", 0, text.head.index(problem[0]))
     if first := next(splitter.rows(text.head.split("\n")[above:], above + 1), None):
         # The PACE challenges write no letter.
@@ -84,9 +83,9 @@ def read_pajek(text: Text) -> Edges:
             if not rest and (not head.isdecimal() or int(head[:12]) != len(labels) + 1):
                 raise ValueError(f"line {row.line}: this is a partition or a vector. Name the network's own file")
             labels[number(head)] = rest[0] if rest else head
-        elif section in _BOTH_WAYS:
+        elif section in _BOTH_WAYS and nodes is not None:
             if section == "*matrix":
-                if len(row.fields) != (nodes or 0) - first_column:
+                if len(row.fields) != nodes - first_column:
                     raise ValueError(f"line {row.line}: the matrix's row has {len(row.fields)} entries")
                 matrix_row += 1
                 head = str(matrix_row)

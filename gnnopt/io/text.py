@@ -19,7 +19,6 @@ SPACES = " "
 COMMENT = re.compile(r'[ \t]*[#%]|"[#%] ')
 _REMARK = re.compile(r"\s*-?\d+[,;\t ]+-?\d[-\d.,;\t ]*(?<=[ \t])(?=#)")
 _DATA = re.compile(r" \{['}]")
-_LONGEST_FIELD = 2**26
 
 
 def decoded(content: bytes) -> str:
@@ -147,12 +146,3 @@ class Splitter:
         with contextlib.suppress(ValueError, StopIteration):
             return next(Splitter(self.delimiter, re.compile("(?!)")).rows([line])).fields
         return []
-
-
-@contextlib.contextmanager
-def long_fields() -> Iterator[None]:
-    before = csv.field_size_limit(_LONGEST_FIELD)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)

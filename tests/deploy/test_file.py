@@ -139,3 +139,12 @@ def test_a_file_of_format_1_gives_its_recorded_results(name):
 def test_the_operators_that_format_1_may_name_keep_their_arguments():
     for name, parameters in json.loads((FORMAT_1 / "operators.json").read_text()).items():
         assert list(inspect.signature(names.named(name)).parameters)[: len(parameters)] == parameters, name
+
+
+def test_an_export_keeps_a_private_file_private_and_a_link_a_link(tmp_path):
+    (file := tmp_path / "v1.gnnopt").touch(0o600)
+    (link := tmp_path / "latest.gnnopt").symlink_to(file.name)
+    model, x = nn.Linear(3, 2).eval(), torch.randn(5, 3)
+    gnnopt.export(model, (x,), link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    assert_close(gnnopt.load(file)(x), model(x).detach())

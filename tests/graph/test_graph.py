@@ -101,7 +101,7 @@ def test_grouping_is_stable_and_work_covers_each_row_and_edge_once(seed, side):
         ({"src": SRC, "dst": DST}, "no array named num_nodes"),
         ({"src": SRC, "dst": DST, "num_nodes": 2}, "out of range"),
         ({"src": SRC, "dst": DST, "num_nodes": [5, 5]}, "one number"),
-        ({"src": np.array(SRC, object), "dst": DST, "num_nodes": 5}, "allow_pickle"),
+        ({"src": np.array(SRC, object), "dst": DST, "num_nodes": 5}, "pickled objects"),
     ],
 )
 def test_a_bad_archive_is_named_with_its_fault(arrays, message, tmp_path):

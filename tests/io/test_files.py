@@ -184,3 +184,28 @@ def test_a_loaded_graph_runs_a_compiled_model(load):
     graph = load("a b\nb c\nc a\n")
     assert isinstance(graph, gnnopt.Graph) and list(graph.to(torch.device("cpu")).node_ids) == ["a", "b", "c"]
     assert_matches(models.GraphSAGE(4, 4, 2, dropout=0.0).double(), graph, randn(3, 4), backend="reference")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "cp850", "gb18030", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("source,target\nJosé,Ann\n", {}),
+        ("émetteur,b\n1,2\n", {"columns": ("émetteur", "b")}),
+        (",é,b\né,0,1\nb,1,0\n", {}),
+        ('*Vertices 2\n1 "é"\n2 "b"\n*Arcs\n1 2\n', {}),
+        ('graph [ node [ id 0 label "é" ] ]', {}),
+        ('<graphml><graph><node id="é"/></graph></graphml>', {}),
+    ],
+)
+def test_names_in_another_encoding_are_refused_and_not_guessed(text, options, encoding, load):
+    assert load(text, **options).num_nodes
+    with pytest.raises(ValueError, match="UTF-8"):
+        load(text.encode(encoding), **options)
+
+
+def test_an_encoding_does_not_matter_where_it_is_declared_or_not_read(load):
+    assert edges(load("# Zoë's\nsource,target,durée\na,b,été\n".encode("cp1252"))) == [("a", "b")]
+    body = '<graphml><graph edgedefault="directed"><edge source="é" target="b"/></graph></graphml>'
+    for encoding in ("ISO-8859-1", "UTF-16"):
+        assert edges(load(f'<?xml version="1.0" encoding="{encoding}"?>{body}'.encode(encoding))) == [("é", "b")]
