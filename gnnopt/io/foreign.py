@@ -1,6 +1,7 @@
 """Well-known kinds of file that are not read, each with what to do about it."""
 
 import re
+from typing import AnyStr
 
 _AS_CSV, _AS_GRAPHML = ". Save its edges as CSV", ". Save the graph as GraphML, or its edges as CSV"
 _PICKLE = "a pickle, which could run code when loaded. Save the graph as CSV or .npz"
@@ -54,7 +55,7 @@ SUFFIXES = {
 }
 
 
-def refuse(kinds: dict[str, str] | dict[bytes, str], content: str | bytes) -> None:
+def refuse(kinds: dict[AnyStr, str], content: AnyStr) -> None:
     """Bytes are matched at their start, and text anywhere."""
     for pattern, kind in kinds.items():
         found = re.match(pattern, content) if isinstance(content, bytes) else re.search(pattern, content, re.MULTILINE)

@@ -23,7 +23,7 @@ _ONE_WAY, _BOTH_WAYS = ("true", "1", "directed"), ("false", "0", "undirected", "
 def read_xml(text: Text, name: str) -> Edges:
     """`name` is GraphML or GEXF, which differ here only in how they spell direction."""
     default, own = ("edgedefault", "directed") if name == "GraphML" else ("defaultedgetype", "type")
-    declared, ends, both_ways, defaults, graphs, skipped = [], [], [], list[str](), 0, 0
+    declared, ends, both_ways, defaults, graphs, skipped = [], list[str | None](), [], list[str](), 0, 0
     # UTF-16 has become UTF-8 by now. The parser decodes any other encoding that is declared.
     content = re.sub(rb"(?i)\A\s*(<\?xml[^>]*utf[^>]*>)?", b"", text.whole(cost=6), count=1)
     try:
@@ -53,10 +53,10 @@ def read_xml(text: Text, name: str) -> Edges:
         raise ValueError(f"this is not valid {name}: {error}{cure}") from error
     if graphs != 1:
         raise ValueError(f"it holds {graphs} graphs" + "; save each in a file of its own" * bool(graphs))
-    nodes, ids = pd.factorize(np.array(declared + ends, object))
+    nodes, ids = pd.factorize(np.array(declared + ends, "O"))
     if (nodes < 0).any():
         raise ValueError("a node has no id" if None in declared else "an edge has no source or target")
-    return Edges(*nodes[len(declared) :].reshape(-1, 2).T, ids, name, np.array(both_ways, bool))
+    return Edges(nodes[len(declared) :: 2], nodes[len(declared) + 1 :: 2], ids, name, np.array(both_ways, bool))
 
 
 def _structure_only(entry: re.Match[str]) -> str:

@@ -53,7 +53,8 @@ def _of_archive(archive: Any, options: Options) -> Edges:
             matrix.check_format()
         # Blocks are filled with zeros.
         src, dst = matrix.nonzero() if matrix.format == "bsr" else ((entries := matrix.tocoo()).row, entries.col)
-        return of_matrix(src, dst, *map(range, matrix.shape), "a SciPy sparse matrix", options.bipartite)
+        rows, columns = map(range, matrix.shape)
+        return of_matrix(src, dst, rows, columns, "a SciPy sparse matrix", options.bipartite)
     if missing and not (array and "src" in missing):
         raise ValueError(f"no array named {' or '.join(missing)}; it holds {names}. {_CURE}")
     if (count := archive["num_nodes"]).size != 1:

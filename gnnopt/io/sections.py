@@ -55,7 +55,7 @@ def read_dimacs(text: Text) -> Edges:
 
 
 def read_pajek(text: Text) -> Edges:
-    nodes, labels, section, matrix_row, first_column = None, {}, "", 0, 0
+    nodes, labels, section, matrix_row, first_column = None, dict[int, str](), "", 0, 0
     src, dst, both_ways = array.array("i"), array.array("i"), array.array("B")
 
     def number(field: str) -> int:
