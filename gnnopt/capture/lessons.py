@@ -24,8 +24,6 @@ class History:
     """Those of them that have since changed, and are inputs."""
     work: int = 0
     """What has been spent since a trace was last kept."""
-    wasted: int = 0
-    """The part of it that brought nothing new."""
 
 
 @dataclass
@@ -37,5 +35,8 @@ class Lessons:
     """The counts under two that the call has."""
     exact: bool = False
     """Whether every size is fixed, because some are too small to stand for others."""
+    exact_for: tuple[int, str] | None = None
+    """The stretch and the line whose operator raised, if that is why."""
+    fail_anyway: set[tuple[int, str]] = field(default_factory=set)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     """The features', on which graphs appear to be."""

@@ -177,12 +177,12 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
 
 
 def _tensor(data: Any, **options: Any) -> Tensor:
-    """`torch.tensor` would fix any size among its numbers."""
-    if (
-        not isinstance(data, list | tuple)
-        or torch.SymInt not in (kinds := set(map(type, data)))
-        or kinds - {torch.SymInt, int}
-    ):
+    """`torch.tensor` would fix any size among its numbers, and read the value of any tensor."""
+    items = data if isinstance(data, list | tuple) else ()
+    if items and all(isinstance(x, Tensor) and not x.dim() and x.dtype == items[0].dtype for x in items):
+        device = options.get("device") or torch.get_default_device()
+        return torch.stack([x.detach() for x in items]).to(device, options.get("dtype"))
+    if torch.SymInt not in (kinds := set(map(type, items))) or kinds - {torch.SymInt, int}:
         return torch.tensor(data, **options)
     return torch.stack([torch.full((), number, **options) for number in data])
 

@@ -107,8 +107,7 @@ class Session:
                 self.is_recording, self.gave_up, stop = False, problem, None
             finally:
                 self.history.work += attempt.budget.work - BREAK * min(attempt.stretch, attempt.logged)
-                lessons.wasted += (wasted := attempt.budget.wasted(attempt.stretch))
-                self.history.wasted += wasted
+                lessons.wasted += attempt.budget.wasted(attempt.stretch)
                 # Once nothing is recorded, an iterator that was handed out may still need the interpreter.
                 if attempt.reader.is_recording:
                     attempt.sizes.detach()

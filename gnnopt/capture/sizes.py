@@ -13,13 +13,14 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Ref, described, evaluator
+from gnnopt.capture.interpreter.script import Change, Ref, described, evaluator
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.problems import InReducer
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
 from gnnopt.ir.derived import Source
 
+_FREE_A_SIZE = "Use it only in shapes and arithmetic, not to count the turns of a loop or the items of a list."
 _UNLIKELY_SIZE = 1009
 
 
@@ -167,12 +168,16 @@ class Sizes(Symbols):
             self._relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)
 
+    def _change(self, relation: Any) -> Change | str:
+        is_fixed = isinstance(relation, sympy.Eq) and relation.lhs.is_Symbol and relation.rhs.is_number
+        return Change(self._refs[relation.lhs].path, _FREE_A_SIZE, is_size=True) if is_fixed else ""
+
     def guard(self) -> bool:
         """Add all that was assumed to the guards. Returns whether it holds for the real call."""
         assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in self._refs]
         relations = [x for x in dict.fromkeys(self._relations + assumed) if x is not sympy.true]
-        spelt = [self._spelt(x) for x in relations if x.free_symbols <= self._refs.keys()]
+        guards = [(self._spelt(x), self._change(x)) for x in relations if x.free_symbols <= self._refs.keys()]
         try:
-            return all(self._vm.reader.expect(*x) for x in spelt)
+            return all(self._vm.reader.expect(*spelt, about=about) for spelt, about in guards)
         except ArithmeticError:
             return False

@@ -234,12 +234,23 @@ class Tracer(Machine, ABC):
         except IdOutOfRange as error:
             self.reject(error)
         except Exception as error:
-            if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
-                self.lessons.exact = True
-                raise Restart from None
+            self._try_exact_sizes()
             logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]
             raise Unsupported(OperatorRaised(f"tracing raised {type(error).__name__}: {summary}")) from None
+
+    def _try_exact_sizes(self) -> None:
+        """After an operator has raised. If it does so with fixed sizes too, they were not the cause, and go free."""
+        lessons, place = self.lessons, (self.stretch, self.where())
+        if not self.reader.is_recording or self.is_replaying or place in lessons.fail_anyway:
+            return
+        if self.sizes.exact and lessons.exact_for == place:
+            lessons.exact = False
+            lessons.fail_anyway.add(place)
+            raise Restart from None
+        if self.sizes.has_few and not self.sizes.exact:
+            lessons.exact, lessons.exact_for = True, place
+            raise Restart from None
 
     @property
     @abstractmethod

@@ -204,7 +204,7 @@ def _changed(stretch: Stretch, call: Call, function: Any, args: tuple[Any, ...],
     """What the call has left different for the next."""
     again = _new_call(function, args)
     if miss := stretch.script.miss(again):
-        return miss[1] or "its own state"
+        return miss[1].what
     for slot in sorted(constants):
         if not _is_same(call.values[slot], again.values[slot]):
             return (

@@ -18,6 +18,7 @@ from gnnopt.graph.cache import cache_of, digest
 from gnnopt.ir.coefficients import MAX_TERMS, Coefficients, is_coefficients
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_static, is_tensor, shape, value
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.runner import Runner
 
 _MAX_NUMBERS = 2**23
 """Each call reads them all, for the guard."""
@@ -68,12 +69,13 @@ def _constant(program: Program, tracer: Tracer, wanted: Node) -> Node | None:
     if any(storage_of(value(x)) in recorder.written or value(x).dtype == torch.bfloat16 for x in leaves):
         return None
     refs = [recorder.inputs[storage_of(value(x))][1] for x in leaves]
-    real = {x: ref.value for x, ref in zip(leaves, refs, strict=True)}
+    graph = fx.Graph()
+    copies = {x: graph.placeholder(x.name) for x in leaves}
+    for x in (x for x in steps if x not in copies):
+        copies[x] = graph.node_copy(x, copies.__getitem__)
+    graph.output(copies[wanted])
     with torch.inference_mode(False), torch.no_grad():
-        for x in (x for x in steps if x not in real):
-            args, kwargs = fx.map_arg((x.args, x.kwargs), real.__getitem__)
-            real[x] = x.target(*args, **kwargs)
-        tensor = real[wanted].clone(memory_format=torch.contiguous_format)
+        tensor = Runner(graph)([ref.value for ref in refs]).clone(memory_format=torch.contiguous_format)
     if tensor.is_meta or not 0 < tensor.count_nonzero() <= min(tensor.numel() // 2, MAX_TERMS):
         return None
     if any(ref.varies or tracer.inputs.varies(Ref(fingerprint(ref.value), None, ref.path)) for ref in refs):

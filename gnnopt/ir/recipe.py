@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, fx
@@ -33,13 +33,17 @@ class Recipe:
         self.has_ids: bool = any(x.has_ids for x in self.operands)
         """Whether a graph or an id tensor is among its leaves, so that there is a cache to keep it in."""
         self.serial = next(_serials)
+        self.users: WeakSet[Recipe | Derived] = WeakSet()
+        for operand in self.operands:
+            operand.users.add(self)
 
     def __repr__(self) -> str:
         return f"<recipe {self.serial}>"
 
 
 def recipe(target: Any, *args: Any, **kwargs: Any) -> Recipe:
-    return _interned.setdefault((target, repr((args, kwargs))), Recipe(target, args, kwargs))
+    key = target, repr((args, kwargs))
+    return _interned.get(key) or _interned.setdefault(key, Recipe(target, args, kwargs))
 
 
 def leaf(slot: int, has_ids: bool) -> Recipe:
@@ -49,12 +53,13 @@ def leaf(slot: int, has_ids: bool) -> Recipe:
 
 
 class Derived:
-    """Only the wanted value is cached with the graph. The steps towards it are shared for the length of a call."""
+    """Only the wanted value is cached with the graph. Steps that others need too last as long as the call."""
 
     def __init__(self, recipes: Any, wanted: Recipe, sources: Sequence[Source] | Mapping[int, Source]) -> None:
         self.recipes = recipes
         self.wanted, self.sources = wanted, {slot: sources[slot] for slot in wanted.slots}
-        self._runners: dict[tuple[Recipe, ...], Runner] = {}
+        self._runners: dict[tuple[Recipe, ...], tuple[Runner, list[Recipe]]] = {}
+        wanted.users.add(self)
 
     def __call__(self, call: Any) -> Any:
         leaves = [source(call) for source in self.sources.values()]
@@ -83,22 +88,25 @@ class Derived:
         needed = sorted(closure([self.wanted], missing_operands) | {self.wanted}, key=lambda x: x.serial)
         given, steps = tuple(x for x in needed if x in found), [x for x in needed if x not in found]
         if given not in self._runners:
-            self._runners[given] = Runner(_graph(given, steps))
+            own = set(steps)
+            shared = [x for x in steps if not own.issuperset(x.users)]
+            self._runners[given] = Runner(_graph(given, steps, shared)), shared
+        run, shared = self._runners[given]
         # It must serve later calls in any mode.
         with torch.inference_mode(False), without_autocast():
-            results = self._runners[given]([found[x] for x in given])
-        for x, result in zip(steps, results, strict=True):
+            results = run([found[x] for x in given])
+        for x, result in zip(shared, results, strict=True):
             found[x] = memo[x, _place([owners[slot] for slot in x.slots])[1]] = result
         return found[self.wanted]
 
 
-def _graph(given: Sequence[Recipe], steps: Sequence[Recipe]) -> fx.Graph:
+def _graph(given: Sequence[Recipe], steps: Sequence[Recipe], results: Sequence[Recipe]) -> fx.Graph:
     graph = fx.Graph()
     nodes = {x: graph.placeholder(f"given{i}") for i, x in enumerate(given)}
     for x in steps:
         args, kwargs = fx.node.map_aggregate((x.args, x.kwargs), lambda y: nodes[y] if isinstance(y, Recipe) else y)
         nodes[x] = graph.call_function(x.target, args, kwargs, name="step")
-    graph.output([nodes[x] for x in steps])
+    graph.output([nodes[x] for x in results])
     return graph
 
 

@@ -115,7 +115,7 @@ class Compiler:
             del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
             problem = failure.problem
         job = _Job(function, args, kwargs, recordings, request, call, path)
-        if recordings.gave_up and not path and not problem:
+        if recordings.gave_up and not path and not problem and recordings.refusal(path, ""):
             return self._run_in_python(job, self._in_python(call, watched=False))
         with messages.devices_explained(function, args, kwargs):
             return self._capture(job, problem)
@@ -154,7 +154,7 @@ class Compiler:
     def _capture(self, job: _Job, problem: Problem | None) -> Any:
         """The rest of the call, from where its path ends. What follows each kind of failure is decided here."""
         recordings, where, python = job.recordings, definition_line(job.function), self._in_python(job.call)
-        problem = problem or recordings.gave_up or recordings.refusal(job.path, where)
+        problem = problem or recordings.refusal(job.path, where)
         # Once an opaque call has been made, only the interpreter can go on.
         while job.path or not problem:
             step = partial(self._run_new, job, python)

@@ -33,9 +33,9 @@ class Recordings:
     """What failed the guards that got furthest, the last time that none held."""
     _changes: set[Change] = field(default_factory=set)
     _debt: float = 0
-    """Work that was wasted, or done again for a change that had been seen before, less what calls have repaid."""
+    """The work of all captures but the first, less what calls have repaid."""
     _last_work: int = 0
-    _has_served: bool = False
+    _refused: Problem | None = None
 
     def find(self, choices: Sequence[Stretch], call: Call) -> Stretch | None:
         misses = []
@@ -47,23 +47,29 @@ class Recordings:
         return None
 
     def refusal(self, path: Sequence[Stretch], where: str) -> Problem | None:
-        """Why there must be no further capture."""
-        self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
-        self._has_served, self.served = self._has_served or self.served > 0, 0
-        is_in_debt = self._debt > LIMIT * self.history.patience and (
-            self.change in self._changes or not self._has_served
-        )
+        """Why there must be no capture now. One for a new kind of change is free, and others must be paid for."""
+        if self.gave_up and (self.gave_up is not self._refused or not self.served):
+            return self.gave_up
+        repaid = self.served * self._last_work / CALLS_TO_REPAY
+        # A size that is fixed has no gain to show for its first capture either.
+        debt = self._debt + self._last_work * (self.change.is_size and self.captures + self.branches == 1) - repaid
+        is_in_debt = debt > LIMIT * self.history.patience and (self.change.is_size or self.change in self._changes)
         if not is_in_debt and (self.branches < MAX_BRANCHES if path else self.captures < MAX_CAPTURES):
+            self.gave_up = self._refused = None
             return None
-        reason = f"it was captured {self.captures + self.branches} times, because {self.change.what} keeps changing"
-        return Problem(reason, where, self.change.cure)
+        count = self.captures + self.branches
+        times = "once" if count == 1 else f"{count} times"
+        reason = f"it was captured {times}, and {self.change.what} keeps changing"
+        self._refused = self._refused or Problem(reason, where, self.change.cure)
+        return self._refused
 
     def add(self, request: Request, path: Sequence[Stretch], first_new: int) -> None:
         for position, stretch in list(enumerate(path))[first_new:]:
             (path[position - 1].following if position else self.roots.setdefault(request, [])).append(stretch)
+        self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
+        self._debt += self.history.work * bool(self.captures)
         self.captures, self.branches = self.captures + (not first_new), self.branches + bool(first_new)
-        self._debt += self.history.work if self.change in self._changes else self.history.wasted
-        self._last_work, self.history.work, self.history.wasted = self.history.work, 0, 0
+        self._last_work, self.history.work, self.served = self.history.work, 0, 0
         self._changes.add(self.change)
 
     def forget_breaks(self) -> None:

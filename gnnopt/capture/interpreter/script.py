@@ -58,6 +58,8 @@ class Change(NamedTuple):
 
     what: str
     cure: str = "Use it only in arithmetic with tensors, or outside the model."
+    is_size: bool = False
+    """Whether it is a number of rows that was taken for a constant. Another capture would do the same."""
 
 
 class Slot(NamedTuple):
@@ -154,7 +156,7 @@ class Script:
             del call.values[self.first_slot :]
             line = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
             about = self._lines[line][1]
-            return line, about if isinstance(about, Change) else Change(about or "a size")
+            return line, about if isinstance(about, Change) else Change(about or "its state")
         return None
 
 
