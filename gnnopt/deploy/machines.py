@@ -92,9 +92,9 @@ class _Cpu(Machine):
         return _CpuKernels(self, order, kernels)
 
     def integers(self) -> Any:
-        from gnnopt.quant.cpu.integer import CpuIntegers
+        from gnnopt.quant.brought import brought_integers
 
-        return CpuIntegers(self.toolchain)
+        return brought_integers(self.toolchain)
 
 
 class _CpuKernels(CpuLauncher):

@@ -10,3 +10,8 @@ class LocalOperator:
     """Where the sum goes."""
     shared: tuple[str, ...]
     """The keyword operands that have no rows."""
+
+    @property
+    def reads_all_rows(self) -> bool:
+        """Whether a row of its result also depends on statistics of all the others."""
+        return False

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from gnnopt.compat.tensors import pytree
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.partition.fields import LocalOperator, localise
+from gnnopt.ir.program import Node, Program
+from gnnopt.partition.fields import LocalOperator, LocalProgram, localise
 from gnnopt.runtime.compiler import Compiler
 
 _ALIGNMENT = 16
@@ -32,6 +33,14 @@ def metis(graph: Structure, parts: int, weights: np.ndarray | None = None) -> np
 
 class Encoding(ABC):
     """How a batch's features and graph travel to the device."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if the model is no longer the one that was encoded for."""
+
+    @abstractmethod
+    def settled(self, result: Any) -> dict[str, Tensor | None]:
+        """The operands with which an operator that reads all rows gives any of this result's rows alone."""
 
     @abstractmethod
     def encodes(self, target: Any) -> bool:
@@ -71,6 +80,33 @@ class _Parcel:
         return pytree.tree_unflatten(leaves, self._tree)
 
 
+def _new_input(program: Program) -> Node:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    with program.graph.inserting_after(placeholders[-1]):
+        node = program.graph.placeholder(f"given{len(placeholders)}")
+    node.meta["val"] = None
+    return node
+
+
+def _settle(local: LocalProgram, program: Program, inputs: list[Any], encoding: Encoding) -> list[tuple[Tensor, bool]]:
+    """Runs the whole graph once, for what operators derive from all rows, and makes that further inputs of `program`.
+
+    Returns each, and whether it has a row for each node.
+    """
+    whole, settled = program.copy(), []
+    own, theirs = (
+        [x for x in y.graph.nodes if isinstance(x.target, LocalOperator) and x.target.reads_all_rows]
+        for y in (program, whole)
+    )
+    whole.graph.output_node().args = (theirs,)
+    for node, result in zip(own, local.bind(whole, has_edges=False).run(inputs) if own else (), strict=True):
+        for name, x in encoding.settled(result).items():
+            if x is not None:
+                node.update_kwarg(name, _new_input(program))
+                settled.append((x, name not in node.target.shared))
+    return settled
+
+
 class Batches:
     """Call it for the model's result on all nodes. It holds the features as they were encoded when it was made."""
 
@@ -92,8 +128,9 @@ class Batches:
         self._device = next(x.device for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
 
         # Inputs are encoded now.
-        program = local.program.copy()
-        placeholders, given = list(program.graph.nodes)[: len(inputs)], []
+        program, self._encoding = local.program.copy(), encoding
+        settled = _settle(local, program, inputs, encoding)
+        placeholders, given = program.graph.find_nodes(op="placeholder"), []
         ops = [node for node in program.graph.nodes if isinstance(node.target, LocalOperator)]
         for node in ops:
             if encoding.encodes(node.target) and all(x.op == "placeholder" for x in node.all_input_nodes):
@@ -103,19 +140,16 @@ class Batches:
                         {k: placeholders.index(x) for k, x in {"source": node.args[0], **node.kwargs}.items()},
                     )
                 )
-                with program.graph.inserting_after(placeholders[-1]):
-                    placeholders.append(program.graph.placeholder(f"codes{len(given)}"))
-                placeholders[-1].meta["val"] = None
+                placeholders.append(_new_input(program))
                 node.replace_all_uses_with(placeholders[-1])
                 program.graph.erase_node(node)
         self._runnable = local.bind(program, has_edges=False)
         walks = {(placeholders.index(x.kwargs["graph"]), x.target.side) for x in ops if x.target.side}
-        travels = [
-            bool(node.users and local.roles.get(x)) for node, x in zip(placeholders, local.placeholders, strict=False)
-        ]
+        has_rows = [*map(local.roles.get, local.placeholders), *(flag for _, flag in settled)]
+        travels = [bool(node.users and flag) for node, flag in zip(placeholders, has_rows, strict=False)]
         self._whole = {
             i: x
-            for i, x in enumerate(inputs)
+            for i, x in enumerate([*inputs, *(x for x, _ in settled)])
             if placeholders[i].users and not travels[i] and not isinstance(x, Structure)
         }
 
@@ -124,7 +158,7 @@ class Batches:
         batch_of, self._batches = metis(inputs[min(local.walks)[0]], parts) // per_batch, []
         for own in np.split(np.argsort(batch_of, kind="stable"), np.cumsum(np.bincount(batch_of))[:-1]):
             field = local.field(inputs, own, induced=drop)
-            cut = local.cut(inputs, field)
+            cut = local.cut(inputs, field) + [x[torch.from_numpy(field.nodes)] if flag else x for x, flag in settled]
             codes = [
                 encoding.packed(op, op(**{name: cut[i] for name, i in operands.items()})) for op, operands in given
             ]
@@ -151,6 +185,7 @@ class Batches:
 
     @torch.no_grad()
     def __call__(self) -> Tensor:
+        self._encoding.check()
         result: Any = None
         for parcel, graphs in self._batches:
             inputs, (own, places), tables = parcel.open(self._device)

@@ -44,6 +44,8 @@ def infer_nodes(model: nn.Module, nodes: Any, /, *args: Any, **kwargs: Any) -> T
     with torch.no_grad():
         local, inputs = localise(compiler, model, args, kwargs)
         chosen = node_ids("nodes", nodes, local.num_nodes(inputs))
+        if any(isinstance(x.target, LocalOperator) and x.target.reads_all_rows for x in local.program.graph.nodes):
+            return local.run(inputs)[torch.from_numpy(chosen)]
         field = local.field(inputs, chosen)
         return local.run(local.cut(inputs, field))[torch.from_numpy(np.searchsorted(field.nodes, chosen))]
 

@@ -13,11 +13,13 @@ MAX_BITS = 8
 MAX_SUM = 2**31 - 1
 SMALLEST_RANGE = 1e-30
 """Numbers that span less all get the code 0."""
+LEVELS, LEVEL_BITS = 16, 3
+"""A row's level lies from -8 to 7, and stands for that power of 8. ranges.py says why."""
 
 Layout = Literal["bytes", "slots", "rows", "columns"]
 """One int8 for each code, less 128; words with `slots`; or planes of each row, or each column, as `pack` makes them."""
 Output = Literal["float", "rows", "columns"]
-"""Numbers; or codes with a scale found for each row, or given for each column."""
+"""Numbers; or codes with a scale for each row, or for each column."""
 
 
 def check_bits(name: str, bits: int) -> None:
@@ -76,6 +78,8 @@ class Codes(NamedTuple):
     shape: tuple[int, int]
     statistics: Tensor
     """[scale, low, sum of the codes] of each row, or [scale, low] of each column. A NaN scale stands for NaN."""
+    levels: Tensor | None = None
+    """With a scale for each column, an int8 for each row: its numbers are times 8 ** level. None if all are 0."""
 
     def unsigned(self) -> Tensor:
         if self.layout == "bytes":
@@ -102,11 +106,27 @@ def inverse(scale: Tensor) -> Tensor:
     return torch.where(scale > SMALLEST_RANGE, 1 / scale, 0)
 
 
+def column_codes(y: Tensor, low: Tensor, inverse: Tensor, bits: int) -> Tensor:
+    return ((y - low) * inverse + 0.5).floor().nan_to_num(0).clamp(0, 2**bits - 1)
+
+
+def rounded(y: Tensor, ranges: Tensor, bits: int) -> Tensor:
+    return column_codes(y, ranges[1], inverse(ranges[0]), bits) * ranges[0] + ranges[1]
+
+
+def level_factors(levels: Tensor) -> Tensor:
+    """8 ** -level, exactly."""
+    return torch.rsub(levels.int(), 127 << 23, alpha=LEVEL_BITS << 23).view(torch.float32)
+
+
 class Epilogue(NamedTuple):
     """From the integer sums s to the output, with the `tables` r and c, rounding at each step in this order:
 
     y = r0 * (c0 * s + r2 * c1) + r1 * c2 + c3 + addend, or else the float input; then ReLU if asked; then times r3.
-    A column's codes are (y - c4) * c5, rounded and clipped. Tensors are contiguous float32.
+    A column's codes are (y - c4) * c5, rounded and clipped. Tensors but `levels` are contiguous float32.
+
+    If summed rows have levels, s and r2 are float32 totals of each level's sum and number of rows, times 8 ** level.
+    They are added in the falling order of a level's low four bits, so level 0 comes last.
     """
 
     shape: tuple[int, int]
@@ -124,7 +144,23 @@ class Epilogue(NamedTuple):
     addend: Tensor | None
     after: Tensor | None
     ranges: Tensor | None
-    """The `statistics` of an output by columns."""
+    """The `statistics` of an output by columns. If None, they and its levels are found as in ranges.py."""
+    levels: Tensor | None = None
+    """Those that go with `ranges`. `after` has their factors."""
+
+    @property
+    def finds_ranges(self) -> bool:
+        return self.output == "columns" and self.ranges is None
+
+    def within(self, ranges: Tensor, levels: Tensor | None) -> "Epilogue":
+        after = self.after
+        if levels is not None:
+            after = level_factors(levels) if after is None else after * level_factors(levels)
+        return self._replace(after=after, ranges=ranges, levels=levels)
+
+    def halves(self) -> tuple["Epilogue", "Epilogue"]:
+        """One that stores the numbers, and one that makes codes of them."""
+        return self._replace(output="float"), self._replace(relu=False, after=None)
 
     def tables(self) -> tuple[Tensor, Tensor]:
         r = torch.ones(4, self.shape[0], dtype=torch.float32, device=self.device)
@@ -157,4 +193,4 @@ class Epilogue(NamedTuple):
         return torch.zeros((self.bits, lines, -(-length // 32)), dtype=torch.int32, device=device), statistics
 
     def result(self, data: Tensor, layout: Layout, statistics: Tensor) -> Tensor | Codes:
-        return data if self.output == "float" else Codes(data, layout, self.bits, self.shape, statistics)
+        return data if self.output == "float" else Codes(data, layout, self.bits, self.shape, statistics, self.levels)

@@ -1,21 +1,25 @@
 """One quantised kernel in a program: a product, the node-wise work after it, and the quantising of its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gnnopt.errors import CaptureError
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.local import LocalOperator
 from gnnopt.kernels.sequence import checked
 from gnnopt.quant.codes import MAX_SUM, Codes, Epilogue, Output
+from gnnopt.quant.ranges import still_suit
 
 
 @dataclass(frozen=True, eq=False)
 class IntegerOp(LocalOperator):
-    """relu(product * before + bias + addend) * after, where `before` and `after` have a number for each row."""
+    """relu(product * before + bias + addend) * after, where `before` and `after` have a number for each row.
+
+    An output by columns depends on all rows, unless the operands `ranges` and `levels` are given.
+    """
 
     runner: Any
     """Has `run(op, source, **operands)`."""
@@ -26,10 +30,14 @@ class IntegerOp(LocalOperator):
     relu: bool = False
     output: Output = "float"
     ranges: int | None = None
-    """Which calibrated ranges an output by columns takes."""
+    """The number of an output by columns, under which a state of format 1 has ranges for it."""
 
     only_reads = True
-    shared = ("bias",)
+    shared = ("bias", "ranges")
+
+    @property
+    def reads_all_rows(self) -> bool:
+        return self.output == "columns"
 
     @property
     def __name__(self) -> str:
@@ -43,21 +51,35 @@ class Stages:
     """Runs the integer operators of one model. A matrix is its planes, the length of its rows, and its ranges."""
 
     def __init__(
-        self, integers: Any, bits: int, matrices: list[tuple[Tensor, int, Tensor]], ranges: list[Tensor]
+        self,
+        integers: Any,
+        bits: int,
+        matrices: list[tuple[Tensor, int, Tensor]],
+        stored: list[Tensor],
+        tolerance: float = 3.0,
     ) -> None:
-        self._integers, self._bits, self._ranges, self._weights = integers, bits, ranges, []
+        """`stored` are ranges that format 1 calibrated. They serve while they `still_suit`, within `tolerance`.
+
+        Files exported with them name no tolerance. Theirs is wide, so that a deployed model's results seldom move.
+        """
+        self._integers, self._bits, self._tolerance, self._weights = integers, bits, tolerance, []
+        self._stored: dict[tuple[int | None, int], Tensor] = {(i, x.shape[1]): x for i, x in enumerate(stored)}
         for planes, length, of_columns in matrices:
             codes = Codes(planes, "rows", bits, (planes.shape[1], length), of_columns)
             (scale, low), sums = of_columns, codes.unsigned().sum(1).float()
             statistics = torch.stack([scale, low, scale * sums + length * low, sums])
             self._weights.append((statistics, integers.prepare(codes)))
 
-    def run(self, op: IntegerOp, source: Any, **operands: Any) -> Any:
-        ranges = next((x for i, x in enumerate(self._ranges) if i == op.ranges), None)
-        if op.ranges is not None and (ranges is None or ranges.shape[1] != op.width):
-            raise CaptureError("this call takes a path through the model that the example did not calibrate")
+    def run(self, op: IntegerOp, source: Any, ranges: Tensor | None = None, **operands: Any) -> Any:
         weights = None if op.weight is None else self._weights[op.weight]
-        return run_integers(op, self._integers, weights, ranges, self._bits, source, **operands)
+        if ranges is not None or (stored := self._stored.get((op.ranges, op.width))) is None:
+            return run_integers(op, self._integers, weights, ranges, self._bits, source, **operands)
+        y = self.run(replace(op, output="float", ranges=None), source, **operands)
+        quantise = partial(self.run, IntegerOp(self, "quantise", op.width, output="columns"), y)
+        suit = still_suit(stored, y, found := quantise(), self._tolerance)
+        if y.is_cpu:
+            return quantise(stored) if suit else found
+        return quantise(stored.where(suit, found.statistics), levels=found.levels * ~suit)
 
 
 def run_integers(
@@ -72,11 +94,14 @@ def run_integers(
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     after: Tensor | None = None,
+    levels: Tensor | None = None,
 ) -> Tensor | Codes:
     """`weights` holds a matrix's `of_columns` and its prepared codes."""
     device = source.data.device
     rows = graph.counts[op.side] if graph and op.side else source.shape[0]
     of_rows = degree = of_columns = None
+    if op.output == "columns" and ranges is None and not rows:
+        ranges = torch.zeros(2, op.width, dtype=torch.float32, device=device)
     if weights is not None:
         of_rows, of_columns = source.statistics, weights[0]
     elif graph and op.side:
@@ -103,6 +128,8 @@ def run_integers(
         dense(after, rows),
         dense(ranges, 2, op.width),
     )
+    if epilogue.ranges is not None and levels is not None:
+        epilogue = epilogue.within(epilogue.ranges, checked(levels, (rows,), torch.int8, device))
     if weights is not None:
         return integers.linear(source, weights[1], epilogue)
     if graph is not None:

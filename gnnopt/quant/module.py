@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,9 @@ from gnnopt.ir.program import Node, Program, calls
 from gnnopt.partition.batches import Batches, Encoding
 from gnnopt.quant import rewrite, saved
 from gnnopt.quant.backends import integers_for
-from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, inverse, pack
+from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, column_codes, inverse, pack
 from gnnopt.quant.integer_op import IntegerOp, Stages
-from gnnopt.quant.reference import Integers, column_codes
-from gnnopt.quant.simulation import Simulation, column_ranges
+from gnnopt.quant.simulation import Simulation, weight_ranges
 from gnnopt.runtime import backends
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.faces import Face, make_face, original
@@ -29,6 +28,8 @@ from gnnopt.runtime.options import Options
 from gnnopt.runtime.rewritten import Rewritten
 
 aten = torch.ops.aten
+_TOLERANCE = 1.25
+"""A state of format 1 keeps its ranges on inputs where they leave at most so many times the error of fresh ones."""
 
 
 def quantize(
@@ -46,7 +47,7 @@ def quantize(
     `model` is left as it is.
 
     Args:
-        example_args: arguments to calibrate on.
+        example_args: arguments to capture the model with. No scale is taken from them.
         backend: as for `gnnopt.compile`.
         loss: if given, a copy is first fine-tuned with rounding in the loop, for `steps` steps of Adam. The function
             takes that copy, in training mode, and returns the loss to minimise.
@@ -62,14 +63,9 @@ def quantize(
     simulation = Simulation(bits, [])
     options = Options(strict=True, rewrite=_Rewrite(simulation, simulation.matrices, may_add=True), never_eager=True)
     simulated = make_face(Face, model, Compiler(options).call)
-
-    def calibrate() -> None:
-        simulated.eval()
-        with torch.no_grad():
-            simulated(*(x.local_var() if is_graph(x) else x for x in example_args))
-
-    calibrate()
-    if not simulation.matrices and not simulation.ranges:
+    with torch.no_grad():
+        simulated.eval()(*(x.local_var() if is_graph(x) else x for x in example_args))
+    if not simulation.matrices and not simulation.widths:
         raise ValueError("the model has no float32 product or sum over edges to quantise")
     if loss is not None:
         optimiser = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], learning_rate)
@@ -80,7 +76,6 @@ def quantize(
             optimiser.step()
             optimiser.zero_grad()
             decay.step()
-        calibrate()
     return Quantised(model, simulation, backend)
 
 
@@ -117,8 +112,15 @@ class _Rewrite:
 class _Codes(Encoding):
     """An input is quantised when the batches are made, and its bit planes travel in its place."""
 
-    def __init__(self, integers: Integers) -> None:
-        self._integers = integers
+    def __init__(self, module: "Quantised") -> None:
+        self._module, self._integers, self._loads = module, module._integers, module._loads
+
+    def check(self) -> None:
+        if self._module._loads != self._loads:
+            raise RuntimeError("a state was loaded after these batches were made; call partition again")
+
+    def settled(self, result: Codes) -> dict[str, Tensor | None]:
+        return {"ranges": result.statistics, "levels": result.levels}
 
     def encodes(self, target: Any) -> bool:
         return isinstance(target, IntegerOp) and target.kind == "quantise"
@@ -139,31 +141,35 @@ class _Matrix(nn.Module):
         self.length, self.is_transposed, self.names = len(matrix), is_transposed, names
         if self.length * (2**bits - 1) ** 2 > MAX_SUM or self.length > 2**16:
             raise OverflowError(f"{names[0]} sums {self.length:,} products of {bits}-bit codes, which could overflow")
-        ranges = column_ranges(matrix, bits)
+        ranges = weight_ranges(matrix, bits)
         self.register_buffer("planes", pack(column_codes(matrix.detach(), ranges[1], inverse(ranges[0]), bits).T, bits))
         self.register_buffer("ranges", ranges)
 
 
 class _Ranges(nn.Module):
-    def __init__(self, ranges: Tensor) -> None:
+    """Of one sum over edges. They are None unless they came with a state of format 1."""
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("ranges", ranges)
+        self.width = width
+        self.register_buffer("ranges", None)
 
 
 class Quantised(Rewritten):
-    """Its `state_dict` holds the packed weights, the calibrated ranges, what stays in floating point, and `format`."""
+    """Its `state_dict` holds the packed weights, what stays in floating point, and `format`."""
 
     format: Tensor
+    _loads = 0
 
     def __init__(self, model: nn.Module, simulation: Simulation, backend: str) -> None:
         super().__init__()
         self.bits, self._backend = simulation.bits, backend
-        self.register_buffer("format", torch.tensor([saved.FORMAT, self.bits]))
+        self.register_buffer("format", torch.tensor([saved.FORMAT, self.bits], device=simulation.device))
         self.matrices: Any = nn.ModuleList()
         for number, (weight, is_transposed) in enumerate(simulation.matrices):
             names = [name for name, x in model.named_parameters(remove_duplicate=False) if x is weight]
             self.matrices.append(_Matrix(simulation.matrix(number), self.bits, is_transposed, names))
-        self.features: Any = nn.ModuleList(_Ranges(x) for _, x in sorted(simulation.ranges.items()))
+        self.features: Any = nn.ModuleList(_Ranges(x) for _, x in sorted(simulation.widths.items()))
         self.model = model.requires_grad_(False)
         self._reset()
         self.eval()
@@ -211,12 +217,13 @@ class Quantised(Rewritten):
 
     @cached_property
     def _integers(self) -> Any:
-        return integers_for(self._backend, [*self.matrices, *self.features][0].ranges.device)
+        return integers_for(self._backend, self.format.device)
 
     @property
-    def _tables(self) -> tuple[int, list[tuple[Tensor, int, Tensor]], list[Tensor]]:
+    def _tables(self) -> tuple[int, list[tuple[Tensor, int, Tensor]], list[Tensor], float]:
         """What `Stages` takes. Exported files hold it."""
-        return self.bits, [(x.planes, x.length, x.ranges) for x in self.matrices], [x.ranges for x in self.features]
+        stored = [x.ranges for x in self.features if x.ranges is not None]
+        return self.bits, [(x.planes, x.length, x.ranges) for x in self.matrices], stored, _TOLERANCE
 
     @cached_property
     def _prepared(self) -> Stages:
@@ -235,20 +242,31 @@ class Quantised(Rewritten):
         A batch takes with it all that its nodes depend on. With `drop_edges` it leaves out the edges to other batches
         instead, which is smaller but changes the results.
         """
-        return Batches(self._compiler, self.model, args, _Codes(self._integers), parts, per_batch, drop_edges)
+        return Batches(self._compiler, self.model, args, _Codes(self), parts, per_batch, drop_edges)
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         state = super().state_dict(*args, prefix=prefix, **kwargs)
         # Some modules save their weight whatever it is.
         for name in (name for matrix in self.matrices for name in matrix.names):
             state.pop(f"{prefix}model.{name}", None)
-        if hasattr(state, "_metadata"):
-            state._metadata[prefix[:-1]]["lengths"] = [matrix.length for matrix in self.matrices]
+        state[f"{prefix}lengths"] = self.format.new_tensor([matrix.length for matrix in self.matrices])
         return state
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        """`state` is torch's own copy."""
         given = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
-        saved.check(given, self.state_dict(), [matrix.length for matrix in self.matrices], metadata.get("lengths"))
+        own = {name: x for name, x in self.state_dict().items() if not name.startswith("features.")}
+        ranges = {
+            f"features.{i}.ranges": self.format.new_zeros(2, x.width, dtype=torch.float32)
+            for i, x in enumerate(self.features)
+        }
+        has_ranges = not ranges.keys().isdisjoint(given)
+        saved.check(given, own | ranges if has_ranges else own, metadata.get("lengths"))
+        for feature, room in zip(self.features, ranges.values(), strict=True):
+            feature.ranges = room if has_ranges else None
+        state.pop(f"{prefix}lengths", None)
+        state[f"{prefix}format"] = self.format
+        self._loads += 1
         vars(self).pop("_prepared", None)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gnnopt.graph.structure import Side, Structure, opposite
-from gnnopt.quant.codes import SMALLEST_RANGE, Codes, Epilogue, lay_out, unpack
+from gnnopt.quant import ranges
+from gnnopt.quant.codes import LEVEL_BITS, LEVELS, SMALLEST_RANGE, Codes, Epilogue, column_codes, lay_out, unpack
 
 
 def row_codes(y: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -15,10 +17,6 @@ def row_codes(y: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     span, top = high - low, torch.full_like(low, 2**bits - 1)
     codes = ((y - low) * torch.where(span > SMALLEST_RANGE, top / span, 0) + 0.5).floor().nan_to_num(0, 0, 0)
     return codes.minimum(top), torch.where(span.isfinite(), span / top, torch.nan), low
-
-
-def column_codes(y: Tensor, low: Tensor, inverse: Tensor, bits: int) -> Tensor:
-    return ((y - low) * inverse + 0.5).floor().nan_to_num(0).clamp(0, 2**bits - 1)
 
 
 class Integers:
@@ -31,6 +29,8 @@ class Integers:
         y = (x.relu() if epilogue.relu else x) * r[3, :, None]
         if epilogue.output == "float":
             return y
+        if epilogue.finds_ranges:
+            return self.quantise(x, epilogue.within(*ranges.find(y, epilogue.bits)))
         if epilogue.ranges is None:
             codes, scale, low = row_codes(y, epilogue.bits)
             statistics = torch.stack([scale[:, 0], low[:, 0], codes.sum(1)])
@@ -43,7 +43,7 @@ class Integers:
         by_row, c = epilogue.tables()
         r = by_row[:, :, None]
         y = r[0] * (c[0] * sums.float() + r[2] * c[1]) + r[1] * c[2] + c[3]
-        return Integers.quantise(self, y if epilogue.addend is None else y + epilogue.addend, epilogue)
+        return self.quantise(y if epilogue.addend is None else y + epilogue.addend, epilogue)
 
     # float64 holds these sums exactly.
 
@@ -51,11 +51,14 @@ class Integers:
         return self._finish(x.unsigned().double() @ weights, epilogue)
 
     def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
-        codes, device = x.unsigned().double(), x.data.device
-        messages = codes[graph.index(opposite(side), device)]
-        return self._finish(
-            codes.new_zeros(epilogue.shape).index_add_(0, graph.index(side, device), messages), epilogue
-        )
+        codes, device = F.pad(x.unsigned().double(), (0, 1), value=1), x.data.device
+        theirs, own = graph.index(opposite(side), device), graph.index(side, device)
+        levels = torch.zeros_like(theirs) if x.levels is None else x.levels[theirs]
+        total = codes.new_zeros((epilogue.shape[0], codes.shape[1]), dtype=torch.float32)
+        for level in sorted(levels.unique().tolist(), key=lambda level: -(level % LEVELS)):
+            sums = codes.new_zeros(total.shape).index_add_(0, own[levels == level], codes[theirs[levels == level]])
+            total += sums.float() * 2.0 ** (LEVEL_BITS * level)
+        return self._finish(total[:, :-1], epilogue._replace(degree=total[:, -1]))
 
     def bit_product(self, a: Tensor, b: Tensor) -> Tensor:
         """The int64 product of two matrices' planes, both packed along the axis that is summed."""

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import warnings
 import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from gnnopt.quant.codes import unpack
 
-FORMAT = 1
+FORMAT = 2
 _UNLIKELY = 1e-3
 
 
@@ -44,41 +43,42 @@ def _kind(x: Any) -> Any:
     return (x.shape, x.dtype, x.layout, x.is_meta) if isinstance(x, Tensor) else type(x)
 
 
-def _looks_padded(planes: Tensor, length: int) -> bool:
-    """Whether the last input has the code 0, as padding does, in more outputs than chance would give it."""
-    if length % 32 == 1 or not length:  # One input fewer would take a word fewer.
-        return False
-    is_zero = unpack(planes, length) == 0
-    return bool(is_zero[:, -1].all() and is_zero.float().mean(1).prod() < _UNLIKELY)
+def _infer_length(planes: Tensor, length: int) -> int:
+    """Of a weight that has as many words as one of `length` inputs. Its padding has the code 0.
+
+    Last inputs with that code in every output are taken for padding, unless chance may well have given it to them.
+    """
+    is_zero = unpack(planes, 32 * planes.shape[2]) == 0
+    used = max(int((~is_zero.all(0)).nonzero()[-1:].sum()) + 1, is_zero.shape[1] - 31)
+    chance = float(is_zero[:, :used].double().mean(1).prod()) ** max(length - used, 0)
+    return used if used > length or chance < _UNLIKELY else length
 
 
-def check(state: Mapping[str, Any], own: Mapping[str, Any], lengths: list[int], saved_lengths: Any) -> None:
-    """`lengths` are the inputs of each weight. A state has its own only if it has kept its metadata."""
+def check(state: Mapping[str, Any], own: Mapping[str, Any], noted_lengths: list[int] | None) -> None:
+    """A state of format 1 has no `lengths`. It may have noted them in its metadata, which a plain dict loses."""
     header = state.get("format")
     if not isinstance(header, Tensor) or header.dim() != 1 or _kind(header[:2]) != _kind(own["format"]):
         raise ValueError("this is not the state of a quantised module: it has no format")
-    (version, bits), own_bits = header[:2].tolist(), int(own["format"][1])
-    if version != FORMAT:
+    (version, bits), own_bits, lengths = header[:2].tolist(), int(own["format"][1]), own["lengths"].tolist()
+    if not 1 <= version <= FORMAT:
         advice = "upgrade gnnopt to load it" if version > FORMAT else "there is no such format"
         raise ValueError(f"this quantised model was saved in format {version}; {advice}")
     if bits != own_bits:
         raise ValueError(f"this state has {bits} bits, and the module {own_bits}")
-    for name, x in own.items():
-        if name not in state or _kind(state[name]) != _kind(x):
-            raise ValueError(f"the state is incomplete, or another model's: {name} is missing or of another shape")
     if extra := [name for name in state if name not in own]:
         raise ValueError(f"the state is another model's: this one has no {extra[0]}")
-    if saved_lengths not in (None, lengths):
-        raise ValueError(f"the state is another model's: its weights have {saved_lengths} inputs, not {lengths}")
+    for name, x in own.items():
+        if _kind(state.get(name, x if (name, version) == ("lengths", 1) else None)) != _kind(x):
+            raise ValueError(f"the state is incomplete, or another model's: {name} is missing or of another shape")
+    if (given := state["lengths"].tolist() if "lengths" in state else noted_lengths) not in (None, lengths):
+        raise ValueError(f"the state is another model's: its weights have {given} inputs, not {lengths}")
     for number, length in enumerate(lengths):
         # Planes have one shape for any 32 lengths.
-        if length % 32 and (state[f"matrices.{number}.planes"][..., -1] >> length % 32).any():
+        found = _infer_length(state[f"matrices.{number}.planes"], length)
+        if found > length:
             raise ValueError(f"the state is another model's: weight {number} has more than {length} inputs")
-    if saved_lengths is None:
-        for number, length in enumerate(lengths):
-            if _looks_padded(state[f"matrices.{number}.planes"], length):
-                warnings.warn(
-                    f"this state may be another model's: it does not record its widths, and weight {number} seems to "
-                    f"have fewer than {length} inputs. If it is this model's, save its state_dict() again",
-                    stacklevel=2,
-                )
+        if found < length and given is None:
+            raise ValueError(
+                f"the state is another model's: weight {number} seems to have {found} inputs, not {length}. Format 1 "
+                f"does not record that. If it is this model's, set state['lengths'] = torch.tensor({lengths})"
+            )

@@ -1,5 +1,5 @@
 /* What every quantised kernel does to a row of results, as quant/codes.py describes. That file also has the layout of
- * codes in words, and gives SMALLEST_RANGE. integer.py joins this folder's C files into one library. */
+ * codes in words. integer.py joins this folder's C files into one library, and defines Python's constants for it. */
 #if __AVX512BW__
 #define VECTOR_BYTES 64
 #define EACH_LANE(f, s) f(0, s), f(1, s), f(2, s), f(3, s), f(4, s), f(5, s), f(6, s), f(7, s), \
@@ -46,13 +46,22 @@ typedef VECTOR_OF(uint8_t, VECTOR_BYTES) u8v;
     } while (0)
 
 enum { FLOATS, BY_ROW, BY_COLUMN };
+enum { EXPONENTS = 256 };
 
 typedef struct {
     int64_t threads, rows, width, relu, output, top, words, slot;
     const float *of_rows, *degree, *of_columns, *before, *bias, *addend, *after, *ranges; /* Or null. */
     void *out;
     float *statistics;
+    /* Only add fields here: exported files bring a library that reads those above. */
+    const int8_t *levels; /* Of the rows that are summed, or null. */
+    /* What an output of floats notes for ranges.c, or null. It then needs no `out`. */
+    uint8_t *exponents; /* Of each row's greatest magnitude. */
+    int64_t *counts;    /* [threads, EXPONENTS] of those, zero at first; then how many threads took part. */
+    float *extremes;    /* [threads, EXPONENTS, 2, padded] of the rows with each exponent, set only where there are any. */
 } epilogue_t;
+
+INLINE int64_t padded_width(const epilogue_t *e) { return ROUND_UP(e->words * 32 / e->slot, 16); }
 
 /* One thread's. Its rows are `padded` to whole vectors, and to all the codes that an output's words have room for. */
 typedef struct {
@@ -66,7 +75,7 @@ typedef struct {
 } worker_t;
 
 APART int hire(worker_t *w, const epilogue_t *e, int64_t spare_bytes) {
-    const int64_t padded = ROUND_UP(e->words * 32 / e->slot, 16), bytes = 9 * 4 * padded + ROUND_UP(spare_bytes, 64);
+    const int64_t padded = padded_width(e), bytes = 9 * 4 * padded + ROUND_UP(spare_bytes, 64);
     float *const memory = aligned_alloc(64, bytes);
     *w = (worker_t){*e, padded, memory};
     if (!memory) return 0;
@@ -77,6 +86,10 @@ APART int hire(worker_t *w, const epilogue_t *e, int64_t spare_bytes) {
     if (e->bias) memcpy(memory + 3 * padded, e->bias, 4 * width);
     for (int64_t i = 0; e->ranges && i < width; i++)
         memory[4 * padded + i] = e->ranges[width + i], memory[5 * padded + i] = e->ranges[i] > (float)SMALLEST_RANGE ? 1 / e->ranges[i] : 0;
+    if (e->counts) {
+        const int64_t first = EXPONENTS * __atomic_fetch_add(e->counts + EXPONENTS * e->threads, 1, __ATOMIC_RELAXED);
+        w->e.counts += first, w->e.extremes += first * 2 * padded;
+    }
     w->is_real = (vec)((ivec){EACH_LANE(PARTNER, 0)} <= (int32_t)((e->width - 1) % LANES));
     return 1;
 }
@@ -116,6 +129,20 @@ INLINE void pack_row(const uint32_t *codes, uint32_t *out, int64_t words, int sl
     });
 }
 
+/* A row's level is known only when all rows are, so extremes are kept apart by what it will depend on. */
+INLINE void note_row(const worker_t *w, int64_t row, const float *y, int64_t last) {
+    vec greatest = v_and(v_and(load(y + last), w->is_real), splat(INF));
+    for (int64_t i = 0; i < last; i += LANES) greatest = v_max(greatest, v_and(load(y + i), splat(INF)));
+    FOLD(greatest, v_max);
+    const int64_t exponent = w->e.exponents[row] = ((ivec)greatest)[0] >> 23;
+    float *const low = w->e.extremes + exponent * 2 * w->padded, *const high = low + w->padded;
+    if (!w->e.counts[exponent]++) memcpy(low, y, 4 * (last + LANES)), memcpy(high, y, 4 * (last + LANES));
+    for (int64_t i = 0; i <= last; i += LANES) {
+        const vec value = load(y + i);
+        store(low + i, v_min(load(low + i), value)), store(high + i, v_max(load(high + i), value));
+    }
+}
+
 /* From the activation on. `upcoming` is a row to fetch meanwhile. */
 APART void store_row(const worker_t *w, int64_t row, const float *x, const float *upcoming) {
     const epilogue_t *const e = &w->e;
@@ -125,8 +152,9 @@ APART void store_row(const worker_t *w, int64_t row, const float *x, const float
     float *const y = w->y;
 #define ACTIVATED(i) (v_max(least, load(x + (i))) * after)
     if (e->output == FLOATS) {
-        for (int64_t i = 0; i < width; i += LANES) store(y + i, ACTIVATED(i));
-        memcpy((float *)e->out + row * width, y, 4 * width);
+        for (int64_t i = 0; i < width; i += LANES) __builtin_prefetch(upcoming + i), store(y + i, ACTIVATED(i));
+        if (e->out) memcpy((float *)e->out + row * width, y, 4 * width);
+        if (e->counts) note_row(w, row, y, last);
         return;
     }
     if (e->output == BY_COLUMN) {
@@ -165,15 +193,16 @@ APART void store_row(const worker_t *w, int64_t row, const float *x, const float
     e->slot == 8 ? pack_row(codes, out, e->words, 8) : e->slot == 4 ? pack_row(codes, out, e->words, 4) : pack_row(codes, out, e->words, 2);
 }
 
-/* `sums` can be read in whole vectors, and each lacks `offset`. */
-APART void finish_row(const worker_t *w, int64_t row, const uint32_t *sums, uint32_t offset) {
+/* `sums` can be read in whole vectors. Each lacks `offset`, and its part of `more` if there is that. `count` is r2. */
+APART void finish_row(const worker_t *w, int64_t row, const uint32_t *sums, uint32_t offset, const float *more, float count) {
     const int64_t width = w->e.width, rows = w->e.rows, padded = w->padded;
     const float *const r = w->e.of_rows, *const c = w->by_column, *const addend = w->e.addend ? row_of(w, w->e.addend, row) : 0;
-    const float before = w->e.before ? w->e.before[row] : 1, count = r ? r[2 * rows + row] : w->e.degree[row];
+    const float before = w->e.before ? w->e.before[row] : 1;
     const float scale = r ? r[row] * before : before, low = r ? r[rows + row] * before : before;
     float *const y = w->y;
     for (int64_t i = 0; i < width; i += LANES) {
-        const vec sum = __builtin_convertvector((ivec)(*(const u32v *)(sums + i) + offset), vec);
+        vec sum = __builtin_convertvector((ivec)(*(const u32v *)(sums + i) + offset), vec);
+        if (more) sum += load(more + i);
         const vec value = scale * (load(c + i) * sum + count * load(c + padded + i)) + low * load(c + 2 * padded + i) + load(c + 3 * padded + i);
         store(y + i, addend ? value + load(addend + i) : value);
     }

@@ -250,8 +250,10 @@ int linear(const epilogue_t *e, const plan_t *p, const uint32_t *x, const uint32
         for (int64_t row = first; row < end; row++)
             spread_row(p, x + row * p->words, a + (row - first) * p->steps, p->method == LOOKUP ? 4 : 0);
         multiply_block(p, &(block_t){a, panels, tables, sums, end - first, columns});
-        for (int64_t row = first; row < end; row++)
-            finish_row(w, row, sums + (row - first) * columns, p->lowered ? p->lowered * (uint32_t)e->of_rows[2 * e->rows + row] : 0);
+        for (int64_t row = first; row < end; row++) {
+            const float count = e->of_rows[2 * e->rows + row];
+            finish_row(w, row, sums + (row - first) * columns, p->lowered ? p->lowered * (uint32_t)count : 0, 0, count);
+        }
     });
 }
 

@@ -86,15 +86,49 @@ INLINE void add_rows(int chosen, const rows_t *rows, const int32_t *neighbours, 
     for (int64_t at = 0; at < rows->words; at += piece) adders[chosen].add(rows, LESSER(at, rows->words - piece), neighbours, count, sums);
 }
 
+/* Takes the rows that have a level other than 0 out of `sums`, and leaves their weighted total in `totals`. Returns the
+ * weighted number of all rows. `spare` has room for two rows of sums. */
+APART float weigh_levels(const worker_t *w, int chosen, const rows_t *rows, const int32_t *neighbours, int64_t count,
+                         uint32_t present, uint32_t *sums, float *totals, uint32_t *spare) {
+    enum { RUN = 256 };
+    const int64_t padded = w->padded;
+    uint32_t *const own = spare + padded;
+    int32_t picked[RUN + LOOKAHEAD];
+    int64_t left = count;
+    float weighted = 0;
+    memset(totals, 0, 4 * padded);
+    for (present &= ~1u; present;) {
+        const int low_bits = 31 - __builtin_clz(present), level = (low_bits ^ LEVELS / 2) - LEVELS / 2;
+        const int64_t before = left;
+        present ^= 1 << low_bits;
+        memset(own, 0, 4 * padded);
+        for (int64_t j = 0; j < count;) {
+            int64_t found = 0;
+            for (; j < count && found < RUN; j++) picked[found] = neighbours[j], found += w->e.levels[neighbours[j]] == level;
+            memset(picked + found, 0, 4 * LOOKAHEAD);
+            add_rows(chosen, rows, picked, found, spare), left -= found;
+            for (int64_t i = 0; i < padded; i += LANES) *(u32v *)(own + i) += *(u32v *)(spare + i);
+        }
+        const float weight = power_of_8(level);
+        for (int64_t i = 0; i < padded; i += LANES) {
+            store(totals + i, load(totals + i) + __builtin_convertvector((ivec) * (u32v *)(own + i), vec) * weight);
+            *(u32v *)(sums + i) -= *(u32v *)(own + i);
+        }
+        weighted += (float)(before - left) * weight;
+    }
+    return weighted + (float)left;
+}
+
 /* The input has the output's width and bits, and so its layout. */
 int aggregate(const epilogue_t *e, const uint32_t *x, const int32_t *offsets, const int32_t *neighbours) {
     enum { BLOCK = 32 };
     const rows_t rows = {x, e->words};
-    const int64_t stride = e->words * 32 / e->slot, most = 65535 / e->top;
+    const int64_t stride = padded_width(e), most = 65535 / e->top;
     int chosen = 0;
     while (adders[chosen].slot != e->slot || adders[chosen].together * e->top >> e->slot || adders[chosen].words > e->words) chosen++;
-    FOR_BLOCKS(BLOCK, 4 * (BLOCK + 1) * stride, {
+    FOR_BLOCKS(BLOCK, 4 * (BLOCK + 3) * stride, {
         uint32_t *const all = w->spare, *const more = all + BLOCK * stride;
+        float *const totals = (float *)more + 2 * stride;
         for (int64_t row = first; row < end; row++) {
             uint32_t *const sums = all + (row - first) * stride;
             const int64_t start = offsets[row], stop = offsets[row + 1];
@@ -104,6 +138,12 @@ int aggregate(const epilogue_t *e, const uint32_t *x, const int32_t *offsets, co
                 for (int64_t i = 0; i < stride; i += LANES) *(u32v *)(sums + i) += *(u32v *)(more + i);
             }
         }
-        for (int64_t row = first; row < end; row++) finish_row(w, row, all + (row - first) * stride, 0);
+        for (int64_t row = first; row < end; row++) {
+            uint32_t *const sums = all + (row - first) * stride, present = 0;
+            const int64_t start = offsets[row], count = offsets[row + 1] - start;
+            for (int64_t j = 0; e->levels && j < count; j++) present |= 1 << (e->levels[neighbours[start + j]] & (LEVELS - 1));
+            if (present <= 1) finish_row(w, row, sums, 0, 0, count);
+            else finish_row(w, row, sums, 0, totals, weigh_levels(w, chosen, &rows, neighbours + start, count, present, sums, totals, more));
+        }
     });
 }

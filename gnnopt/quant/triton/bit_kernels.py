@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gnnopt.kernels.triton.bit_mma import and_popcount
+from gnnopt.quant.triton.range_kernels import LEVELS, power_of_8
 
 
 @triton.jit
@@ -77,6 +78,7 @@ def _rounded(x: tl.tensor, inside: tl.tensor, top: tl.tensor) -> tl.tensor:
 @triton.jit
 def _numbers(
     sums: tl.tensor,
+    counts: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
@@ -87,9 +89,8 @@ def _numbers(
 ) -> tl.tensor:
     r, c = by_row + row[:, None], by_column + column[None, :]
     has_row, has_column = row[:, None] < rows, column[None, :] < WIDTH
-    inner = tl.load(c, has_column) * sums.to(tl.float32) + tl.load(r + 2 * rows, has_row) * tl.load(
-        c + WIDTH, has_column
-    )
+    counts = tl.load(r + 2 * rows, has_row) if counts is None else counts
+    inner = tl.load(c, has_column) * sums.to(tl.float32) + counts * tl.load(c + WIDTH, has_column)
     y = tl.load(r, has_row) * inner + tl.load(r + rows, has_row) * tl.load(c + 2 * WIDTH, has_column)
     y += tl.load(c + 3 * WIDTH, has_column)
     if addend is not None:
@@ -122,12 +123,69 @@ def quantise(
     _store(y, row, column, rows.to(INDEX), by_row, by_column, out, statistics, WIDTH, RELU, OUTPUT, BITS)
 
 
+@triton.jit
+def _as_block(even: tl.tensor, odd: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.reshape(tl.join(even, odd), (COLUMNS // 8, 8, 8)), (1, 0, 2)), (8, COLUMNS))
+
+
+@triton.jit
+def _plane_sums(
+    a: tl.tensor,
+    b: tl.tensor,
+    offsets: tl.tensor,
+    blocks: tl.tensor,
+    masks: tl.tensor,
+    level: tl.tensor,
+    sizes: tuple[tl.tensor, tl.tensor],
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    A_BITS: tl.constexpr,
+    B_BITS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """With `masks`, the sums are of one level's rows, and come with the number of those."""
+    words, rows = sizes
+    group = tl.program_id(0).to(words.dtype)
+    # A zero that the compiler cannot see keeps it from vectorising loads, which would put four words in one lane.
+    element = tl.arange(0, 4 * COLUMNS) ^ (words >> 31).to(tl.int32)
+    left, right = group * 8 + element % 32 // 4, tl.program_id(1).to(words.dtype) * COLUMNS + element // 4
+    even, odd, count = tl.zeros_like(element), tl.zeros_like(element), tl.zeros_like(element)
+    if offsets is None:
+        step, end = words * 0, tl.cdiv(words, 4)
+    else:
+        step, end = tl.load(offsets + group).to(words.dtype), tl.load(offsets + group + 1)
+    while step < end:
+        word = element % 4 + 4 * (step if offsets is None else tl.load(blocks + step))
+        for i in tl.static_range(A_BITS):
+            # One tile serves every plane of `b`.
+            if offsets is None:
+                tile = tl.load(a + (i * rows + left) * words + word, (left < rows) & (word < words), 0)
+            else:
+                tile = tl.load(a + step * 32 + element % 32)
+            busy = 1
+            if masks is not None:
+                mask = tl.load(masks + 1 + level * words + word, word < words, 0)
+                tile &= mask
+                # Few tiles have a row of any other level than 0.
+                if level != 0:
+                    busy = tl.max((tile != 0).to(tl.int32))
+                count += and_popcount(tile, mask, NATIVE)[0]
+            if busy:
+                for j in tl.static_range(B_BITS):
+                    plane = tl.load(b + (j * WIDTH + right) * words + word, (right < WIDTH) & (word < words), 0)
+                    first, second = and_popcount(tile, plane, NATIVE)
+                    even, odd = even + (first << (i + j)), odd + (second << (i + j))
+        step += 1
+    return _as_block(even, odd, COLUMNS), _as_block(count, count, COLUMNS)
+
+
 @triton.jit(do_not_specialize=["rows", "words"])
 def plane_product(
     a: tl.tensor,
     b: tl.tensor,
     offsets: tl.tensor,
     blocks: tl.tensor,
+    masks: tl.tensor,
     words: tl.tensor,
     rows: tl.tensor,
     by_row: tl.tensor,
@@ -146,35 +204,27 @@ def plane_product(
     NATIVE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Eight rows of `a` times some rows of `b`. With `offsets`, `a` is the tiles of bit_tiles.py."""
+    """Eight rows of `a` times some rows of `b`. With `offsets`, `a` is the tiles of bit_tiles.py.
+
+    With the `masks` of `mask_levels`, the tiles are walked once for each level that some row has.
+    """
     group, rows, words = tl.program_id(0).to(INDEX), rows.to(INDEX), words.to(INDEX)
-    # A zero that the compiler cannot see keeps it from vectorising loads, which would put four words in one lane.
-    element = tl.arange(0, 4 * COLUMNS) ^ (words >> 31).to(tl.int32)
-    left, right = group * 8 + element % 32 // 4, tl.program_id(1).to(INDEX) * COLUMNS + element // 4
-    even, odd = tl.zeros_like(element), tl.zeros_like(element)
-    if offsets is None:
-        step, end = words * 0, tl.cdiv(words, 4)
+    sizes = words, rows
+    if masks is None:
+        counts = None
+        sums = _plane_sums(a, b, offsets, blocks, None, 0, sizes, WIDTH, COLUMNS, A_BITS, B_BITS, NATIVE)[0]
     else:
-        step, end = tl.load(offsets + group).to(INDEX), tl.load(offsets + group + 1)
-    while step < end:
-        word = element % 4 + 4 * (step if offsets is None else tl.load(blocks + step))
-        for i in tl.static_range(A_BITS):
-            # One tile serves every plane of `b`.
-            if offsets is None:
-                tile = tl.load(a + (i * rows + left) * words + word, (left < rows) & (word < words), 0)
-            else:
-                tile = tl.load(a + step * 32 + element % 32)
-            for j in tl.static_range(B_BITS):
-                plane = tl.load(b + (j * WIDTH + right) * words + word, (right < WIDTH) & (word < words), 0)
-                first, second = and_popcount(tile, plane, NATIVE)
-                even, odd = even + (first << (i + j)), odd + (second << (i + j))
-        step += 1
-    sums = tl.reshape(tl.permute(tl.reshape(tl.join(even, odd), (COLUMNS // 8, 8, 8)), (1, 0, 2)), (8, COLUMNS))
+        sums, counts, present = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32), tl.load(masks)
+        for low_bits in range(LEVELS - 1, -1, -1):
+            if present >> low_bits & 1:
+                own = _plane_sums(a, b, offsets, blocks, masks, low_bits, sizes, WIDTH, COLUMNS, 1, B_BITS, NATIVE)
+                weight = power_of_8((tl.full((), low_bits, tl.int32) ^ LEVELS // 2) - LEVELS // 2)
+                sums, counts = sums + own[0].to(tl.float32) * weight, counts + own[1].to(tl.float32) * weight
     row, column = group * 8 + tl.arange(0, 8), tl.program_id(1).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)
     if OUTPUT == "sums":
         tl.store(out + row[:, None] * WIDTH + column[None, :], sums, (row[:, None] < rows) & (column[None, :] < WIDTH))
     else:
-        y = _numbers(sums, row, column, rows, by_row, by_column, addend, WIDTH)
+        y = _numbers(sums, counts, row, column, rows, by_row, by_column, addend, WIDTH)
         _store(y, row, column, rows, by_row, by_column, out, statistics, WIDTH, RELU, OUTPUT, BITS)
 
 
@@ -211,5 +261,5 @@ def byte_product(
     of_rows = tl.load(by_row + 2 * rows + row, row < rows, 0).to(tl.int32)
     of_columns = tl.load(by_column + 6 * WIDTH + column, column < WIDTH, 0).to(tl.int32)
     sums += 128 * (of_rows[:, None] + of_columns[None, :] - 128 * LENGTH)
-    y = _numbers(sums, row, column, rows, by_row, by_column, addend, WIDTH)
+    y = _numbers(sums, None, row, column, rows, by_row, by_column, addend, WIDTH)
     _store(y, row, column, rows, by_row, by_column, out, statistics, WIDTH, RELU, OUTPUT, BITS)
