@@ -21,7 +21,7 @@ SAMPLE_STRIDE = 2_654_435_761
 NARROWING = 0.8
 GREATEST_ERROR = 2**22
 """Of one number of the sample, so that their sum fits 32 bits."""
-_LONGEST_ROWS = 4
+_ODD_ROWS = 4
 
 
 def candidates(bits: int) -> int:
@@ -74,12 +74,14 @@ def find(y: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 def still_suit(stored: Tensor, y: Tensor, found: Codes, tolerance: float) -> Tensor:
     """Whether calibrated ranges leave at most `tolerance` times the error of those just found.
 
-    That is judged on the sample and on the longest rows, in steps of the found ranges. A hub counts as one row.
+    That is judged in steps of the found ranges: on the sample, on the rows that lie furthest out, and on the shortest.
     """
-    rows = torch.cat([_sampled(y), torch.linalg.vector_norm(y, dim=1).topk(min(len(y), _LONGEST_ROWS)).indices])
-    y, (scale, low) = y[rows], found.statistics
-    factors = y.new_ones(1, 1) if found.levels is None else level_factors(found.levels[rows])[:, None]
-    weights = factors.clamp(max=1) / (scale + 1e-4 * low.abs() + SMALLEST_RANGE)
+    (step, low), top, count = stored, 2**found.bits - 1, min(len(y), _ODD_ROWS)
+    reach = (y - (low + step * top / 2)).div_(step + SMALLEST_RANGE).abs_().amax(1)
+    levels = y.new_zeros(len(y)) if found.levels is None else found.levels
+    rows = torch.cat([_sampled(y), reach.topk(count).indices, levels.topk(count, largest=False).indices])
+    y, (scale, low), factors = y[rows], found.statistics, level_factors(levels[rows])[:, None]
+    weights = factors / (scale + 1e-4 * low.abs() + SMALLEST_RANGE)
     old, new = (
         torch.linalg.vector_norm((x - y) * weights)
         for x in (rounded(y, stored, found.bits), rounded(y * factors, found.statistics, found.bits) / factors)

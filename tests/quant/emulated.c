@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 int main(void) {
-    void *const functions[] = {plan_product, arrange_weights, quantise, linear, aggregate};
+    void *const functions[] = {plan_product, arrange_weights, quantise, linear, aggregate, quantise_by_columns};
     for (int64_t head[2], given[32][2], *arrays[32]; fread(head, 16, 1, stdin) && fread(given, 16, head[1], stdin);) {
         for (int i = 0; i < head[1]; i++)
             if (fread(arrays[i] = malloc(given[i][1]), 1, given[i][1], stdin) != given[i][1]) return 1;

@@ -17,7 +17,7 @@ from helpers import DEVICE, WITHOUT_INTERPRETER, output_of, start_python
 
 from gnnopt.graph.structure import Structure
 from gnnopt.kernels.cpu.toolchain import _FLAGS, HEADERS, find_toolchain
-from gnnopt.quant.codes import Codes, Epilogue, lay_out
+from gnnopt.quant.codes import Codes, lay_out
 from gnnopt.quant.cpu import integer as cpu
 from gnnopt.quant.cpu.integer import METHODS, CpuIntegers
 from gnnopt.quant.integer_op import IntegerOp, run_integers
@@ -46,19 +46,32 @@ def codes_of(rows, width, bits, is_full, by_rows, kept=True):
     return Codes(lay_out(codes, "bytes", bits), "bytes", bits, (rows, width), torch.stack(statistics))
 
 
+def with_levels(x):
+    """Most are 0, as in real features."""
+    rows = x.shape[0]
+    return x._replace(levels=(torch.randint(-8, 8, (rows,)) * (torch.rand(rows) < 0.3)).to(torch.int8))
+
+
+def of_many_magnitudes(rows, width):
+    """Some rows are zero, and some lie beyond the last level."""
+    exponents = torch.randint(-30, 30, (rows, 1)) * (torch.rand(rows, 1) < 0.3)
+    return torch.randn(rows, width) * 2.0**exponents * (torch.rand(rows, 1) < 0.9)
+
+
 def moved(x, device):
     if isinstance(x, Codes):
-        return x._replace(data=x.data.to(device), statistics=x.statistics.to(device))
+        return Codes(*(moved(field, device) for field in x))
     return x.to(device) if isinstance(x, torch.Tensor) else x
 
 
 def assert_same(integers, kind, source, rows, width, bits, output, weights=None, device="cpu", **operands):
-    """With a random epilogue. Returns the weights as they were prepared."""
+    """With a random epilogue. The output "found" is by columns, with no ranges given. Returns the prepared weights."""
+    ranges = torch.stack([torch.rand(width) * 8 / 2**bits, -torch.rand(width)]) if output == "columns" else None
+    output = "columns" if output == "found" else output
     shapes = {"after": (rows,), "before": (rows,), "bias": (width,), "addend": (rows, width)}
     names = ["after"] if kind == "quantise" else shapes
     operands |= {name: torch.randn(shapes[name]) for name in names if torch.rand(()) < 0.5}
     op = IntegerOp(None, kind, width, side="dst", relu=bool(torch.rand(()) < 0.5), output=output)
-    ranges = torch.stack([torch.rand(width) * 8 / 2**bits, -torch.rand(width)]) if output == "columns" else None
     results = []
     for backend, place in ((Integers(), "cpu"), (integers, device)):
         to = functools.partial(moved, device=place)
@@ -75,6 +88,7 @@ def assert_same(integers, kind, source, rows, width, bits, output, weights=None,
         known = ~expected.statistics[0].isnan()
         same(found.statistics[:, known], expected.statistics[:, known])
         same(*((x.unsigned() if output == "rows" else x.unsigned().T)[known] for x in results))
+        same(*(torch.zeros(rows, dtype=torch.int8) if x.levels is None else x.levels for x in results))
     return prepared and prepared[1]
 
 
@@ -82,7 +96,7 @@ def cases(seed, count):
     """Bits, rows, a width and an output."""
     choose = random.Random(seed).choice
     for bits, _ in itertools.product(range(1, 9), range(count)):
-        yield bits, choose([0, 1, 7, 50, 300]), choose(WIDTHS), choose(["float", "rows", "columns"])
+        yield bits, choose([0, 1, 7, 50, 300]), choose(WIDTHS), choose(["float", "rows", "columns", "found"])
 
 
 def check_quantising(integers, count):
@@ -92,6 +106,7 @@ def check_quantising(integers, count):
             x[torch.randint(rows, ()), torch.randint(width, ())] = odd
         x[1:2], x[2:3] = 5.0, 1e-36 * x[2:3]
         assert_same(integers, "quantise", x, rows, width, bits, output)
+        assert_same(integers, "quantise", of_many_magnitudes(rows, width), rows, width, bits, "found")
 
 
 def check_products(integers, count):
@@ -124,7 +139,17 @@ def check_sums(integers, count):
     for bits, rows, width, output, hub in [*((*x, 0) for x in cases(2, count)), *hubs]:
         src, dst = (rows * torch.rand(2, hub or 12 * rows) ** 3).long()
         graph, x = Structure(src, dst, rows, rows), codes_of(rows, width, bits, hub > 0, False)
-        assert_same(integers, "aggregate", x, rows, width, bits, output, graph=graph)
+        for source in (x, with_levels(x)):
+            assert_same(integers, "aggregate", source, rows, width, bits, output, graph=graph)
+
+
+def test_threads_find_the_same_ranges():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert_same(CpuIntegers(find_toolchain()), "quantise", of_many_magnitudes(3000, 100), 3000, 100, 3, "found")
+    finally:
+        torch.set_num_threads(before)
 
 
 @each_width
@@ -173,17 +198,18 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
 @contextlib.contextmanager
 def emulating(command, monkeypatch):
     """Sends the library's calls to a process that runs emulated.c."""
-    functions, held = ["plan_product", "arrange_weights", "quantise", "linear", "aggregate"], []
-    allocate = Epilogue.allocate
+    functions = ["plan_product", "arrange_weights", "quantise", "linear", "aggregate", "quantise_by_columns"]
+    launch, held = cpu._launch, []
 
-    def allocating(self, layout):
-        made = allocate(self, layout)
-        held.extend(x for x in (*self, made[0], *made[1:] * (self.output != "float")) if torch.is_tensor(x))
-        return made
+    def launching(function, epilogue, threads, rest, *args):
+        tensors = {id(x): x for x in (*epilogue, *rest) if torch.is_tensor(x)}
+        held.extend(tensors.values())
+        launch(function, epilogue, threads, rest, *args)
 
     def call(function, *args):
-        arrays = [np.asarray(x) for x in (*args, *held)]
-        arrays.insert(0, np.int64([x.ctypes.data for x in arrays[: len(args)]] + [0] * 3))
+        arrays = [np.asarray(x) for x in (*args, *held) if not isinstance(x, int)]
+        words = [x if isinstance(x, int) else np.asarray(x).ctypes.data for x in args]
+        arrays.insert(0, np.int64(words + [0] * 3))
         head = [(functions.index(function.__name__), len(arrays)), *((x.ctypes.data, x.nbytes) for x in arrays)]
         process.stdin.write(np.int64(head).tobytes() + b"".join(x.tobytes() for x in arrays))
         process.stdin.flush()
@@ -191,7 +217,7 @@ def emulating(command, monkeypatch):
             x[...] = np.frombuffer(process.stdout.read(x.nbytes), x.dtype).reshape(x.shape)
         held.clear()
 
-    monkeypatch.setattr(Epilogue, "allocate", allocating)
+    monkeypatch.setattr(cpu, "_launch", launching)
     monkeypatch.setattr(cpu, "call", call)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield
@@ -202,6 +228,7 @@ def emulating(command, monkeypatch):
     [
         (1, 9, 37, 20, "columns"),
         (1, 9, 131, 5, "rows"),
+        (3, 9, 37, 20, "found"),
         (2, 9, 37, 70, "rows"),
         (2, 8, 70, 70, "columns"),
         (2, 3, 20, 5, "float"),
@@ -222,7 +249,22 @@ def test_triton_with_rows_wider_than_a_block_and_several_tiles(bits, rows, lengt
     same("aggregate", codes_of(nodes, width, bits, False, False), rows, graph=graph)
 
 
-def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
+@pytest.mark.parametrize(("bits", "rows", "width"), [(1, 1, 1), (2, 300, 20), (5, 70, 130), (8, 300, 3)])
+def test_triton_finds_ranges_and_sums_each_level(bits, rows, width):
+    from gnnopt.quant.triton.integer import TritonIntegers
+
+    same = functools.partial(assert_same, TritonIntegers(), width=width, bits=bits, device=DEVICE)
+    same("quantise", x := of_many_magnitudes(rows, width), rows, output="found")
+    x[rows // 2, 0], x[rows // 3, width // 2] = torch.nan, -torch.inf
+    same("quantise", x, rows, output="found")
+    graph = Structure(torch.randint(rows, (40,)), torch.randint(7, (40,)), rows, 7)
+    x = codes_of(rows, width, bits, False, False)
+    x = x._replace(levels=torch.tensor([0, 0, -8, 7], dtype=torch.int8)[torch.randint(4, (rows,))])
+    same("aggregate", x, 7, output="float", graph=graph)
+
+
+@pytest.mark.parametrize("capability", [90, pytest.param(80, marks=pytest.mark.slow)])
+def test_machine_code_holds_the_one_bit_and_the_byte_instruction(capability):
     source = """
         import json, re, torch, gnnopt
         from machine_code import compiling
@@ -232,9 +274,9 @@ def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
         from gnnopt.quant.triton.integer import TritonIntegers
         bit_mma.run_checked = lambda key, device, run: run(True)
         graph, ones, ranges = gnnopt.Graph([0], [1], 30)._structure, torch.ones(30), torch.ones(2, 64)
-        with compiling(80) as binaries:
+        with compiling(CAPABILITY) as binaries:
             for bits in (2, 8):
-                run = Stages(TritonIntegers(), bits, [(pack(torch.ones(64, 100), bits), 100, ranges)], [ranges]).run
+                run = Stages(TritonIntegers(), bits, [(pack(torch.ones(64, 100), bits), 100, ranges)], []).run
                 x = run(IntegerOp(None, "quantise", 100, output="rows"), torch.randn(30, 100), after=ones)
                 x = run(IntegerOp(None, "linear", 64, 0, output="columns", ranges=0), x)
                 run(IntegerOp(None, "aggregate", 64, side="dst"), x, graph=graph, before=ones, bias=ranges[0])
@@ -247,10 +289,13 @@ def test_machine_code_holds_the_one_bit_and_the_byte_instruction():
         print(json.dumps([(x.name, x.spilled_bytes, "BMMA" in x.sass, "IMMA" in x.sass, lanes(x)) for x in binaries]))
     """
     kinds = {
+        **{x: [0, False, False, []] for x in ("count_exponents", "find_extremes", "choose_ranges", "mask_levels")},
         "quantise": [0, False, False, []],
         "byte_product": [0, False, True, []],
         "plane_product": [0, True, False, ["sizePerThread = [1], threadsPerWarp = [32]"]],
     }
-    binaries = json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER)))
+    binaries = json.loads(
+        output_of(start_python(source.replace("CAPABILITY", str(capability)), env=WITHOUT_INTERPRETER))
+    )
     assert [kinds[name] for name, *_ in binaries] == [facts for _, *facts in binaries]
     assert {name for name, *_ in binaries} == kinds.keys()

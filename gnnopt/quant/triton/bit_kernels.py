@@ -136,15 +136,15 @@ def _plane_sums(
     blocks: tl.tensor,
     masks: tl.tensor,
     level: tl.tensor,
-    sizes: tuple[tl.tensor, tl.tensor],
+    words: tl.tensor,
+    rows: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     A_BITS: tl.constexpr,
     B_BITS: tl.constexpr,
     NATIVE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """With `masks`, the sums are of one level's rows, and come with the number of those."""
-    words, rows = sizes
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of even and of odd columns. With `masks` they are of one level's rows, and the third result counts those."""
     group = tl.program_id(0).to(words.dtype)
     # A zero that the compiler cannot see keeps it from vectorising loads, which would put four words in one lane.
     element = tl.arange(0, 4 * COLUMNS) ^ (words >> 31).to(tl.int32)
@@ -176,7 +176,7 @@ def _plane_sums(
                     first, second = and_popcount(tile, plane, NATIVE)
                     even, odd = even + (first << (i + j)), odd + (second << (i + j))
         step += 1
-    return _as_block(even, odd, COLUMNS), _as_block(count, count, COLUMNS)
+    return even, odd, count
 
 
 @triton.jit(do_not_specialize=["rows", "words"])
@@ -209,17 +209,21 @@ def plane_product(
     With the `masks` of `mask_levels`, the tiles are walked once for each level that some row has.
     """
     group, rows, words = tl.program_id(0).to(INDEX), rows.to(INDEX), words.to(INDEX)
-    sizes = words, rows
     if masks is None:
         counts = None
-        sums = _plane_sums(a, b, offsets, blocks, None, 0, sizes, WIDTH, COLUMNS, A_BITS, B_BITS, NATIVE)[0]
+        own = _plane_sums(a, b, offsets, blocks, None, 0, words, rows, WIDTH, COLUMNS, A_BITS, B_BITS, NATIVE)
+        even, odd = own[0], own[1]
     else:
-        sums, counts, present = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32), tl.load(masks)
-        for low_bits in range(LEVELS - 1, -1, -1):
-            if present >> low_bits & 1:
-                own = _plane_sums(a, b, offsets, blocks, masks, low_bits, sizes, WIDTH, COLUMNS, 1, B_BITS, NATIVE)
-                weight = power_of_8((tl.full((), low_bits, tl.int32) ^ LEVELS // 2) - LEVELS // 2)
-                sums, counts = sums + own[0].to(tl.float32) * weight, counts + own[1].to(tl.float32) * weight
+        even, present = tl.zeros((4 * COLUMNS,), tl.float32), tl.load(masks)
+        odd, count = even, even
+        for i in range(LEVELS - 1, -1, -1):
+            if present >> i & 1:
+                own = _plane_sums(a, b, offsets, blocks, masks, i, words, rows, WIDTH, COLUMNS, 1, B_BITS, NATIVE)
+                weight = power_of_8((tl.full((), i, tl.int32) ^ LEVELS // 2) - LEVELS // 2)
+                even, odd = even + own[0].to(tl.float32) * weight, odd + own[1].to(tl.float32) * weight
+                count += own[2].to(tl.float32) * weight
+        counts = _as_block(count, count, COLUMNS)
+    sums = _as_block(even, odd, COLUMNS)
     row, column = group * 8 + tl.arange(0, 8), tl.program_id(1).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)
     if OUTPUT == "sums":
         tl.store(out + row[:, None] * WIDTH + column[None, :], sums, (row[:, None] < rows) & (column[None, :] < WIDTH))

@@ -83,7 +83,7 @@ def find_extremes(
     low, high = tl.full((ROWS, COLUMNS), float("inf"), tl.float32), tl.full((ROWS, COLUMNS), float("-inf"), tl.float32)
     while first < rows:
         row = first + tl.arange(0, ROWS)
-        has_row, writes = row < rows, (row < rows) & (tl.program_id(1) == 0)
+        has_row, writes = row < rows, row < tl.where(tl.program_id(1) == 0, rows, 0)
         exponent = tl.load(exponents + row, has_row, 0).to(tl.int32)
         steps = tl.where(exponent > 0, tl.abs(exponent - median) // LEVEL_BITS, 0)
         level = tl.where(exponent > median, tl.minimum(steps, LEVELS // 2 - 1), -tl.minimum(steps, LEVELS // 2))
