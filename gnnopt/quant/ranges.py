@@ -75,13 +75,15 @@ def still_suit(stored: Tensor, y: Tensor, found: Codes, tolerance: float) -> Ten
     """Whether calibrated ranges leave at most `tolerance` times the error of those just found.
 
     That is judged in steps of the found ranges: on the sample, on the rows that lie furthest out, and on the shortest.
+    Calibration knew no levels, and rows one level down occur in ordinary features, so short rows have a level's grace.
     """
     (step, low), top, count = stored, 2**found.bits - 1, min(len(y), _ODD_ROWS)
     reach = (y - (low + step * top / 2)).div_(step + SMALLEST_RANGE).abs_().amax(1)
     levels = y.new_zeros(len(y)) if found.levels is None else found.levels
     rows = torch.cat([_sampled(y), reach.topk(count).indices, levels.topk(count, largest=False).indices])
-    y, (scale, low), factors = y[rows], found.statistics, level_factors(levels[rows])[:, None]
-    weights = factors / (scale + 1e-4 * low.abs() + SMALLEST_RANGE)
+    y, levels, (scale, low) = y[rows], levels[rows, None], found.statistics
+    factors = level_factors(levels)
+    weights = level_factors(levels + (levels < 0)) / (scale + 1e-4 * low.abs() + SMALLEST_RANGE)
     old, new = (
         torch.linalg.vector_norm((x - y) * weights)
         for x in (rounded(y, stored, found.bits), rounded(y * factors, found.statistics, found.bits) / factors)
