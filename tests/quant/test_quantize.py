@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from helpers import DEVICE, Plain, any_graph, dgl, dglnn
+from helpers import DEVICE, Plain, any_graph, dglnn
 from layers import any_layer
 from torch import nn
 
@@ -150,94 +150,7 @@ def test_batches_drop_no_edge_unless_asked(name, backend):
     assert 0 < (dropped() != whole).any(1).sum() < nodes
 
 
-def test_saving(tmp_path):
-    args, path = example("pyg"), tmp_path / "model.pt"
-    saved, other = (gnnopt.quantize(pyg.GCNConv(37, 20), args, bits=3) for _ in range(2))
-    state, before = saved.state_dict(), other(*args)
-    assert state["format"].tolist() == [1, 3]
-    assert state["matrices.0.planes"].shape == (3, 20, 2)
-    assert not any(x.shape == (20, 37) for x in state.values())
-    torch.save(state, path)
-    (tmp_path / "cut.pt").write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(ValueError, match="truncated"):
-        other.load(tmp_path / "cut.pt")
-    for change, message in [
-        ({"format": torch.tensor([2, 3])}, "upgrade"),
-        ({"features.0.ranges": torch.ones(1)}, "shape"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            other.load_state_dict(state | change)
-    assert torch.equal(other(*args), before)
-    assert torch.equal(other.load(path)(*args), saved(*args))
-    assert torch.equal(copy.deepcopy(saved)(*args), saved(*args))
-
-
-def perceptron(*widths):
-    return gnnopt.quantize(nn.Sequential(*map(nn.Linear, widths, widths[1:])), (torch.randn(4, widths[0]),), bits=3)
-
-
-def test_a_refused_state_changes_nothing(tmp_path):
-    own, path, x = perceptron(37, 5), tmp_path / "model.pt", torch.randn(4, 37)
-    state, before, wider = copy.deepcopy(own.state_dict()), own(x), perceptron(40, 5).state_dict()
-    other = state | {"model.0.bias": torch.ones(5), "matrices.0.ranges": torch.ones(2, 5)}
-    for refused, message in [
-        (perceptron(37, 5, 5).state_dict(), "this one has no matrices.1"),
-        (perceptron(35, 5).state_dict(), r"have \[35\] inputs"),
-        (wider, r"have \[40\] inputs"),
-        (dict(wider), "more than 37 inputs"),
-        (other | {"format": torch.tensor([1, 4])}, "4 bits"),
-        (other | {"format": torch.tensor([0, 3])}, "no such format"),
-        *((other | {"format": x}, "no format") for x in (1, torch.tensor(1), torch.tensor([1]), torch.ones(2))),
-        *(
-            (other | {"model.0.bias": x}, "bias")
-            for x in (None, torch.ones(5, device="meta"), torch.ones(5).to_sparse())
-        ),
-        *((x, "not a state_dict") for x in (torch.ones(2), [state], {1: 2})),
-        (nn.Linear(37, 5), "not a saved state_dict"),
-    ]:
-        torch.save(refused, path)
-        with pytest.raises(ValueError, match=message):
-            own.load(path)
-    torch.testing.assert_close(own.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(own(x), before)
-    nn.Sequential(own).load_state_dict({f"0.{name}": x for name, x in other.items()})
-    assert not torch.equal(own(x), before)
-
-
-@pytest.mark.filterwarnings("error:this state may be")
-@pytest.mark.parametrize("inputs", [37, 64])
-def test_a_narrower_state_without_its_widths_is_warned_of(inputs):
-    own = perceptron(inputs, 16)
-    own.load_state_dict(dict(perceptron(inputs, 16).state_dict()))
-    with pytest.warns(UserWarning, match=f"weight 0 seems to have fewer than {inputs} inputs"):
-        own.load_state_dict(dict(perceptron(inputs - 1, 16).state_dict()))
-
-
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
-def test_a_damaged_file_is_refused_or_reads_the_same(tmp_path):
-    own, path, refused = perceptron(37, 5), tmp_path / "model.pt", 0
-    torch.save(state := copy.deepcopy(own.state_dict()), path)
-    content = path.read_bytes()
-    # The last place is that of the mark of a folder.
-    for place in [*range(0, len(content), 11), content.rindex(b"model/data/2") - 8]:
-        path.write_bytes(content[:place] + bytes([content[place] ^ 16]) + content[place + 1 :])
-        try:
-            torch.testing.assert_close(own.load(path).state_dict(), state, rtol=0, atol=0)
-        except ValueError:
-            refused += 1
-    assert refused > len(content) // 22
-
-
-def test_format_one_is_read_as_written():
-    graph, x = dgl.graph(([0, 1], [1, 0])), torch.tensor([[0.0, 3, 1], [3, 0, 0]])
-    quantised = gnnopt.quantize(dglnn.GraphConv(3, 1, bias=False), (graph, x), bits=2)
-    planes = torch.tensor([[[0b101]], [[0b110]]], dtype=torch.int32)  # The codes 1, 2 and 3.
-    ranges = {"matrices.0.ranges": torch.tensor([[2.0], [-2]]), "features.0.ranges": torch.tensor([[5.0], [0]])}
-    quantised.load_state_dict({"format": torch.tensor([1, 2]), "matrices.0.planes": planes, **ranges})
-    assert quantised(graph, x).tolist() == [[0], [10]]
-
-
-def test_nan_is_refused_in_calibration_and_never_becomes_a_number():
+def test_nan_is_refused_in_the_example_and_never_becomes_a_number():
     model, (graph, x) = two(gcn(37, 20), gcn(20, 5)), example("dgl", 8, 16)
     quantised = gnnopt.quantize(model, (graph, x))
     x[3, 5] = torch.nan

@@ -172,7 +172,9 @@ def _plane_sums(
                 count += and_popcount(tile, mask, NATIVE)[0]
             if busy:
                 for j in tl.static_range(B_BITS):
-                    plane = tl.load(b + (j * WIDTH + right) * words + word, (right < WIDTH) & (word < words), 0)
+                    # Added in this order, the planes share their offsets. At 8 bits, one set for each would spill.
+                    place = j * WIDTH * words + (right * words + word)
+                    plane = tl.load(b + place, (right < WIDTH) & (word < words), 0)
                     first, second = and_popcount(tile, plane, NATIVE)
                     even, odd = even + (first << (i + j)), odd + (second << (i + j))
         step += 1
