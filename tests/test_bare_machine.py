@@ -41,7 +41,7 @@ def test_the_gpu_path_runs_with_every_other_package_blocked(tmp_path):
         gnnopt.compile(model, backend="triton", strict=True)(*args).sum().backward()
         print([gnnopt.ops.spmm(graph, x, method=m, backend="triton").argmax(1).tolist() for m in ("csr", "tiles")])
         print(gnnopt.ops.bfs(graph, 0, backend="triton").tolist())
-        # Without a GPU, calibration runs on the CPU's kernels.
+        # Without a GPU, the example runs on the CPU's kernels.
         os.environ["GNNOPT_CACHE_DIR"] = cache
         print(torch.allclose(gnnopt.quantize(model, args, backend="triton")(*args), model(*args), atol=0.05))
     """

@@ -149,10 +149,18 @@ class _Matrix(nn.Module):
 class _Ranges(nn.Module):
     """Of one sum over edges. They are None unless they came with a state of format 1."""
 
+    ranges: Tensor | None
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
         self.register_buffer("ranges", None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module that was pickled whole in format 1 has its width only in its ranges."""
+        super().__setstate__(state)
+        if self.ranges is not None:
+            self.width = self.ranges.shape[1]
 
 
 class Quantised(Rewritten):
@@ -249,6 +257,7 @@ class Quantised(Rewritten):
         # Some modules save their weight whatever it is.
         for name in (name for matrix in self.matrices for name in matrix.names):
             state.pop(f"{prefix}model.{name}", None)
+        state[f"{prefix}format"] = self.format.new_tensor([saved.FORMAT, self.bits])
         state[f"{prefix}lengths"] = self.format.new_tensor([matrix.length for matrix in self.matrices])
         return state
 

@@ -1,5 +1,6 @@
 import copy
 import functools
+import pickle
 from collections import OrderedDict
 
 import pytest
@@ -148,6 +149,17 @@ def test_calibrated_ranges_serve_only_while_they_suit(backend):
     assert old(x[:0], index[:, :0]).shape == (0, 4)
     old.load_state_dict(fresh.state_dict())
     assert torch.equal(old(x, index), fresh(x, index))
+
+
+def test_a_module_pickled_whole_in_format_one_loads_and_saves_states():
+    args = torch.randn(9, 4), torch.randint(9, (2, 20))
+    old, new = (gnnopt.quantize(pyg.GCNConv(4, 3), args) for _ in range(2))
+    old.format[0], old.features[0].ranges = 1, torch.ones(2, 3)
+    del old.features[0].width
+    old = pickle.loads(pickle.dumps(old))
+    assert old.state_dict()["format"].tolist() == [2, 8]
+    old.load_state_dict(new.state_dict())
+    assert torch.equal(old(*args), new(*args))
 
 
 @pytest.mark.parametrize("release", ["d6069d2", "c4b4756"])
