@@ -56,13 +56,15 @@ class Stages:
         bits: int,
         matrices: list[tuple[Tensor, int, Tensor]],
         stored: list[Tensor],
-        tolerance: float = 3.0,
+        tolerance: float | None = None,
     ) -> None:
         """`stored` are ranges that format 1 calibrated. They serve while they `still_suit`, within `tolerance`.
 
-        Files exported with them name no tolerance. Theirs is wide, so that a deployed model's results seldom move.
+        Files exported with them name no tolerance. Theirs is wide, so that a deployed model's results seldom move. It
+        narrows at few bits, where three times the error of rounding is more than that of clipping a row away.
         """
-        self._integers, self._bits, self._tolerance, self._weights = integers, bits, tolerance, []
+        self._integers, self._bits, self._weights = integers, bits, []
+        self._tolerance = tolerance or min(1 + bits / 2, 3)
         self._stored: dict[tuple[int | None, int], Tensor] = {(i, x.shape[1]): x for i, x in enumerate(stored)}
         for planes, length, of_columns in matrices:
             codes = Codes(planes, "rows", bits, (planes.shape[1], length), of_columns)

@@ -75,6 +75,7 @@ def still_suit(stored: Tensor, y: Tensor, found: Codes, tolerance: float) -> Ten
     """Whether calibrated ranges leave at most `tolerance` times the error of those just found.
 
     That is judged in steps of the found ranges: on the sample, on the rows that lie furthest out, and on the shortest.
+    It must hold as the rows are, where a clipped hub shows, and with each at its level, where a lost short row does.
     Calibration knew no levels, and rows one level down occur in ordinary features, so short rows have a level's grace.
     """
     (step, low), top, count = stored, 2**found.bits - 1, min(len(y), _ODD_ROWS)
@@ -83,9 +84,11 @@ def still_suit(stored: Tensor, y: Tensor, found: Codes, tolerance: float) -> Ten
     rows = torch.cat([_sampled(y), reach.topk(count).indices, levels.topk(count, largest=False).indices])
     y, levels, (scale, low) = y[rows], levels[rows, None], found.statistics
     factors = level_factors(levels)
-    weights = level_factors(levels + (levels < 0)) / (scale + 1e-4 * low.abs() + SMALLEST_RANGE)
+    weights = level_factors(torch.stack([0 * levels, levels + (levels < 0)])) / (
+        scale + 1e-4 * low.abs() + SMALLEST_RANGE
+    )
     old, new = (
-        torch.linalg.vector_norm((x - y) * weights)
+        torch.linalg.vector_norm((x - y) * weights, dim=(1, 2))
         for x in (rounded(y, stored, found.bits), rounded(y * factors, found.statistics, found.bits) / factors)
     )
-    return old <= tolerance * new + 0.01
+    return (old <= tolerance * new + 0.01).all()

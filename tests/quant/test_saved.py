@@ -11,6 +11,9 @@ from torch import nn
 
 import gnnopt
 from gnnopt import models
+from gnnopt.quant.integer_op import IntegerOp, Stages
+from gnnopt.quant.ranges import find
+from gnnopt.quant.reference import Integers
 
 
 def test_saving(tmp_path):
@@ -149,6 +152,20 @@ def test_calibrated_ranges_serve_only_while_they_suit(backend):
     assert old(x[:0], index[:, :0]).shape == (0, 4)
     old.load_state_dict(fresh.state_dict())
     assert torch.equal(old(x, index), fresh(x, index))
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@pytest.mark.parametrize("tolerance", [1.25, None])
+def test_calibrated_ranges_never_clip_a_hub(bits, tolerance):
+    """Files exported in format 1 name no tolerance."""
+    stored, op = (
+        find(x := torch.randn(1000, 16), bits)[0] * 1.01,
+        IntegerOp(None, "quantise", 16, output="columns", ranges=0),
+    )
+    run = Stages(Integers(), bits, [], [stored], tolerance).run
+    assert torch.equal(run(op, x).statistics, stored)
+    x[500] *= 1000
+    assert torch.equal(run(op, x).statistics, find(x, bits)[0])
 
 
 def test_a_module_pickled_whole_in_format_one_loads_and_saves_states():
