@@ -64,7 +64,7 @@ class Stages:
         narrows at few bits, where three times the error of rounding is more than that of clipping a row away.
         """
         self._integers, self._bits, self._weights = integers, bits, []
-        self._tolerance = tolerance or min(1 + bits / 2, 3)
+        self._tolerance = tolerance or min(max(0.75 * bits, 1.25), 3)
         self._stored: dict[tuple[int | None, int], Tensor] = {(i, x.shape[1]): x for i, x in enumerate(stored)}
         for planes, length, of_columns in matrices:
             codes = Codes(planes, "rows", bits, (planes.shape[1], length), of_columns)

@@ -154,7 +154,7 @@ def test_calibrated_ranges_serve_only_while_they_suit(backend):
     assert torch.equal(old(x, index), fresh(x, index))
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("tolerance", [1.25, None])
 def test_calibrated_ranges_never_clip_a_hub(bits, tolerance):
     """Files exported in format 1 name no tolerance."""
