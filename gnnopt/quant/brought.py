@@ -21,8 +21,9 @@ class _Earliest(CpuIntegers):
         return self.quantise(y, second.within(found, own))
 
     def aggregate(self, x: Codes, graph: Structure, side: Side, epilogue: Epilogue) -> Tensor | Codes:
-        integers = super() if x.levels is None or not x.levels.any() else integers_for("auto", epilogue.device)
-        return integers.aggregate(x, graph, side, epilogue)
+        if x.levels is not None and x.levels.any():
+            return integers_for("auto", epilogue.device).aggregate(x, graph, side, epilogue)
+        return super().aggregate(x, graph, side, epilogue)
 
 
 def brought_integers(toolchain: Toolchain) -> CpuIntegers:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import DATA, DEVICE, assert_close, dgl, dglnn, needs_dgl
+from helpers import DATA, DEVICE, ROOT, assert_close, dgl, dglnn, needs_dgl
 from torch import nn
 
 import gnnopt
@@ -203,3 +203,13 @@ def test_a_released_state_follows_the_input_and_is_saved_anew(release, tmp_path)
         wanted = model(graph, features)
         assert (old(graph, features) - wanted).norm() < 0.2 * wanted.norm()
         assert torch.equal(exported(graph, features), old(graph, features))
+
+
+def test_a_file_exported_in_format_one_follows_the_input():
+    """Its kernels know neither fresh ranges nor levels. Its biases are too small to matter at these magnitudes."""
+    folder = ROOT / "tests" / "deploy" / "format1"
+    (x, index), _ = torch.load(folder / "results.pt")["quantised"]
+    loaded = gnnopt.load(folder / "quantised.gnnopt")
+    x[0] *= 1000
+    small, large = loaded(2**20 * x, index), loaded(2**24 * x, index)
+    assert (large - 16 * small).norm() < 0.01 * large.norm()
