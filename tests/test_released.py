@@ -59,7 +59,7 @@ def test_a_loaded_graph_is_found_where_old_pickles_name_it(tmp_path):
 
 def test_a_graph_of_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("gnnopt.graph.graph._FORMAT", 99)
+        patch.setattr(gnnopt.Graph, "__getstate__", lambda self: {"_format": 99})
         saved = pickle.dumps(gnnopt.Graph([0], [1], 2))
     with pytest.raises(ValueError, match="format 99; upgrade"):
         pickle.loads(saved)

@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 from gnnopt.capture import products
 from gnnopt.capture.copies import MAY_COPY
 from gnnopt.capture.interpreter.signals import Unsupported
-from gnnopt.capture.problems import ReadsValue
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, without_masks
+from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, to_list, without_masks
 from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
@@ -22,8 +21,6 @@ from gnnopt.compat.operators import schema_of
 from gnnopt.compat.state import TorchDispatchMode, is_autocast_on
 
 aten = torch.ops.aten
-
-_MAX_LISTED = 256
 
 
 class Probability(float):
@@ -47,7 +44,7 @@ class Calls(TorchFunctionMode):
             F.cosine_similarity: _cosine_similarity,
             F.dropout: self._dropout,
             F.multi_head_attention_forward: _attention,
-            Tensor.tolist: _to_list,
+            Tensor.tolist: partial(to_list, recorder),
             Tensor.data_ptr: _address,
             torch.einsum: partial(products.einsum, recorder),
             torch.tensordot: partial(products.tensordot, recorder),
@@ -195,12 +192,6 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 def _address(x: Tensor) -> int:
     raise Unsupported("a tensor's contents leave torch")
-
-
-def _to_list(x: Tensor) -> Any:
-    if x.is_floating_point() or x.numel() > _MAX_LISTED:
-        raise Unsupported(ReadsValue())
-    return [_to_list(x[i]) for i in range(x.shape[0])] if x.dim() else x.item()
 
 
 class Operators(TorchDispatchMode):

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -79,6 +80,7 @@ class Recorder:
         self.volatile: set[Node] = set()
         self.saved: set[int] = set()
         """The storages that eager's autograd keeps for backward."""
+        self.saves_after_writing = False
         self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
         self.copies = Copies(self)
@@ -116,8 +118,8 @@ class Recorder:
     def _enter(self) -> None:
         assert self._active is None
         self._active = stack = ExitStack()
-        saved = self.saved
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_of(x)), lambda x: x)
+        saved = weakref.WeakMethod(self._note_saved)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved()(x), lambda x: x)  # type: ignore[misc]
         context: Any
         for context in (LOCK, quiet(), without_dispatch_modes(), torch.inference_mode(False), hooks):
             stack.enter_context(context)
@@ -125,6 +127,10 @@ class Recorder:
         for context in (self.fake_mode, *self._modes(self)):
             stack.enter_context(context)
         self.sizes.in_model = True
+
+    def _note_saved(self, x: Tensor) -> None:
+        self.saved.add(storage_of(x))
+        self.saves_after_writing |= bool(self.written or self.vm.state.effects)
 
     def _leave(self) -> None:
         assert self._active is not None

@@ -327,7 +327,8 @@ class _Attempt(Tracer):
                         node.meta["may_be_edited"] = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
             counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
-            trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
+            facts = self.sizes.exact, recorder.copies.strides_show, recorder.saves_after_writing
+            trace = Trace(program, counts, uncompiled, *facts)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
                 raise GiveUp(Problem("the model gives different answers to the same question", self.where()))

@@ -85,7 +85,9 @@ class Sizes(Symbols):
 
     def _fixed(self, ref: Ref) -> int:
         self.has_few |= 0 <= ref.value < 2
-        return self._vm.pin(ref)
+        if ref.value < 2:
+            return self._vm.pin(ref)
+        return self._vm.reader.expect("{0}", ref, about=Change(ref.path, _FREE_A_SIZE, is_size=True))
 
     def _spelt(self, expr: Any) -> tuple[Any, ...]:
         """A template and its arguments."""

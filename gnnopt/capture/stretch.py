@@ -29,6 +29,8 @@ class Trace:
     """Whether it holds for one set of sizes only, because some are too small to stand for others."""
     strides_show: bool
     """Whether inputs with other strides would give other numbers."""
+    saves_after_writing: bool
+    """Whether eager changes state before it has kept all for backward, and so again when a checkpoint recomputes."""
 
 
 class Ending(Enum):
@@ -61,14 +63,18 @@ class Stretch:
         """Whether its opaque call is of a function that ran out of budget, whose children are still compiled."""
         return self.stop is not None and isinstance(self.stop.problem, OverBudget)
 
-    def conclude(self, call: Call, outputs: Sequence[Any], around: Callable[..., Any] | None = None) -> Any:
-        """Do all that comes after the program. If given, `around(caller, function, args, kwargs)` calls."""
+    def write(self, call: Call, outputs: Sequence[Any]) -> list[Any]:
+        """Store what it stores outside itself. Returns the objects at its places."""
         made: list[Any] = [None] * self.places
         for place, output in zip(self.output_places, outputs, strict=True):
             made[place] = output
         for effect in self.effects:
             effect(call, made)
-        last = self.last(call, made)
+        return made
+
+    def conclude(self, call: Call, outputs: Sequence[Any], around: Callable[..., Any] | None = None) -> Any:
+        """Do all that comes after the program. If given, `around(caller, function, args, kwargs)` calls."""
+        last = self.last(call, made := self.write(call, outputs))
         if self.ending is Ending.RETURNS:
             return last
         if self.caller is None:

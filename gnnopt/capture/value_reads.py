@@ -3,6 +3,7 @@
 Values that graphs and ids decide are computed for real: an integer becomes a symbol, and any other answer a guard.
 """
 
+import math
 from pathlib import PurePath
 from typing import Any
 
@@ -21,6 +22,8 @@ from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, recipe
 
 aten = torch.ops.aten
+
+_MAX_LISTED = 256
 
 
 def _recipe(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Recipe | None:
@@ -44,7 +47,29 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
             return safe
         if op is private.item.default and not args[0].is_floating_point() and args[0].dtype != torch.bool:
             return recorder.sizes.integer(recorder.read(question))
-        return recorder.expect(question, f"what {PurePath(recorder.vm.where()).name} asks of the graph")
+        return recorder.expect(question, f"what {_short(recorder)} asks of the graph")
+
+
+def to_list(recorder: Recorder, x: Tensor) -> Any:
+    """The lengths are fixed, and the integers are symbols."""
+    reader = recorder.vm.reader
+
+    def listed(ref: Ref, depth: int) -> Any:
+        if depth:
+            count = reader.expect("len({0})", ref, about=f"the length of the list at {_short(recorder)}")
+            return [listed(reader.read("{0}[{1}]", ref, i), depth - 1) for i in range(count)]
+        return recorder.vm.pin(ref) if x.dtype == torch.bool else recorder.sizes.integer(ref)
+
+    with recorder.paused():
+        is_short = math.prod(map(recorder.sizes.actual, x.shape)) <= _MAX_LISTED
+        if x.is_floating_point() or not is_short or not (whole := _recipe(recorder, ops.as_list, (x,), {})):
+            raise Unsupported(ReadsValue())
+        return listed(recorder.read(whole), x.dim())
+
+
+def _short(recorder: Recorder) -> str:
+    """An exported file keeps these words, and must not name the writer's folders."""
+    return PurePath(recorder.vm.where()).name
 
 
 def real_number(recorder: Recorder, x: Tensor) -> Ref | None:

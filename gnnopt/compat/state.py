@@ -1,7 +1,8 @@
 """The state of torch in this thread: autocast, modes and transforms."""
 
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -62,6 +63,23 @@ def without_transforms() -> AbstractContextManager[Any]:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def recomputing_to_the_end() -> Iterator[list[BaseException]]:
+    """A checkpoint stops its recomputation at the last saved tensor. Inside, that signal is put in the list instead."""
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    signals: list[BaseException] = []
+
+    def patient(x: torch.Tensor) -> Any:
+        try:
+            return x.detach() if signals else pack(x)
+        except RecomputationDone as signal:
+            signals.append(signal.with_traceback(None))
+            return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(patient, unpack):
+        yield signals
 
 
 def will_be_used(step: Any) -> bool:

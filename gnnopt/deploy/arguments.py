@@ -22,7 +22,6 @@ from gnnopt.capture.gradients import Tracked
 from gnnopt.capture.interpreter.script import CALL, Call, Slot, Step
 from gnnopt.deploy import binding
 from gnnopt.deploy.binding import ARGUMENTS, DEVICE, Line, Read
-from gnnopt.graph.graph import Graph
 from gnnopt.graph.kinds import is_graph, topology_of
 from gnnopt.ir.recipe import Derived, Source
 
@@ -185,7 +184,7 @@ class Arguments:
         if issubclass(kind, Tensor):
             return Line(self._calling(binding.tensor, x, DEVICE), x.number, None, name)
         if is_graph(self._values[x.number]):
-            return Line(self._calling(binding.graph, x, not issubclass(kind, Graph)), x.number, None, name)
+            return Line(self._calling(binding.graph, x, True), x.number, None, name)
         if base := next((base for base in _NUMBERS + _CONTAINERS if issubclass(kind, base)), None):
             return Line(self._calling(binding.converted, x, base), x.number, None, name)
         return Line(self._plain("{0}(type({1}))", binding.title, x), None, binding.title(kind), f"the class of {name}")

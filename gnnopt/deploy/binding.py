@@ -81,7 +81,7 @@ def tensor(x: Any, device: torch.device) -> Tensor:
 def graph(x: Any, may_be_batch: bool) -> Any:
     if not is_graph(x):
         raise Mismatch(f"must be a gnnopt.Graph or a DGLGraph, not {type(x).__name__}")
-    if not may_be_batch and not isinstance(x, Graph) and x.batch_size > 1:
+    if not may_be_batch and x.batch_size > 1:
         raise Mismatch("is a batch, and the model was exported with a gnnopt.Graph, which is one graph")
     return x
 
@@ -113,9 +113,7 @@ def types_of(graph: Any) -> Any:
 
 
 def batch_sizes(graph: Any, method: str, name: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not isinstance(graph, Graph):
-        return getattr(graph, method)(None if graph.is_homogeneous else name).to(device, dtype)
-    return torch.tensor([int(getattr(graph, method.removeprefix("batch_")))], dtype=dtype, device=device)
+    return getattr(graph, method)(None if types_of(graph) == ONE_GRAPH else name).to(device, dtype)
 
 
 def field(x: Any, name: str) -> Any:

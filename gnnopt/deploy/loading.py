@@ -1,5 +1,6 @@
 """`gnnopt.load` and the callable that it returns."""
 
+import io
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from gnnopt.capture.interpreter.script import Call
 from gnnopt.compat.state import without_autocast
 from gnnopt.deploy import archive, binding, patterns
 from gnnopt.deploy.decoding import Decoder, Input
+from gnnopt.deploy.default_dtype import with_default_dtype
 from gnnopt.deploy.machines import Machine, machine_for
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import Unsuited
@@ -45,6 +47,10 @@ class Loaded:
         machine = machine_for(self._entries, self._manifest["back ends"], torch.empty(0, device=device).device)
         return Loaded(self._manifest, self._entries, machine)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the file."""
+        return _restore, (archive.packed(self._manifest, self._entries), str(self._machine.device))
+
     def __repr__(self) -> str:
         return f"<exported model({', '.join(self._manifest['arguments'])}) on {self._machine.device}>"
 
@@ -54,20 +60,19 @@ class Loaded:
             given = ", ".join([f"{len(args)} by position", *kwargs])
             raise TypeError(f"the model was exported with the arguments ({', '.join(names)}), and was given {given}")
         call = Call([(*args, *map(kwargs.get, names[len(args) :])), self._machine.device, *[None] * self._slots])
-        default_dtype = torch.get_default_dtype()
-        with torch.inference_mode(False), torch.set_grad_enabled(self._takes_gradients), without_autocast():
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._takes_gradients),
+            without_autocast(),
+            with_default_dtype(self._default_dtype),
+        ):
             try:
-                if default_dtype != self._default_dtype:
-                    torch.set_default_dtype(self._default_dtype)
                 binding.bind(self._lines, call)
                 outputs = [x.detach() if isinstance(x, Tensor) else x for x in self._run(call)]
             except (IndexError, RuntimeError) as error:
                 if not isinstance(error, IndexError) and not any(words in str(error) for words in _OUT_OF_RANGE):
                     raise
                 raise IdOutOfRange(f"{str(error).rstrip('.')}{self._ids(call)}") from None
-            finally:
-                if default_dtype != self._default_dtype:
-                    torch.set_default_dtype(default_dtype)
         return patterns.filled(self._result, call, outputs)
 
     def _ids(self, call: Call) -> str:
@@ -105,6 +110,12 @@ class Loaded:
         except Unsuited:
             undo()
             raise
+
+
+def _restore(file: bytes, device: str) -> Loaded:
+    """Pickles name this function. The file that they hold has the version."""
+    loaded = Loaded(*archive.unpacked(io.BytesIO(file), "this pickled model"))
+    return loaded if device == "cpu" else loaded.to(device)
 
 
 def _taken(wanted: Input, call: Call) -> Any:

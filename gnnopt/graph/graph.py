@@ -13,7 +13,8 @@ from gnnopt.graph.messages import Batch, Lazy
 from gnnopt.graph.schema import Relation, Schema
 from gnnopt.graph.structure import Structure
 
-_FORMAT = 1
+_FORMAT = 2
+"""The second adds a batch's sizes, and is written only for a batch."""
 
 
 class Count(int):
@@ -50,6 +51,9 @@ class Graph(Interface):
     The ids are checked and copied, so later edits to the arguments do not change the graph.
     """
 
+    _batch: tuple[Tensor, Tensor] | None = None
+    """The nodes and the edges of each of its graphs, if there are several."""
+
     def __init__(self, src: Any, dst: Any, num_nodes: int) -> None:
         edges = Structure(src, dst, num_nodes, num_nodes)
         device = src.device if isinstance(src, Tensor) else torch.device("cpu")
@@ -59,7 +63,7 @@ class Graph(Interface):
         self._edge_frames = [_Features(edges.num_edges, "edges")]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_format": _FORMAT}
+        return {**vars(self), "_format": _FORMAT if self._batch else 1}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Graphs that were saved with no format are of the first."""
@@ -89,6 +93,17 @@ class Graph(Interface):
     def num_edges(self) -> Count:
         return Count(self._structure.num_edges)
 
+    @property
+    def batch_size(self) -> int:
+        return len(self._batch[0]) if self._batch else 1
+
+    def batch_num_nodes(self, ntype: str | None = None) -> Tensor:
+        """The nodes of each graph, which lie one graph after another."""
+        return (self._batch[0].clone() if self._batch else torch.tensor([self.num_nodes])).to(self.device)
+
+    def batch_num_edges(self, etype: Any = None) -> Tensor:
+        return (self._batch[1].clone() if self._batch else torch.tensor([self.num_edges])).to(self.device)
+
     def to(self, device: Any) -> "Graph":
         """The same edges and cached formats, with features, ids and degrees on `device`."""
         moved = self.local_var()
@@ -101,6 +116,7 @@ class Graph(Interface):
         graph = super().reverse(copy_ndata, copy_edata)
         edges = self._structure.reversed()
         graph._schema = dataclasses.replace(self._schema, relations=[self._relation()._replace(edges=edges)])
+        graph._batch = None  # As in DGL.
         return graph
 
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
@@ -127,11 +143,15 @@ class Graph(Interface):
 
     @classmethod
     def from_dgl(cls, graph: Any) -> "Graph":
-        """The structure of a homogeneous `DGLGraph`, in its edge order."""
+        """The structure of a homogeneous `DGLGraph`, in its edge order. A batch stays one."""
         if not graph.is_homogeneous:
             raise ValueError("from_dgl needs a graph with one node type and one edge type")
         src, dst = graph.edges()
-        return cls(src, dst, graph.num_nodes())
+        made = cls(src, dst, graph.num_nodes())
+        if graph.batch_size > 1:
+            sizes = graph.batch_num_nodes(), graph.batch_num_edges()
+            made._batch = sizes[0].to("cpu", torch.int64, copy=True), sizes[1].to("cpu", torch.int64, copy=True)
+        return made
 
     @classmethod
     def from_edge_index(cls, edge_index: Any, num_nodes: int | None = None) -> "Graph":

@@ -154,6 +154,10 @@ def reshaped_like(before: Tensor, x: Tensor) -> Tensor:
     return x.reshape(before.shape)
 
 
+def as_list(x: Tensor) -> Any:
+    return x.tolist()
+
+
 def length_of(x: Any, position: int, axis: int) -> int:
     """Along an axis of one of an operator's results."""
     return pytree.tree_leaves(x)[position].shape[axis]

@@ -13,3 +13,5 @@ except ImportError:
 layers: Any = importlib.import_module("dgl.nn" if DGL else "gnnopt.models.layers")
 fn: Any = importlib.import_module("dgl.function" if DGL else "gnnopt.function")
 edge_softmax: Any = importlib.import_module("dgl.nn.functional" if DGL else "gnnopt.ops").edge_softmax
+ANY_GRAPH = {"allow_zero_in_degree": True} if DGL else {}
+"""Some of DGL's layers would refuse a node with no in-edge, which this package's own take."""

@@ -3,13 +3,14 @@
 Each is called as `model(graph, features)`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gnnopt.models.library import layers
+from gnnopt.models.library import ANY_GRAPH, layers
 
 
 class _TwoLayers(nn.Module):
@@ -26,7 +27,8 @@ class GCN(_TwoLayers):
     """Kipf and Welling, 2017."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__(layers.GraphConv(features, hidden), layers.GraphConv(hidden, classes), dropout)
+        layer = partial(layers.GraphConv, **ANY_GRAPH)
+        super().__init__(layer(features, hidden), layer(hidden, classes), dropout)
 
 
 class GraphSAGE(_TwoLayers):
@@ -51,15 +53,16 @@ class EdgeConvNet(_TwoLayers):
     """The convolution of Wang et al., 2019, on a fixed graph."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__(layers.EdgeConv(features, hidden), layers.EdgeConv(hidden, classes), dropout)
+        layer = partial(layers.EdgeConv, **ANY_GRAPH)
+        super().__init__(layer(features, hidden), layer(hidden, classes), dropout)
 
 
 class MoNet(_TwoLayers):
     """Monti et al., 2017, with pseudo-coordinates learned from the endpoints' degrees."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, kernels: int = 3) -> None:
-        first, second = layers.GMMConv(features, hidden, 2, kernels), layers.GMMConv(hidden, classes, 2, kernels)
-        super().__init__(first, second, dropout)
+        layer = partial(layers.GMMConv, **ANY_GRAPH)
+        super().__init__(layer(features, hidden, 2, kernels), layer(hidden, classes, 2, kernels), dropout)
         self.project = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
 
     def forward(self, graph: Any, x: Tensor, *edge_inputs: Tensor) -> Tensor:
@@ -79,8 +82,8 @@ class GAT(nn.Module):
         super().__init__()
         if hidden % heads:
             raise ValueError(f"hidden must be a multiple of the {heads} heads, not {hidden}")
-        self.first = self.layer(features, hidden // heads, heads, feat_drop=dropout, attn_drop=dropout)
-        self.second = self.layer(hidden, classes, 1, feat_drop=dropout, attn_drop=dropout)
+        self.first = self.layer(features, hidden // heads, heads, feat_drop=dropout, attn_drop=dropout, **ANY_GRAPH)
+        self.second = self.layer(hidden, classes, 1, feat_drop=dropout, attn_drop=dropout, **ANY_GRAPH)
 
     def forward(self, graph: Any, x: Tensor) -> Tensor:
         x = F.elu(self.first(graph, x).flatten(1))

@@ -22,7 +22,14 @@ from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
 from gnnopt.capture.stretch import Ending, Stretch
 from gnnopt.capture.tracer import Uninitialised
-from gnnopt.compat.state import RecomputationDone, is_traced, is_transforming, without_dispatch_modes
+from gnnopt.compat.state import (
+    RecomputationDone,
+    has_saved_tensor_hooks,
+    is_traced,
+    is_transforming,
+    recomputing_to_the_end,
+    without_dispatch_modes,
+)
 from gnnopt.errors import CaptureError, FallbackWarning
 from gnnopt.frontends import FrontEnds
 from gnnopt.graph import parts
@@ -68,17 +75,15 @@ class Compiler:
         self.options = options
         self.held: Callable[[], nn.Module | None] = lambda: None
         """The compiled module."""
+        self.originals: dict[int, nn.Module] = {}
+        """By the id of a copy, the module whose recordings serve it."""
         self._of_modules: dict[int, dict[int, Recordings]] = {}
         self._watched: dict[int, weakref.ref[nn.Module]] = {}
         self._of_functions: dict[int, Recordings] = {}
         self._over_budget: dict[CodeType, OverBudget] = {}
         self._passes_messages = False
         self._reported: set[tuple[str, str]] = set()
-        self._checker = (
-            checking.Checker(options, lambda x: partial(Compiler(x).run, eager_masks=True))
-            if options.check_every
-            else None
-        )
+        self._checker = checking.Checker(options, Compiler) if options.check_every else None
         self._checkpoint = self.checkpoint
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,6 +129,7 @@ class Compiler:
         """A closure's are its code's, since it may be made anew for each call."""
         owner, table = getattr(function, "__self__", None), self._of_functions
         if isinstance(owner, nn.Module):
+            owner = self.originals.get(id(owner), owner)
             if id(owner) not in self._of_modules:
                 self._watched[id(owner)] = weakref.ref(owner, partial(self._of_modules.pop, id(owner)))
             table = self._of_modules.setdefault(id(owner), {})
@@ -136,7 +142,14 @@ class Compiler:
         if stretch.executable is None:
             return ()
         try:
-            return self.execute(stretch.executable, call)
+            if not (stretch.trace and stretch.trace.saves_after_writing and has_saved_tensor_hooks()):
+                return self.execute(stretch.executable, call)
+            with recomputing_to_the_end() as signals:
+                outputs = self.execute(stretch.executable, call)
+            if signals:
+                stretch.write(call, outputs)
+                raise signals[0]
+            return outputs
         except _NOT_THE_MODELS:
             raise
         except Exception as error:

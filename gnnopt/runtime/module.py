@@ -33,7 +33,8 @@ def compile(
             "reference" plain torch.
         strict: raise `CaptureError` where message passing would run eagerly, instead of warning.
         passes: a subset of ("reorder", "fuse", "recompute"); all by default.
-        check_every: the first call and every nth also run eagerly, on a copy, and a mismatch raises `RuntimeError`.
+        check_every: the first call and every nth also run eagerly, on a copy, and results or gradients that differ
+            raise `RuntimeError`.
     """
     check_callable(model)
     compiler = Compiler(Options.checked(backend, strict, passes, check_every))

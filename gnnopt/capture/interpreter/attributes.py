@@ -26,6 +26,7 @@ _ORDINARY_LOOKUP = (
     "_random",
     "_contextvars",
     "collections",
+    "re",
     "types",
     "typing",
     "functools",

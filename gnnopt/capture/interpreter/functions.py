@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -195,6 +196,7 @@ _OF_VALUES = (
     ord,
     hex,
     bin,
+    *(re.search, re.match, re.fullmatch, re.sub, re.split, re.findall),
     *(x for x in vars(math).values() if callable(x) and x is not math.__loader__),
 )
 

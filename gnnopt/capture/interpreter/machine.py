@@ -3,6 +3,7 @@
 import enum
 import math
 import operator
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, GeneratorType, ModuleType, UnionType
@@ -22,6 +23,7 @@ T = TypeVar("T")
 MAX_TICKS = 2_000_000
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), UnionType}
+    | {re.Pattern, re.Match}
 )
 
 

@@ -97,7 +97,7 @@ class StandIn(Interface):
         return self._sizes("batch_num_edges", relation.name, relation.edges.num_edges)
 
     def _sizes(self, method: str, name: Any, total: Any) -> Tensor:
-        if self._steps or issubclass(self._kind, Graph):
+        if self._steps:
             return torch.full((1,), total, dtype=self.idtype, device=self.device)
         tracer = self._tracer
         with tracer.recorder.for_real():
