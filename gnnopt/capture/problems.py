@@ -64,5 +64,5 @@ def fault(cause: BaseException | Problem | str, where: str = "") -> Fault:
         logger.info("a fault in gnnopt", exc_info=cause)
         cause = f"{type(cause).__name__}: {str(cause).partition(chr(10))[0]}"
     elif isinstance(cause, Problem):
-        cause, where = cause.reason, cause.where
+        where, cause = cause.where, cause.reason
     return Fault(f"this is a fault in gnnopt, not in the model ({cause})", where)

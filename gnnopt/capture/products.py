@@ -50,7 +50,7 @@ def _memory_order(equation: str, fakes: list[Tensor]) -> list[int]:
     )
     result = torch.einsum(equation, *examples)
     axes = range(result.dim())
-    return list(axes) if result.is_contiguous() else sorted(axes, key=lambda axis: -result.stride(axis))
+    return list(axes) if result.is_contiguous() else sorted(axes, key=lambda axis: -result.stride()[axis])
 
 
 def _spelt_out(equation: str, tensors: list[Tensor]) -> tuple[list[str], str] | None:

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from gnnopt.compat import operators as private
+from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
@@ -41,7 +42,7 @@ def is_rounded(node: Node) -> bool:
     if node.op != "call_function" or has_role(node, Role.PRODUCT):
         return node.op == "call_function"
     if (operands := streamed(node)) is None:
-        fx.map_arg(node.args[:1], (operands := []).append)
+        operands = [x for x in pytree.tree_leaves(node.args[:1]) if isinstance(x, fx.Node)]
     reals = [x for x in operands if not is_tensor(x) or value(x).is_floating_point()]
     return bool(reals) and (any if calls(node, aten.mul.Tensor, aten.div.Tensor) else all)(map(is_rounded, reals))
 

@@ -8,8 +8,9 @@ def inference(self, loader):                  `self` is a face of the module,
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -52,7 +53,8 @@ class InPython:
         return self._faces[id(x)]
 
 
-class _Run(NamedTuple):
+@dataclass(frozen=True)
+class _Run:
     """What a face calls in place of forward."""
 
     run: Run
@@ -92,9 +94,8 @@ def _is_frameworks(function: Any, module: nn.Module) -> bool:
 
     Such code keeps tables of modules by their identity, so it must never meet a face.
     """
-    return _is_inherited(function, type(module)) and all(
-        _package(type(x)) != _package(function) for x in module.modules()
-    )
+    kind: type = type(module)
+    return _is_inherited(function, kind) and all(_package(type(x)) != _package(function) for x in module.modules())
 
 
 class _Parent(Transparent):

@@ -314,7 +314,7 @@ def test_message_passing_inside_an_opaque_call_is_reported_once():
 def test_too_many_captures_name_what_keeps_changing():
     model = Plain(lambda self, x, index: gather_and_sum(x, index) * len({self.tag: 0}))
     compiled = gnnopt.compile(model, backend="reference")
-    with pytest.warns(gnnopt.FallbackWarning, match=r"because self\.tag keeps changing") as caught:
+    with pytest.warns(gnnopt.FallbackWarning, match=r"and self\.tag keeps changing") as caught:
         for step in range(20):
             model.tag = str(step)
             assert_matches(model, *inputs(), compiled=compiled)
