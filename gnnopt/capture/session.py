@@ -273,8 +273,10 @@ class _Attempt(Tracer):
             sites = (
                 frame.site for frame in reversed(self.frames) if frame.site and stop and frame.site.tick < stop.tick
             )
-            reason = f"{stop.problem.reason}, and {reason}" if stop else reason
-            self.restart_at(next(sites, None), Problem(reason, self.where()))
+            problem = Problem(f"{stop.problem.reason}, and {reason}" if stop else reason, self.where())
+            self.restart_at(
+                next(sites, None), stop.problem if stop and isinstance(stop.problem, OverBudget) else problem
+            )
         except Unsupported as refusal:
             self.restart_at(refusal.site, refusal.problem.at(self.where()))
         stretch = Stretch(self.reader.script, trace, ending, effects, plan, places, len(builder.objects), stop)

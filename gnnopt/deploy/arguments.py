@@ -128,6 +128,8 @@ class Arguments:
             read = self._calling(binding.batch_sizes, operands[0], method, operands[1], value.dtype, DEVICE)
         elif "__dict__" in template:
             self._attributes.add(slot)
+        elif template == "{0}[{1}]" and getattr(operands[0], "number", None) in self._attributes:
+            name = f"{self.names[operands[0].number].removesuffix('.__dict__')}.{self._operand(operands[1])}"
         self._note(slot, name, is_given=template.endswith(("{0}[{1}]", "__getitem__({0}, {1})", "{1}({0})")))
         return [Line(read, slot, None, name)]
 

@@ -35,6 +35,8 @@ class InPython:
         return self._watch is not None and self._watch.saw_messages
 
     def __call__(self, caller: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _is_users(function.__func__ if type(function) is MethodType else function):
+            args, kwargs = tuple(map(self.face, args)), {name: self.face(x) for name, x in kwargs.items()}
         if type(function) is not MethodType or not isinstance(function.__self__, nn.Module):
             function = self.face(function)
         elif _is_frameworks(function.__func__, original(function.__self__)):
@@ -74,6 +76,12 @@ def _is_torchs_layer(module: nn.Module) -> bool:
     """None of them passes messages, so a face would only cost time."""
     forward = getattr(module.forward, "__func__", None)
     return not vars(module)[CHILDREN] and _package(forward) == "torch"
+
+
+def _is_users(function: Any) -> bool:
+    if type(function) is not FunctionType or "-packages" in function.__code__.co_filename:
+        return False
+    return author_of_code(function.__code__, function.__globals__) is Author.USER
 
 
 def _package(x: Any) -> str:

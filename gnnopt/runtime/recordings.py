@@ -55,7 +55,7 @@ class Recordings:
         debt = self._debt + self._last_work * (self.change.is_size and self.captures + self.branches == 1) - repaid
         is_in_debt = debt > LIMIT * self.history.patience and (self.change.is_size or self.change in self._changes)
         if not is_in_debt and (self.branches < MAX_BRANCHES if path else self.captures < MAX_CAPTURES):
-            self.gave_up = self._refused = None
+            self.gave_up = None
             return None
         count = self.captures + self.branches
         times = "once" if count == 1 else f"{count} times"

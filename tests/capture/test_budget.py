@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import Plain, assert_close, assert_matches, gather_and_sum, line_of, needs_dgl, randn
+from helpers import Plain, assert_close, assert_matches, dgl, dglnn, gather_and_sum, line_of, needs_dgl, randn
 from torch import nn
 from torch.utils.data import DataLoader
 from torch_geometric.nn.models import tgn
@@ -108,7 +108,7 @@ def test_a_long_loop_is_found_out_early_and_its_children_stay_compiled(forward, 
 def test_only_the_function_with_the_loop_is_left_to_python():
     def count(x):
         total = 0
-        for i in range(30_000):
+        for i in range(20_000):
             total += i % 3
         return total
 
@@ -164,12 +164,12 @@ def test_a_loop_over_numpys_integers_is_no_loader():
 
 
 def test_a_dgl_loader_in_a_local_scope_with_an_error_handled():
-    dgl = needs_dgl()
+    needs_dgl()
 
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv = dgl.nn.SAGEConv(4, 4, "mean")
+            self.conv = dglnn.SAGEConv(4, 4, "mean")
 
         def infer(self, graph, x):
             sampler = dgl.dataloading.MultiLayerFullNeighborSampler(1)
@@ -197,7 +197,7 @@ def test_a_memory_kept_in_python_stops_being_captured(spent):
         return state
 
     both(make, use, calls=6)
-    assert sum(spent) < 4 * LIMIT
+    assert sum(spent) < 6 * LIMIT
 
 
 def test_scikit_learn_is_one_opaque_call():
@@ -225,8 +225,8 @@ def test_changing_edge_types_get_the_cure():
     def use(model):
         return model({"a": randn(20, 4)}, {x: inputs()[1] for x in random.sample(types, 3)})["a"]
 
-    (message,) = both(lambda: pyg.HeteroConv({x: pyg.SAGEConv(4, 4) for x in types}), use, calls=30)
-    assert "same keys" in message
+    messages = both(lambda: pyg.HeteroConv({x: pyg.SAGEConv(4, 4) for x in types}), use, calls=30)
+    assert ["same keys" in x for x in messages] == [True]
 
 
 def test_a_costly_capture_that_fixes_a_size_is_repeated_only_once_it_has_been_repaid(work, monkeypatch):

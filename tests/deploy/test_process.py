@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import Plain, assert_close, gather_and_sum, needs_dgl
+from helpers import Plain, assert_close, dgl, gather_and_sum, needs_dgl
 from torch_geometric.data import HeteroData
 
 import gnnopt
+from gnnopt import ops
 
 pytestmark = pytest.mark.usefixtures("few_kernels")
 
@@ -52,7 +53,8 @@ def test_a_loaded_model_is_copied_after_its_file_has_gone(clone, tmp_path):
 
 def test_a_file_names_no_folder(tmp_path):
     def forward(self, x, index):
-        assert (x > -100).all()
+        if (x < -100).any():
+            raise ValueError
         counts = torch.bincount(index[0, :1] * 0).tolist()
         return self.conv(x, index) * counts[0] if (index >= 0).all() else x
 
@@ -85,12 +87,12 @@ def test_hetero_data_is_exported(forward, tmp_path):
     loaded, data = exported(model, (shop(9, 11),), tmp_path), shop(13, 7)
     assert_close([loaded(data)], [model(data)])
     del data["user"]
-    with pytest.raises(ValueError, match="data"):
+    with pytest.raises(ValueError, match=r"args\[0\]\._node_store_dict"):
         loaded(data)
 
 
 def test_a_batch_stays_one_in_a_graph(tmp_path):
-    dgl = needs_dgl()
+    needs_dgl()
 
     def readout(graph, x):
         with graph.local_scope():
@@ -105,4 +107,4 @@ def test_a_batch_stays_one_in_a_graph(tmp_path):
     for model in models:
         assert_close([model(graph, x), model(one, x).shape[0]], [expected, 1])
     assert graph.to("cpu").batch_num_edges().tolist() == [15, 21, 27]
-    assert gnnopt.shortest_paths(graph).shape == (3, 9, 9)
+    assert ops.shortest_paths(graph).shape == (3, 9, 9)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import Plain, assert_close, gather_and_sum, needs_dgl, randn
+from helpers import Plain, assert_close, dgl, dglnn, gather_and_sum, needs_dgl, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -81,8 +81,8 @@ def test_a_check_finds_a_wrong_gradient(monkeypatch, work):
 
 
 def test_where_dgl_cannot_run_the_check_uses_plain_torch(monkeypatch):
-    dgl = needs_dgl()
-    graph, layer = dgl.rand_graph(20, 80), dgl.nn.SAGEConv(4, 4, "mean").double()
+    needs_dgl()
+    graph, layer = dgl.rand_graph(20, 80), dglnn.SAGEConv(4, 4, "mean").double()
     expected = layer(graph, x := randn(20, 4))
     monkeypatch.setattr(checking, "_dgl_refuses", lambda *args: True)
     monkeypatch.setattr("dgl._sparse_ops._CAPI_DGLKernelSpMM", None)
