@@ -232,6 +232,10 @@ class Operators(TorchDispatchMode):
         if "batch_norm" in func.__name__ and args[3] is not None and args[5]:
             recorder.mark_volatile(args[3])
             recorder.mark_volatile(args[4])
+        if func in (aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default):
+            # Passes know torch's own, which also takes any layout and any number of rows.
+            results = recorder.call(aten.native_batch_norm.default, *args)
+            return (*results, results[1])[: len(schema_of(func).returns)]
         if func is aten.index.Tensor:
             args = (args[0], without_masks(recorder, *args))
         if func is aten.convolution.default:

@@ -14,12 +14,6 @@ class Grouped(NamedTuple):
     edge_ids: Tensor
 
 
-def group(rows: Tensor, neighbours: Tensor, num_rows: int) -> Grouped:
-    """Group validated edges by `rows`. The host does not wait."""
-    ordered, edge_ids = rows.sort(stable=True)
-    return Grouped(offsets_of(ordered, num_rows), neighbours.index_select(0, edge_ids), edge_ids.int())
-
-
 def offsets_of(ordered: Tensor, count: int) -> Tensor:
     """Where each number up to `count` begins in a sorted vector."""
     numbers = torch.arange(count + 1, dtype=ordered.dtype, device=ordered.device)

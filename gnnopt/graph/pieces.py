@@ -1,26 +1,45 @@
 """A graph cut into small bipartite graphs of about the same number of edges."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gnnopt.graph.grouping import places
-from gnnopt.graph.structure import Side, Structure, opposite
+from gnnopt.graph.structure import SIDES, Side, Structure, checked_later, opposite
 
 
 class Piece(NamedTuple):
     graph: Structure
     rows: dict[Side | None, Tensor]
-    """The whole graph's id of each of its nodes, by side, and of each edge. None repeats within one."""
+    """The whole graph's id of each of its nodes, by side, and of each edge. None repeats within one.
+
+    There is no entry where the piece has them all.
+    """
+
+    def rows_of(self, whose: Any, x: Tensor) -> Tensor:
+        return x.index_select(0, self.rows[whose].to(x.device)) if whose in self.rows else x.view_as(x)
 
 
 def pieces(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
     """With `whole_rows`, all the edges of a node on `side` stay together, even if they are more than `edges`."""
+    if device.type != "cpu" and graph.num_edges <= edges:
+        return [Piece(graph, {})]
+    if device.type != "cpu" and not whole_rows and max(graph.counts[end] for end in SIDES) <= edges:
+        return graph.cache.get(("slices of edges", edges, device), lambda: _slices(graph, edges, device))
     return graph.cache.get(
         ("pieces", side, edges, whole_rows, device), lambda: _cut(graph, side, edges, whole_rows, device)
     )
+
+
+def _slices(graph: Structure, edges: int, device: torch.device) -> list[Piece]:
+    """Each keeps all the nodes, since finding its own would make the host wait."""
+    made = []
+    for first, end in pairwise([*range(0, graph.num_edges, edges), graph.num_edges]):
+        src, dst = (graph.end(side, device).part(first, end) for side in SIDES)
+        made.append(Piece(Structure(src, dst, src.count, dst.count), {None: torch.arange(first, end, device=device)}))
+    return made
 
 
 def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
@@ -41,5 +60,5 @@ def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: tor
         renumbered.index_copy_(0, distinct, last[: len(distinct)])
         rows: dict[Side | None, Tensor] = {None: ids, side: own.long(), other: distinct}
         local = {side: ends, other: renumbered.index_select(0, neighbours)}
-        made.append(Piece(Structure(local["src"], local["dst"], len(rows["src"]), len(rows["dst"])), rows))
+        made.append(Piece(checked_later(local["src"], local["dst"], len(rows["src"]), len(rows["dst"])), rows))
     return made

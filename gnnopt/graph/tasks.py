@@ -1,14 +1,25 @@
 """A GPU's division of rows into tasks. Tasks of a block advance together, so those of like length are neighbours."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gnnopt.graph.grouping import places, runs, table
+from gnnopt.graph.grouping import table
 
 TASK_EDGES = 128
 TASK_FIELDS = ("row", "first_edge", "edges", "first_chunk", "chunks")
+
+
+class Rows(NamedTuple):
+    """As int32."""
+
+    ids: Tensor
+    offsets: Tensor
+    degrees: Tensor
+    chunks: Tensor
 
 
 class Tasks(NamedTuple):
@@ -18,25 +29,34 @@ class Tasks(NamedTuple):
     """One for each piece of a hub, in edge order, with both its own edges and all the hub's chunks."""
 
 
-def divide(offsets: Tensor, window: int = 0) -> Tasks:
+@functools.cache
+def _most_edges(task_edges: int, device: torch.device) -> Tensor:
+    """That each number of chunks takes. A hub has no more chunks than edges in a chunk, so merging is no slower."""
+    chunks = torch.arange(math.isqrt(2**31) + 1, dtype=torch.int32, device="cpu").clamp(min=1)
+    return (chunks * chunks.clamp(min=task_edges)).to(device)
+
+
+def chunks_of(degrees: Tensor) -> Tensor:
+    """0 for an ordinary row."""
+    return torch.bucketize(degrees, _most_edges(TASK_EDGES, degrees.device), out_int32=True)
+
+
+def divide(rows: Rows, total: int, window: int = 0) -> Tasks:
     """The longest rows come first: of all, or within each `window` of rows, which keeps the graph's own locality.
 
-    The host waits for the greatest degree, and if there is a hub for the number of chunks.
+    `total` is the sum of the rows' chunks. The host does not wait.
     """
-    degrees, starts = offsets.diff(), offsets[:-1]
-    rows, zeros = torch.arange(len(degrees), dtype=torch.int32, device=offsets.device), torch.zeros_like(degrees)
-    if not len(degrees) or int(degrees.max()) <= TASK_EDGES:
-        whole = table(rows, starts, degrees, zeros, zeros)
-        chunks = whole[:0]
-    else:
-        # With no more chunks than edges in a chunk, merging never takes longer than a sweep.
-        length = degrees.double().sqrt().ceil().long().clamp(min=TASK_EDGES)
-        pieces = (degrees + length - 1) // length * (degrees > TASK_EDGES)
-        first, (hub, number) = pieces.cumsum(0) - pieces, runs(pieces)
-        skipped = number * length[hub]
-        edges = torch.minimum(length[hub], degrees[hub] - skipped)
-        whole = table(rows, starts, degrees * (pieces == 0), first, pieces)
-        chunks = table(hub, starts[hub] + skipped, edges, first[hub], pieces[hub])
-    shortness = degrees.clamp(max=255).to(torch.uint8) ^ 255
-    order = (places(rows) // window * 256 + shortness if window else shortness).argsort(stable=True)
-    return Tasks(whole.index_select(0, order), chunks)
+    ids, offsets, degrees, chunks = rows
+    ends = chunks.cumsum(0, dtype=torch.int32) if total else chunks
+    whole = table(ids, offsets[:-1], degrees, ends - chunks if total else chunks, chunks)
+    of_hubs = whole[:0]
+    if total:
+        numbers = torch.arange(total, dtype=torch.int32, device=ids.device)
+        of_hubs = whole.index_select(0, torch.searchsorted(ends, numbers, right=True))
+        _, start, edges, first, count = of_hubs.unbind(1)
+        length = (edges - 1) // count + 1
+        start += (skipped := (numbers - first) * length)
+        edges.sub_(skipped).clamp_(max=length)
+        whole[:, 2].masked_fill_(chunks > 0, 0)
+    keys = degrees - (ids.long() // window << 31) if window else degrees
+    return Tasks(whole.index_select(0, keys.argsort(descending=True, stable=True)), of_hubs)

@@ -11,10 +11,10 @@ from gnnopt.compat.fakes import is_fake
 from gnnopt.graph.structure import IdOutOfRange
 
 
-def within(ids: Tensor, count: int, name: str) -> Tensor:
+def within(ids: Tensor, count: int, name: str = "the index") -> Tensor:
     """The same ids, once they are known to lie under `count`."""
     if not is_fake(ids) and ids.numel():
-        least, greatest = torch.stack(ids.aminmax()).tolist()
+        least, greatest = torch.stack(ids.aminmax()).cpu().tolist()
         if least < 0 or greatest >= count:
             raise IdOutOfRange(f"{name} {least if least < 0 else greatest} is out of range for a size of {count}")
     return ids.detach()
@@ -60,4 +60,4 @@ def has_no_negative(ids: Tensor) -> bool:
 
 
 def wrapped(ids: Tensor, count: int) -> Tensor:
-    return torch.where(ids < 0, ids + count, ids)
+    return ids.clone() if is_fake(ids) else ids.add(ids < 0, alpha=count)

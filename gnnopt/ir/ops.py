@@ -18,22 +18,22 @@ from gnnopt.graph.operators import ends as ends
 from gnnopt.graph.operators import reshape_rows as reshape_rows
 from gnnopt.graph.operators import to_edges as to_edges
 from gnnopt.graph.operators import to_nodes as to_nodes
-from gnnopt.graph.structure import IdOutOfRange, Side, Structure
+from gnnopt.graph.structure import IdOutOfRange, Side, Structure, checked_later
 from gnnopt.ir.ids import within
 
 
 def make_graph(src: Tensor, dst: Tensor, num_src: int, num_dst: int) -> Structure:
-    return Structure(src, dst, num_src, num_dst)
+    return checked_later(src, dst, num_src, num_dst)
 
 
 def with_keys(graph: Structure, *keys: tuple[Tensor, int]) -> Structure:
     """The same edges with further ends, each given as its ids and its number of rows."""
-    return Keyed(graph, [(within(ids, count, "the index"), count) for ids, count in keys])
+    return Keyed(graph, keys, within)
 
 
 def table_graph(ids: Tensor, count: int) -> Structure:
     """An edge for each id, at that row of a table."""
-    return Structure(within(ids, count, "the index"), ids, count, count)
+    return checked_later(ids, ids, count, count, lambda: within(ids, count))
 
 
 def num_rows(graph: Edges, side: Side | None) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gnnopt.graph.structure import MAX_COUNT, Structure
+from gnnopt.graph.structure import MAX_COUNT, Structure, checked_later
 from gnnopt.ir.ops import Unsuited
 
 
@@ -32,4 +32,4 @@ def pairs_within(filled: Tensor, mask: Tensor) -> Structure:
     dst = torch.repeat_interleave(sizes)
     shifts = (counts.cumsum(0) - counts).index_select(0, group) - (sizes.cumsum(0) - sizes)
     src = torch.arange(len(dst), device=dst.device) + shifts.index_select(0, dst)
-    return Structure(src, dst, len(filled), len(filled))
+    return checked_later(src, dst, len(filled), len(filled))

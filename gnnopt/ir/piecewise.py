@@ -60,7 +60,7 @@ class Piecewise:
         def part(role: Whose, x: Tensor) -> Tensor:
             if role == "seed":
                 return x ^ (number * 0x1E3779B97F4A7C15 % 2**62)
-            return x.view_as(x) if role == "shared" else x.index_select(0, piece.rows[role].to(x.device))
+            return piece.rows_of(role, x)
 
         return [part(role, x) for role, x in zip(self.operands, tensors, strict=True)]
 
@@ -83,7 +83,7 @@ class _Function(torch.autograd.Function):
         for number, piece in enumerate(ctx.pieces):
             results = body([piece.graph, *work.parts(number, piece, tensors)])
             for i, (side, part) in enumerate(zip(work.results, results, strict=True)):
-                totals[i] = _add(totals[i], graph.counts[side] if side else graph.num_edges, piece.rows[side], part)
+                totals[i] = _add(totals[i], graph.counts[side] if side else graph.num_edges, piece.rows.get(side), part)
         return tuple(total.to(part.dtype) for total, part in zip(totals, results, strict=True))
 
     @staticmethod
@@ -102,7 +102,7 @@ class _Function(torch.autograd.Function):
                 live = [
                     (y, gradient, side) for y, gradient, side in results if gradient is not None and y.requires_grad
                 ]
-            seeds = [gradient.index_select(0, piece.rows[side]) for _, gradient, side in live]
+            seeds = [piece.rows_of(side, gradient) for _, gradient, side in live]
             leaves, options = [parts[i] for i in wanted], {"allow_unused": True, "create_graph": is_differentiated}
             found = torch.autograd.grad([y for y, _, _ in live], leaves, seeds, **options) if live else ()
             for i, part in zip(wanted, found, strict=False):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.graph.grouping import offsets_of, places
-from gnnopt.graph.structure import Structure
+from gnnopt.graph.structure import Structure, checked_later
 from gnnopt.ir.ops import Unsuited, check_types
 
 _TILE_ROWS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
@@ -60,7 +60,7 @@ def union(graphs: Sequence[Structure], device: torch.device) -> Structure:
     if not any(graph.num_edges for graph in graphs):
         raise Unsuited
     src, dst = (torch.cat([graph.ids(side, device) for graph in graphs]) for side in ("src", "dst"))
-    return Structure(src, dst, *graphs[0].counts.values())
+    return checked_later(src, dst, *graphs[0].counts.values())
 
 
 def origins(graphs: Sequence[Structure], device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 
 from gnnopt.ir import ops
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
+from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.passes.fusable import fusable_type
 
@@ -12,6 +12,7 @@ def fold(program: Program) -> None:
     nodes = list(program.graph.nodes)
     recipes = program.recipes.of(nodes, {})
     needed = {node for node in nodes if node.op != "placeholder" and not recipes[node]}
+    graphs: list[Node] = []
     for node in reversed(nodes):
         recipe = recipes[node]
         if node.op != "call_function" or recipe is None or needed.isdisjoint(node.users):
@@ -23,10 +24,15 @@ def fold(program: Program) -> None:
             cached = program.graph.placeholder(f"derived_{node.name}")
         cached.meta.update(val=value(node), source=program.recipes.source(recipe))
         node.replace_all_uses_with(cached)
+        graphs += [cached] * isinstance(value(node), SymbolicEdges)
         # The cached tensor must not reach code that could edit it.
         for user in [user for user in cached.users if may_edit(user)] * is_tensor(node):
             with program.replacing(user):
                 user.replace_input_with(cached, program.emit(torch.ops.aten.clone.default, cached))
+    # Inputs are computed in order. Graphs that are all made before one is used share a wait for the device.
+    for node in graphs:
+        if (first := next(iter(program.graph.nodes))) is not node:
+            first.prepend(node)
     program.prune()
 
 

@@ -14,6 +14,9 @@ from gnnopt.passes.fusable import DTYPES
 
 aten = torch.ops.aten
 
+_ON_DEVICE = 128
+"""Times a region's cost. Totals take about ten launches more than torch's operator, and so need that many numbers."""
+
 
 def split_batch_norms(program: Program) -> None:
     for node in [x for x in program.graph.nodes if calls(x, aten.native_batch_norm.default) and _suits(program, x)]:
@@ -39,5 +42,6 @@ def _suits(program: Program, node: Node) -> bool:
     is_tracked = {given[name] is not None for name in ("running_mean", "running_var")} == {has_effect(node)}
     if not (given["training"] and is_plain and is_tracked and len(types) == 1 and types <= set(DTYPES)):
         return False
-    rows = program.rows(given["input"])
-    return rows is not None and (rows.are_edges or costs.pays(program, [given["input"]]))
+    if (rows := program.rows(x := given["input"])) is None or rows.are_edges:
+        return rows is not None
+    return costs.pays(program, [x]) if value(x).is_cpu else costs.numbers(x) >= _ON_DEVICE * costs.REGION

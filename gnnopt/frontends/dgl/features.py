@@ -11,6 +11,7 @@ from torch import Tensor
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.symbols import assume
+from gnnopt.graph.devices import kept_on
 
 
 class Features(MutableMapping[str, Tensor]):
@@ -52,6 +53,8 @@ class Features(MutableMapping[str, Tensor]):
             if self.is_empty or not tracer.reader.expect("{1} in {0}", self.base, key):
                 return None
             ref = tracer.reader.read("{0}[{1}]", self.base, key, path=f"the graph's feature {key!r}")
+            if tracer.lessons.device.type != "cpu":
+                ref = tracer.reader.read("{0}({1}, {2})", kept_on, ref, tracer.lessons.device, path=ref.path)
             if isinstance(self._rows, torch.SymInt):
                 tracer.inputs.rows[ref.slot] = self._rows
             stored = tracer.tensor(ref)

@@ -144,6 +144,7 @@ class _Rewriter:
         self.program, self.recorder, self.recipes = program, recorder, recipes
         self.replaced: dict[Node, Node] = {}
         self._graphs: dict[tuple[_End, _End], Node] = {}
+        self._wrapped: dict[_End, Node] = {}
 
     def rewrite_group(self, uses: dict[_End, list[Access]], *, is_pooling: bool) -> None:
         def scatters(end: _End) -> int:
@@ -190,13 +191,15 @@ class _Rewriter:
         """The ids, counted from the start."""
         if not all(may_count_from_the_end(access.node) for access in accesses):
             return end.ids
-        if (known := self.recipes[end.ids]) and self.recorder.expect(
-            recipe(ids.has_no_negative, known), "whether no id is negative"
-        ):
+        # On a device, asking would make the host wait.
+        known = value(end.ids).is_cpu and self.recipes[end.ids]
+        if known and self.recorder.expect(recipe(ids.has_no_negative, known), "whether no id is negative"):
             return end.ids
-        count = self.recorder.node(accesses[0].num_rows)
-        with self.program.replacing(self.program.graph.output_node()):
-            return self.program.emit(ids.wrapped, end.ids, count)
+        if end not in self._wrapped:
+            count = self.recorder.node(accesses[0].num_rows)
+            with self.program.replacing(self.program.graph.output_node()):
+                self._wrapped[end] = self.program.emit(ids.wrapped, end.ids, count)
+        return self._wrapped[end]
 
     def _graph(self, src: _End, dst: _End, uses: dict[_End, list[Access]], is_pooling: bool) -> Node:
         counts = {side: uses[end][0].num_rows for side, end in (("src", src), ("dst", dst))}

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.graph.tasks import divide
 from gnnopt.kernels.sequence import Launcher
 from gnnopt.kernels.triton import modules
 
@@ -59,8 +58,8 @@ class Ready:
 
     def _tables(self, graph: Structure, side: Side, window: int) -> _Tables:
         def build() -> _Tables:
-            offsets, *edges = graph.grouped(side, self._device)
-            rows, chunks = divide(offsets, window)
+            _, *edges = graph.grouped(side, self._device)
+            rows, chunks = graph.end(side, self._device).tasks(window)
             return _Tables((chunks, *edges, len(chunks)), (rows, *edges, len(rows)))
 
         return graph.cache.get(("tasks", side, window, self._device), build)
