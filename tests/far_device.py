@@ -127,7 +127,9 @@ def far_device(*, runs_kernels=True):
             mock.patch.multiple(modules, launch=launch_far, INTERPRETED=True),
             mock.patch.multiple(torch, tensor=_through_host(torch.tensor), as_tensor=_through_host(torch.as_tensor)),
             mock.patch.object(torch.Tensor, "data_ptr", lambda x: address(traffic.near(x))),
-            mock.patch.object(torch.Tensor, "numpy", lambda x, force=False: numpy(x.cpu() if force else x, force=force)),
+            mock.patch.object(
+                torch.Tensor, "numpy", lambda x, force=False: numpy(x.cpu() if force else x, force=force)
+            ),
             *(mock.patch.object(x, "without_dispatch_modes", without_other_modes) for x in users),
             traffic,
         ):

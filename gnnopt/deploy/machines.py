@@ -20,7 +20,7 @@ from gnnopt.kernels import sequence
 from gnnopt.kernels.cpu.cache import built, opened
 from gnnopt.kernels.cpu.calls import CpuLauncher
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
-from gnnopt.runtime import dense
+from gnnopt.runtime import dense, probation
 
 
 class InstructionSet(NamedTuple):
@@ -130,9 +130,9 @@ class Triton(Machine):
         return Kernels(order, self.device)
 
     def integers(self) -> Any:
-        from gnnopt.quant.triton.integer import TritonIntegers
+        from gnnopt.quant.tried import tried_on
 
-        return TritonIntegers()
+        return tried_on(self.device)
 
 
 def _from_libraries(entries: Mapping[str, bytes]) -> Machine:
@@ -160,7 +160,9 @@ def machine_for(entries: Mapping[str, bytes], back_ends: Sequence[str], device: 
     if not back_ends:
         return Machine(device)
     if device.type == "cuda" and "triton" in back_ends:
-        return Triton(entries, device)
+        if not (unfitness := probation.unfitness(device)):
+            return Triton(entries, device)
+        reasons.append(unfitness[0])
     for make in (_from_libraries, _from_sources) if device.type == "cpu" else ():
         try:
             return make(entries)

@@ -8,7 +8,12 @@ from torch import Tensor
 from gnnopt.compat.tensors import is_plain, version_of
 from gnnopt.graph.cache import cache_of
 
-_BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32, torch.float64: torch.int64}
+_BITS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
 
 
 def common_device(tensors: Iterable[Tensor]) -> torch.device:

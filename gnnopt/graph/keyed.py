@@ -26,7 +26,9 @@ class Keyed(Structure):
         """`check(ids, count)` raises for a bad key."""
         self._graph, self.num_edges, self.cache = graph, graph.num_edges, Cache()
         self._keys = {
-            side: checked_later(graph.end("src", ids.device), ids, graph.counts["src"], count, partial(check, ids, count))
+            side: checked_later(
+                graph.end("src", ids.device), ids, graph.counts["src"], count, partial(check, ids, count)
+            )
             for side, (ids, count) in zip(KEYS, keys, strict=False)
         }
         self.counts = graph.counts | {side: key.counts["dst"] for side, key in self._keys.items()}

@@ -165,7 +165,9 @@ def checked_later(src: Any, dst: Any, num_src: int, num_dst: int, check: Callabl
     if _are_on_device(given, dst) and len(dst) <= _MAX_CHECKED_LATER and min(map(_node_count, (num_src, num_dst))):
         check = check or partial(Structure, given, dst, num_src, num_dst)
         first = src if type(src) is End else End(src, num_src, check)
-        return Structure(first, first if dst is src and num_src == num_dst else End(dst, num_dst, check), num_src, num_dst)
+        return Structure(
+            first, first if dst is src and num_src == num_dst else End(dst, num_dst, check), num_src, num_dst
+        )
     if check:
         check()
     return Structure(src.ids if type(src) is End else src, dst, num_src, num_dst)

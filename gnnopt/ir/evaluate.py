@@ -1,4 +1,4 @@
-"""Computes a region with torch's operators, for tensors that no kernel can read, such as a batch of gradients."""
+"""Computes a region with torch's operators: where a kernel has failed, or cannot read a batch of gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,15 +30,22 @@ def evaluate(region: Region, graph: Structure, tensors: Sequence[Tensor]) -> lis
     for x, tensor in zip(region.inputs, tensors, strict=True):
         tensor = tensor.to(region.dtype) if x.kind == "real" else tensor != 0 if x.kind == "mask" else tensor
         known[x] = tensor.unsqueeze(0) if x.domain is Domain.NONE else tensor
-    for x in V.walk(region.outputs, known):
+    order = V.walk(region.outputs, known)
+    last_user = {arg: x for x in order for arg in x.args} | dict.fromkeys(region.outputs)
+    for x in order:
         if x not in known:
             result = _apply(x, [known[arg] for arg in x.args], graph, {"dtype": region.dtype, "device": device})
             known[x] = result.expand(counts[x.domain.value], *x.shape)
-    return [known[x][0] if x.domain is Domain.NONE else known[x].contiguous() for x in region.outputs]
+            for spent in {arg for arg in x.args if last_user[arg] is x}:
+                del known[spent]
+    return [(known[x][0] if x.domain is Domain.NONE else known[x]).contiguous() for x in region.outputs]
 
 
 def _apply(x: Value, args: list[Tensor], graph: Structure, options: dict[str, Any]) -> Tensor:
     first: Any = args[0] if args else None
+    if x.op is Op.EQ and x.attr:
+        terms = first.detach().expand(graph.num_edges, *x.shape)
+        return terms == ops.to_edges(graph, ops.to_nodes(graph, terms, x.attr, "amax"), x.attr)
     if x.op in V.POINTWISE:
         return _POINTWISE.get(x.op, getattr(torch, x.op, None))(*args)  # type: ignore[misc]
     if x.op in V.REDUCTIONS:

@@ -58,7 +58,8 @@ def edge_max(e: Value, side: Side, nodes: Domain, op: Op = Op.EDGE_MAX) -> Value
 def shared_among_winners(gradient: Value, maximum: Value) -> Value:
     """The gradient of each edge's term of one of the `AMAXIMA`."""
     e, side = maximum.args[0], maximum.attr
-    reaches = V.apply(Op.EQ, e, gather(maximum, side))
+    # With the side, `evaluate` can find the maximum again in its own rounding.
+    reaches = V.make(Op.EQ, (e, gather(maximum, side)), Domain.EDGE, e.shape, "mask", side)
     if any(x.op in (Op.SUM, Op.PRODUCT) and x.domain is Domain.EDGE for x in V.walk([e])):
         # Another kernel may add a row's columns in another order, and then miss the maximum by a rounding.
         reaches = V.apply(Op.OR, reaches, wins(maximum))

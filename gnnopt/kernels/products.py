@@ -1,7 +1,7 @@
 """Finds the sums in a region that are sparse matrix products, and runs each on tiles or CSR as the graph suits."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,14 @@ class Product(NamedTuple):
             ):
                 return cls(total, stored_as(x), weight and V.spread(weight, term.domain))
         return None
+
+
+class Route(NamedTuple):
+    """A product that runs on tiles, and the routes of the work before and after it. None stands for CSR throughout."""
+
+    product: Product
+    before: "Route | None"
+    after: "Route | None"
 
 
 class TilesOrCsr:
@@ -119,25 +127,37 @@ class TilesOrCsr:
             self._parts[product] = first, second
         return product
 
-    def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def route(self, graph: Structure) -> Route | None:
+        """Each call counts as a meeting with the graph."""
         if not self._candidates:
-            return self._whole.run(graph, tensors)
-        if (product := graph.cache.find(self, default=_UNDECIDED)) is _UNDECIDED:
-            return self._run_as_chosen(graph, tensors) if self._is_ready(graph) else self._whole.run(graph, tensors)
-        return self._run_on(product, graph, tensors)
+            return None
+        if (route := graph.cache.find(self, default=_UNDECIDED)) is _UNDECIDED:
+            return graph.cache.get(self, lambda: self._chosen(graph)) if self._is_ready(graph) else None
+        return route
 
-    def _run_as_chosen(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self._run_on(graph.cache.get(self, lambda: self._on_tiles(graph)), graph, tensors)
+    def _chosen(self, graph: Structure) -> Route | None:
+        product = self._on_tiles(graph)
+        return product and Route(product, *(part._chosen(graph) for part in self._parts[product]))
 
-    def _run_on(self, product: Product | None, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if product is None:
+    def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.run_on(self.route(graph), graph, tensors)
+
+    def run_on(self, route: Route | None, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if route is None:
             return self._whole.run(graph, tensors)
         assert self._tiles
-        (before, after), total = self._parts[product], product.total
-        x, *weight = before._run_as_chosen(graph, tensors)
+        (before, after), total = self._parts[route.product], route.product.total
+        x, *weight = before.run_on(route.before, graph, tensors)
         y = self._tiles.run(graph, total.attr, x.view(-1, total.size), weight[0].view(-1) if weight else None)
         del x, weight
-        return after._run_as_chosen(graph, [*tensors, y.view(-1, *total.shape)])
+        return after.run_on(route.after, graph, [*tensors, y.view(-1, *total.shape)])
+
+    def identity(self, route: Route | None) -> Any:
+        """The generated source that runs on a route, and what it is given."""
+        if route is None:
+            return self._whole.sources, self._whole.sequence
+        before, after = self._parts[route.product]
+        return before.identity(route.before), after.identity(route.after)
 
     def summaries(self, graph: Structure) -> list[KernelSummary]:
         if (product := self._on_tiles(graph)) is None:

@@ -12,6 +12,6 @@ def integers_for(backend: str, device: torch.device) -> Integers:
         return Integers()
     if chosen.toolchain:
         return CpuIntegers(chosen.toolchain)
-    from gnnopt.quant.triton.integer import TritonIntegers
+    from gnnopt.quant.tried import tried_on
 
-    return TritonIntegers()
+    return tried_on(chosen.device)

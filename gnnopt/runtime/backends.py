@@ -24,9 +24,10 @@ from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolcha
 from gnnopt.kernels.launch import MakeCode
 from gnnopt.kernels.products import TileKernel, TilesOrCsr
 from gnnopt.passes.products import NO_PRODUCTS, Limits
-from gnnopt.runtime import dense, dropout
+from gnnopt.runtime import dense, dropout, probation
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
+_CPU = torch.device("cpu")
 _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     **dense.OPERATORS,
     torch.ops.aten.dropout.default: dropout.dropout,
@@ -45,6 +46,7 @@ class Backend:
     """What runs in place of some of ATen's."""
     refusal: Callable[[Region], str | None] = lambda region: None
     limits: Limits = NO_PRODUCTS
+    device: torch.device = _CPU
 
     def __call__(self, region: Region) -> TilesOrCsr:
         return TilesOrCsr(region, self.code, self.tiles, self.method)
@@ -99,6 +101,8 @@ def on_cpu(toolchain: Toolchain, method: str = "auto") -> Backend:
 
 
 def _triton(device: torch.device, method: str) -> Backend:
+    if device.type == "cuda" and (unfitness := probation.unfitness(device)):
+        raise NoKernels(*unfitness)
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("Triton is not installed. Run `pip install triton` (Linux only), or use backend='reference'")
     from gnnopt.kernels.triton import modules
@@ -117,5 +121,11 @@ def on_triton(device: torch.device, method: str = "auto") -> Backend:
     tiles = TileKernel(tile_kernels.tile_product, inspect.getsource(tile_kernels))
     limits = Limits(blocks.MAX_MATRIX, (torch.float32,))
     return Backend(
-        partial(launch.TritonCode, device=device), tiles, method, None, refusal=blocks.refusal, limits=limits
+        partial(launch.TritonCode, device=device),
+        tiles,
+        method,
+        None,
+        refusal=blocks.refusal,
+        limits=limits,
+        device=device,
     )

@@ -94,9 +94,9 @@ def _engine(backend: str, device: torch.device, compiler: str | None) -> Search:
         return Search(device)
     if chosen.toolchain:
         return CpuSearch(chosen.toolchain)
-    from gnnopt.traversal.triton.search import TritonSearch
+    from gnnopt.traversal.triton.tried import TriedSearch
 
-    return TritonSearch(device)
+    return TriedSearch(device)
 
 
 def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
