@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 import tempfile
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from gnnopt import FallbackWarning
 from gnnopt.kernels.triton import modules, tile_kernels  # noqa: F401  Imported as they are on a GPU.
 
 
@@ -56,5 +58,7 @@ def compiling(capability, index=tl.int32):
     def launch(function, grid, args, **settings):
         binaries.append(_compile(function, args, settings, capability, index))
 
-    with mock.patch.multiple(modules, launch=launch, INTERPRETED=True):
+    # A kernel that cannot be compiled would otherwise give way to plain torch.
+    strictly = warnings.catch_warnings(action="error", category=FallbackWarning)
+    with mock.patch.multiple(modules, launch=launch, INTERPRETED=True), strictly:
         yield binaries

@@ -6,7 +6,6 @@ import torch
 
 import gnnopt
 from gnnopt.graph.structure import Structure
-from gnnopt.graph.tasks import divide
 from gnnopt.kernels.products import MIN_DENSITY
 from on_gpu.contest import Entrant, Figures, check, contest, measure
 from on_gpu.graphs import csr_matrix, edge_index, graph_on, small
@@ -54,7 +53,7 @@ def formats_speed(device: str, name: str) -> Iterator[Figures]:
 
     stages = {
         "validated": validated,
-        "tasks": lambda: divide(validated().grouped("dst", src.device).offsets),
+        "tasks": lambda: ((edges := validated()).grouped("dst", src.device), edges.end("dst", src.device).tasks()),
         "ordering": lambda: validated().ordering("dst", src.device),
         "tiles": lambda: validated().tiles("dst", src.device),
     }

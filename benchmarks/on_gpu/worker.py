@@ -11,6 +11,7 @@ import torch
 from workloads.catalogue import fallbacks
 
 from gnnopt.log import logger
+from gnnopt.runtime import probation
 from on_gpu.contest import Figures
 
 
@@ -42,7 +43,7 @@ def execute(case: Case, device: str, report: Callable[[Figures], Any]) -> None:
     logger.addHandler(searches)
     logger.setLevel(logging.INFO)
     torch.manual_seed(0)
-    with fallbacks() as seen:
+    with fallbacks() as seen, probation.afresh():
 
         def notes() -> Figures:
             return {name: x for name, x in {"fallbacks": seen, "searches": searches.found}.items() if x}

@@ -21,6 +21,7 @@ def bfs(
     source: Annotated[str, typer.Option(metavar="ID", help="The first node, as the file names it.")],
     method: Annotated[Method, typer.Option(help="slices uses the bit format at every level.")] = Method.auto,
     max_hops: Annotated[int | None, typer.Option(min=0, metavar="N", help="Go no further.")] = None,
+    device: common.Device = None,
     format: common.Format = None,
     columns: common.Columns = None,
     undirected: common.Undirected = None,
@@ -30,8 +31,7 @@ def bfs(
     """Breadth-first search from one node: each level's size and time, and the workers held."""
     with common.working() as progress:
         progress("Loading the graph")
-        import time
-
+        from gnnopt.profiling.steps import clock
         from gnnopt.traversal.search import traced
 
         graph = common.read_graph(file, common.Reading(format, columns, undirected, bipartite))
@@ -40,11 +40,11 @@ def bfs(
         if start is None:
             raise ValueError(f"{file} has no node {source!r} among its {graph.num_nodes:,}")
         progress("Searching")
-        seconds = []
+        seconds, moved = [], graph.to(device or "cpu")
         for _ in range(2):
-            began = time.perf_counter()
-            hops, steps = traced(graph, start, max_hops=max_hops, method=method.value)
-            seconds.append(time.perf_counter() - began)
+            began = clock(moved.device)
+            hops, steps = traced(moved, start, max_hops=max_hops, method=method.value)
+            seconds.append(clock(moved.device) - began)
     sizes = hops[hops >= 0].bincount().tolist()
     levels = [{"nodes": size, **(steps[i]._asdict() if i < len(steps) else {})} for i, size in enumerate(sizes)]
     if as_json:

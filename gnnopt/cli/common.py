@@ -67,6 +67,21 @@ def _check_columns(columns: str | None) -> str | None:
     return columns
 
 
+def _check_device(name: str | None) -> str | None:
+    if name is None:
+        return None
+    import torch
+
+    try:
+        (x := torch.ones(1, device=name)).cpu()
+    except Exception as error:
+        raise typer.BadParameter(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
+    return str(x.device)
+
+
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", callback=_check_device, help="Where to run, such as cpu, cuda or cuda:1.")
+]
 Model = Annotated[
     str,
     typer.Argument(

@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 import typer
@@ -23,6 +24,10 @@ class Finding(NamedTuple):
     """Absent is for what gnnopt works without."""
     detail: str
     cure: str = ""
+
+
+_Check = tuple[Callable[[], Finding], str]
+"""With the cure if it raises."""
 
 
 def _version(package: str) -> str:
@@ -62,9 +67,12 @@ def _compiler() -> Finding:
 def _gpu() -> Finding:
     import torch
 
+    from gnnopt.runtime.probation import kind_of
+
     if torch.cuda.is_available():
-        names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-        return Finding("ok", f"{', '.join(names)}, CUDA {torch.version.cuda}")
+        names = [kind_of(torch.device("cuda", i)) or "" for i in range(torch.cuda.device_count())]
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        return Finding("ok", "; ".join([*names, toolkit]))
     if torch.version.cuda is None:
         cure = "To use an NVIDIA GPU, install a CUDA build of torch: https://pytorch.org/get-started"
         return Finding("absent", "this torch is built without CUDA", cure)
@@ -97,8 +105,8 @@ def _cache() -> Finding:
 _DGL_CURE = "On Python 3.11 or 3.12: pip install 'dgl>=1.1.3' packaging"
 _TRITON_CURE = "For GPU kernels, on Linux: pip install 'triton>=3.6'"
 _PYG_CURE = "For PyG models: pip install 'torch-geometric>=2.6'"
-# Each check, and the cure if it raises.
-_CHECKS: dict[str, tuple[Callable[[], Finding], str]] = {
+_REPORT = "Please report it, with all of this output"
+_CHECKS: dict[str, _Check] = {
     "gnnopt": (lambda: Finding("ok", _version("gnnopt")), ""),
     "Python": (_python, ""),
     "torch": (_torch, "pip install --force-reinstall 'torch>=2.11'"),
@@ -122,14 +130,41 @@ def _examine(check: Callable[[], Finding], cure: str) -> Finding:
         return Finding("fault", f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}", cure)
 
 
-def doctor(as_json: common.Json = False) -> None:
+def _kernels(device: str | None) -> Iterator[tuple[str, _Check]]:
+    """The checks of each kind of kernel, or the one reason why there are none."""
+    import torch
+
+    from gnnopt.cli import samples
+    from gnnopt.runtime import backends
+
+    def check(name: str) -> Finding:
+        problem, detail = samples.examine(name, place)
+        return Finding("fault", detail, _REPORT) if problem else Finding("ok", detail)
+
+    place = torch.empty(0, device=device or "cuda").device
+    try:
+        backends.select("auto", place)
+    except backends.NoKernels as error:
+        absent = Finding("absent", f"{error.args[0]}, so models run in plain torch on {place}", error.args[1].strip())
+        yield "kernels", (lambda: absent, "")
+    else:
+        yield from ((name, (partial(check, name), _REPORT)) for name in samples.SAMPLES)
+
+
+def doctor(device: common.Device = None, as_json: common.Json = False) -> None:
     """Check the installation, with a cure for each fault.
 
+    On a GPU, or on the device that is named, each kind of kernel is also compared with plain torch.
     Exits with 1 if there is a fault. Something that is optional and absent is no fault.
     """
-    findings = {}
+    findings: dict[str, Finding] = {}
+
+    def checks() -> Iterator[tuple[str, _Check]]:
+        yield from _CHECKS.items()
+        yield from _kernels(device) if device or findings["GPU"].status == "ok" else ()
+
     with common.working() as progress:
-        for name, (check, cure) in _CHECKS.items():
+        for name, (check, cure) in checks():
             progress(f"Checking {name}")
             findings[name] = _examine(check, cure)
     if as_json:

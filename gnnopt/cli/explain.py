@@ -14,6 +14,7 @@ def explain(
     self_loops: common.SelfLoops = True,
     details: Annotated[bool, typer.Option("--details", help="List every rewrite, kernel and stored value.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Print the details and the generated source.")] = False,
+    device: common.Device = None,
     format: common.Format = None,
     columns: common.Columns = None,
     undirected: common.Undirected = None,
@@ -34,8 +35,9 @@ def explain(
         from gnnopt.profiling.run import Profiler
 
         reading = common.Reading(format, columns, undirected, bipartite)
-        subject = load_subject(model, graph, width, self_loops, reading=reading)
+        subject = load_subject(model, graph, width, self_loops, reading=reading, device=device)
         if html:
+            subject.check_eager()
             drawer = drawings.DrawingReporter(subject.model)
             profiler = Profiler(subject.model, subject.args, {}, None, progress, drawer)
             measured = subject.run(lambda: profiler.run(ablate=False))

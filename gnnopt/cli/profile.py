@@ -17,6 +17,7 @@ def profile(
         int | None,
         typer.Option(min=1, metavar="MIB", help="Count a run that needs more as out of memory. Default: what is free."),
     ] = None,
+    device: common.Device = None,
     format: common.Format = None,
     columns: common.Columns = None,
     undirected: common.Undirected = None,
@@ -38,7 +39,8 @@ def profile(
         from gnnopt.profiling.run import Profiler
 
         reading = common.Reading(format, columns, undirected, bipartite)
-        subject = load_subject(model, graph, width, self_loops, reading=reading)
+        subject = load_subject(model, graph, width, self_loops, reading=reading, device=device)
+        subject.check_eager()
         drawer = drawings.DrawingReporter(subject.model) if html else None
         limit = memory_limit and memory_limit * 2**20
         profiler = Profiler(subject.model, subject.args, {}, limit, progress, drawer)

@@ -28,6 +28,7 @@ def quantize(
         int, typer.Option(min=0, metavar="STEPS", help="Follow the fp32 model with rounding in the loop.")
     ] = 0,
     self_loops: common.SelfLoops = True,
+    device: common.Device = None,
     format: common.Format = None,
     columns: common.Columns = None,
     undirected: common.Undirected = None,
@@ -41,7 +42,8 @@ def quantize(
         from gnnopt.quant.survey import read_task, survey, train
 
         task, reading = read_task(graph), common.Reading(format, columns, undirected, bipartite)
-        subject = load_subject(model, graph, None, self_loops, (task.features, task.classes) if task else None, reading)
+        given = (task.features, task.classes) if task else None
+        subject = load_subject(model, graph, None, self_loops, given, reading, device)
         if epochs and task is None:
             raise ValueError(f"{graph} has no arrays named feat and label to train on")
         if task is not None:

@@ -16,9 +16,12 @@ from torch import nn
 from gnnopt import models
 from gnnopt.cli.common import BUILT_IN, Reading, print_reading, read_graph
 from gnnopt.cli.errors import ModelError
+from gnnopt.compat.tensors import pytree
 from gnnopt.graph.generate import power_law
 from gnnopt.graph.graph import Graph
 from gnnopt.io.files import LoadedGraph
+from gnnopt.models import layers as own_layers
+from gnnopt.models import library
 from gnnopt.models.library import DGL
 from gnnopt.words import counted
 
@@ -40,6 +43,13 @@ class Subject:
     """Of the random features, unless the factory made its own."""
     origin: tuple[str, int]
     """The factory's file and line."""
+    dgl_stays: bool = False
+    """Whether DGL cannot follow the model to its device."""
+
+    def check_eager(self) -> None:
+        if self.dgl_stays and any(isinstance(x, DGL.DGLGraph) for x in self.args):
+            cure = "Install a CUDA build of DGL, or use `gnnopt explain`"
+            raise ValueError(f"this DGL runs only on the CPU, so there is no eager model to compare with. {cure}")
 
     @property
     def baseline(self) -> str:
@@ -85,8 +95,9 @@ def load_subject(
     self_loops: bool,
     task: tuple[torch.Tensor, int] | None = None,
     reading: Reading | None = None,
+    device: str | None = None,
 ) -> Subject:
-    """`task` holds real features, and the number of classes."""
+    """`task` holds real features, and the number of classes. With no `device`, all stays where the factory put it."""
     graph = _read_graph(file, reading or Reading())
     features, classes = task or (None, _CLASSES)
     if features is not None and len(features) != graph.num_nodes:
@@ -100,10 +111,12 @@ def load_subject(
     described["self_loops"] = self_loops
     if self_loops:
         graph = _with_loops(graph)
+    dgl_stays = bool(DGL and device and not _dgl_reaches(device))
     torch.manual_seed(0)
     if name in BUILT_IN:
         factory, width = getattr(models, BUILT_IN[name]), width or (_WIDTH if features is None else features.shape[1])
-        made, takes_graph = factory(width, _WIDTH, classes, dropout=0.0), False
+        layers = own_layers if dgl_stays else library.layers
+        made, takes_graph = factory(width, _WIDTH, classes, dropout=0.0, layers=layers), False
     else:
         factory = _find_factory(name)
         made, takes_graph = _call_factory(name, factory, graph)
@@ -117,9 +130,25 @@ def load_subject(
         cure = "leave out --width" if width else "give it a parameter named graph to use --graph"
         raise ValueError(f"{name} returns its own arguments; {cure}")
     uses_graph = takes_graph or width is not None
-    if DGL and (name in BUILT_IN or _uses_dgl(model)):
+    if DGL and (not dgl_stays if name in BUILT_IN else _uses_dgl(model)):
         args = tuple(_as_dgl(x) if isinstance(x, Graph) else x for x in args)
-    return Subject(name, model, args, described if uses_graph else None, width, _origin(name, factory))
+    if device:
+        model, args = model.to(device), pytree.tree_map(lambda x: _moved(x, device, dgl_stays), args)
+    return Subject(name, model, args, described if uses_graph else None, width, _origin(name, factory), dgl_stays)
+
+
+def _dgl_reaches(device: str) -> bool:
+    try:
+        DGL.graph(([0], [0])).to(device)
+    except Exception:
+        return False
+    return True
+
+
+def _moved(x: Any, device: str, dgl_stays: bool) -> Any:
+    if isinstance(x, torch.Tensor):
+        return x.detach().to(device).requires_grad_(x.requires_grad)
+    return x.to(device) if hasattr(x, "to") and not (dgl_stays and isinstance(x, DGL.DGLGraph)) else x
 
 
 def _read_graph(file: Path | None, reading: Reading) -> Graph:

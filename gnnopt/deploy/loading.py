@@ -1,8 +1,10 @@
 """`gnnopt.load` and the callable that it returns."""
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +17,14 @@ from gnnopt.deploy.decoding import Decoder, Input
 from gnnopt.deploy.machines import Machine, machine_for
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import Unsuited
+from gnnopt.kernels.sequence import may_wait
+from gnnopt.runtime.probation import DIFFERED, KernelFailed, Probation
 from gnnopt.runtime.variants import snapshot, variant_for
 
 _OUT_OF_RANGE = ("out of range", "out of bounds", "must be smaller than num_classes", "must be non-negative")
 """How torch's operators speak of a wrong id."""
+_MOST_TRIED_EDGES = 2**20
+"""Plain torch stores a row for each edge, which on a larger graph may not fit."""
 
 
 def load(path: str | os.PathLike[str]) -> "Loaded":
@@ -39,6 +45,7 @@ class Loaded:
         with torch.inference_mode(False):
             self._lines, self._edge_counts, self._result, *settings = self._decoder.document("call.json")
         self._slots, self._takes_gradients, self._default_dtype = settings
+        self._probation, self._tried = Probation(self._machine.device), set[str]()
 
     def to(self, device: torch.device | str) -> "Loaded":
         """The same file on another device."""
@@ -79,32 +86,50 @@ class Loaded:
         )
 
     def _run(self, call: Call) -> Sequence[Any]:
+        if self._machine.back_end != "triton":
+            return self._run_kernels(call)
+        return self._probation.run(self._run_kernels, partial(self._run_program, "captured.json"), call)
+
+    def _run_kernels(self, call: Call) -> Sequence[Any]:
         back_end, choices = self._machine.back_end, []
         if limits := self._manifest["back ends"].get(back_end):
             counts = [count(call) for count in self._edge_counts]
             variant = variant_for(counts, limits["need edges"], limits["most edges"] or math.inf)
             choices = [f"{back_end}/{name}.json" for name in (variant, "in_order") if variant != "captured"]
         for name in filter(self._entries.__contains__, choices):
+            is_due = self._probation.has_trials and name not in self._tried and sum(counts) <= _MOST_TRIED_EDGES
             try:
-                return self._run_program(name, call)
+                return (self._try if is_due and may_wait(self._machine.device) else self._run_program)(name, call)
             except Unsuited:
                 continue
         return self._run_program("captured.json", call)
 
-    def _run_program(self, name: str, call: Call) -> Sequence[Any]:
+    def _try(self, name: str, call: Call) -> Sequence[Any]:
+        """A file holds no regions to try one by one, so the caller's own arguments serve, and no verdict is stored."""
+        outputs = self._run_program(name, call, is_undone=True)
+        for ours, theirs in zip(outputs, self._run_program("captured.json", call, is_undone=True), strict=True):
+            if isinstance(ours, Tensor) and ours.is_floating_point() and ours.numel():
+                slack = 1e-4 + 0.05 * float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
+                if not torch.allclose(ours, theirs, 0, slack, equal_nan=True):
+                    raise KernelFailed(DIFFERED)
+        self._tried.add(name)
+        return self._run_program(name, call)
+
+    def _run_program(self, name: str, call: Call, *, is_undone: bool = False) -> Sequence[Any]:
+        """A run that raises leaves the model's state as it was."""
         if name not in self._programs:
             self._programs[name] = self._decoder.document(name)
         wanted, run, may_stop, draws = self._programs[name]
         inputs = [x.source and _taken(x, call) for x in wanted]
-        if not may_stop:
+        if not may_stop and self._machine.back_end != "triton":
             return run(inputs)
         volatile = [tensor for x, tensor in zip(wanted, inputs, strict=True) if x.is_volatile]
-        undo = snapshot(volatile, [self._machine.device] * draws)
-        try:
-            return run(inputs)
-        except Unsuited:
-            undo()
-            raise
+        with contextlib.ExitStack() as undoing:
+            undoing.callback(snapshot(volatile, [self._machine.device] * draws))
+            outputs = run(inputs)
+            if not is_undone:
+                undoing.pop_all()
+            return outputs
 
 
 def _taken(wanted: Input, call: Call) -> Any:

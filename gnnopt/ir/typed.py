@@ -60,7 +60,7 @@ def union(graphs: Sequence[Structure], device: torch.device) -> Structure:
     if not any(graph.num_edges for graph in graphs):
         raise Unsuited
     src, dst = (torch.cat([graph.ids(side, device) for graph in graphs]) for side in ("src", "dst"))
-    return checked_later(src, dst, *graphs[0].counts.values())
+    return checked_later(src, dst, graphs[0].counts["src"], graphs[0].counts["dst"])
 
 
 def origins(graphs: Sequence[Structure], device: torch.device) -> Tensor:

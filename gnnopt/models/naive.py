@@ -68,3 +68,16 @@ class NaiveGMMConv(nn.Module):
             graph.ndata["x"], graph.edata["pseudo"] = x, pseudo
             graph.update_all(self.message, fn.sum("m", "out"))
             return graph.ndata["out"]
+
+
+class EdgeForces(nn.Module):
+    """The gradient of an energy that an MLP on edges gives. `gnnopt doctor` trains it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(width, 16), nn.Tanh(), nn.Linear(16, width))
+
+    def forward(self, graph: Any, x: Tensor) -> Tensor:
+        src, dst = graph.edges()
+        y = torch.zeros_like(x).index_add(0, dst, self.mlp(x[src] * x[dst]))
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]

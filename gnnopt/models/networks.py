@@ -1,6 +1,6 @@
 """Two-layer node classifiers of stock `dgl.nn` layers, or their equals without DGL.
 
-Each is called as `model(graph, features)`.
+Each is called as `model(graph, features)`. `layers` is the module that supplies the layers' classes.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gnnopt.models.library import layers
+from gnnopt.models.library import layers as LAYERS
 
 
 class _TwoLayers(nn.Module):
@@ -25,21 +25,21 @@ class _TwoLayers(nn.Module):
 class GCN(_TwoLayers):
     """Kipf and Welling, 2017."""
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
+    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
         super().__init__(layers.GraphConv(features, hidden), layers.GraphConv(hidden, classes), dropout)
 
 
 class GraphSAGE(_TwoLayers):
     """Hamilton, Ying and Leskovec, 2017, with the mean aggregator."""
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
+    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
         super().__init__(layers.SAGEConv(features, hidden, "mean"), layers.SAGEConv(hidden, classes, "mean"), dropout)
 
 
 class GIN(_TwoLayers):
     """Xu, Hu, Leskovec and Jegelka, 2019."""
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
+    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
         def layer(inputs: int, outputs: int) -> nn.Module:
             mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
             return layers.GINConv(mlp, "sum", learn_eps=True)
@@ -50,14 +50,16 @@ class GIN(_TwoLayers):
 class EdgeConvNet(_TwoLayers):
     """The convolution of Wang et al., 2019, on a fixed graph."""
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5) -> None:
+    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
         super().__init__(layers.EdgeConv(features, hidden), layers.EdgeConv(hidden, classes), dropout)
 
 
 class MoNet(_TwoLayers):
     """Monti et al., 2017, with pseudo-coordinates learned from the endpoints' degrees."""
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, kernels: int = 3) -> None:
+    def __init__(
+        self, features: int, hidden: int, classes: int, dropout: float = 0.5, kernels: int = 3, *, layers: Any = LAYERS
+    ) -> None:
         first, second = layers.GMMConv(features, hidden, 2, kernels), layers.GMMConv(hidden, classes, 2, kernels)
         super().__init__(first, second, dropout)
         self.project = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
@@ -73,14 +75,17 @@ class MoNet(_TwoLayers):
 class GAT(nn.Module):
     """Veličković et al., 2018. `hidden` is the width of all heads together."""
 
-    layer: Any = layers.GATConv
+    layer = "GATConv"
 
-    def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.6, heads: int = 8) -> None:
+    def __init__(
+        self, features: int, hidden: int, classes: int, dropout: float = 0.6, heads: int = 8, *, layers: Any = LAYERS
+    ) -> None:
         super().__init__()
         if hidden % heads:
             raise ValueError(f"hidden must be a multiple of the {heads} heads, not {hidden}")
-        self.first = self.layer(features, hidden // heads, heads, feat_drop=dropout, attn_drop=dropout)
-        self.second = self.layer(hidden, classes, 1, feat_drop=dropout, attn_drop=dropout)
+        layer = getattr(layers, self.layer)
+        self.first = layer(features, hidden // heads, heads, feat_drop=dropout, attn_drop=dropout)
+        self.second = layer(hidden, classes, 1, feat_drop=dropout, attn_drop=dropout)
 
     def forward(self, graph: Any, x: Tensor) -> Tensor:
         x = F.elu(self.first(graph, x).flatten(1))
@@ -90,4 +95,4 @@ class GAT(nn.Module):
 class GATv2(GAT):
     """Brody, Alon and Yahav, 2022."""
 
-    layer = layers.GATv2Conv
+    layer = "GATv2Conv"

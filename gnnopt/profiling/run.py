@@ -84,8 +84,8 @@ class Profiler:
     def run(self, ablate: bool) -> Profile:
         spare, self._args, self._kwargs = Copier(tensors=False)((self._model, self._args, self._kwargs))
         with generators_restored(), warnings.catch_warnings():
-            # The report lists them.
-            warnings.simplefilter("ignore", FallbackWarning)
+            # The report lists the others.
+            warnings.filterwarnings("ignore", "(?!a kernel failed)", FallbackWarning)
             return self._profile(spare, ablate)
 
     def _profile(self, model: nn.Module, ablate: bool) -> Profile:

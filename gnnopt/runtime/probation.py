@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _NO_MEMORY = (MemoryError, torch.OutOfMemoryError)
 _FILE, _PASSED = "gnnopt-verdict-1.txt", "passed"
-_FAILURES = _DIFFERED, _CRASHED = "its result on a small graph differs from plain torch's", "it stopped the device"
+_FAILURES = DIFFERED, _CRASHED = "its result differs from plain torch's", "it stopped the device"
 _warned: set[str] = set()
 _settings = {"trusts stored verdicts": True}
 
@@ -117,7 +117,7 @@ class Probation:
         wait()
         try:
             with torch.no_grad(), without_autocast(), without_dispatch_modes(), torch.device("cpu"):
-                return _PASSED if trial() else _DIFFERED
+                return _PASSED if trial() else DIFFERED
         except Exception as error:
             try:
                 wait()

@@ -25,8 +25,9 @@ from helpers import (
 from layers import LAYERS, any_layer, build, inputs
 
 import gnnopt
+from gnnopt.graph.ends import End
 from gnnopt.graph.structure import Structure
-from gnnopt.graph.tasks import TASK_EDGES, divide
+from gnnopt.graph.tasks import TASK_EDGES
 
 tl = pytest.importorskip("triton.language")
 from gnnopt.kernels.triton import blocks, modules  # noqa: E402
@@ -126,7 +127,7 @@ def test_totals_span_several_blocks_of_a_program(monkeypatch):
 def test_tasks_cover_every_edge_once_and_bound_a_hubs_work(monkeypatch):
     monkeypatch.undo()
     degrees = torch.tensor([0, 3, TASK_EDGES, TASK_EDGES + 1, 10**6, 7])
-    tasks = divide(F.pad(degrees.cumsum(0), (1, 0)).int())
+    tasks = End(torch.repeat_interleave(degrees).int(), len(degrees)).tasks()
     spans = sorted((first, first + edges) for _, first, edges, _, _ in torch.cat(tasks).tolist() if edges)
     assert [first for first, _ in spans] == [0, *(end for _, end in spans[:-1])]
     assert spans[-1][1] == degrees.sum()
@@ -140,8 +141,8 @@ def test_a_warm_step_on_a_cpu_graph_neither_reads_nor_fills_device_memory_from_t
     monkeypatch.setattr(modules, "INTERPRETED", True)
     monkeypatch.setattr(modules, "launch", lambda function, grid, args, **_: launched.extend(args))
     # Only a new graph reads values, for these two.
-    tasks = [x.to("meta") for x in divide(torch.arange(0, 130, 10, dtype=torch.int32))]
-    monkeypatch.setattr("gnnopt.kernels.triton.calls.divide", lambda offsets, window: tasks)
+    tasks = [x.to("meta") for x in End(torch.arange(120).int() // 10, 12).tasks()]
+    monkeypatch.setattr(End, "tasks", lambda self, window: tasks)
     monkeypatch.setattr(Structure, "touched_rows", lambda *args: None)
     options = {"allow_zero_in_degree": True} | ({"attn_drop": 0.5} if name == "gat" else {})
     layer = build(name, **options) if HAS_DGL else any_layer(name)

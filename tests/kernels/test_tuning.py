@@ -11,7 +11,7 @@ from helpers import DEVICE, WITHOUT_INTERPRETER, any_graph, assert_close, output
 from torch import nn
 
 import gnnopt
-from gnnopt.graph.tasks import divide
+from gnnopt.graph.ends import End
 from gnnopt.runtime import spmm
 
 pytest.importorskip("triton")
@@ -75,9 +75,9 @@ def test_each_option_gives_a_sum_the_same_bits(settings, monkeypatch):
 
 
 def test_a_window_sorts_rows_only_among_their_neighbours():
-    offsets = torch.tensor([0, 1, 2, 3, 1, 4, 0, 2]).cumsum(0).int()
-    assert divide(offsets).rows[:, 0].tolist() == [4, 2, 1, 6, 0, 3, 5]
-    assert divide(offsets, 3).rows[:, 0].tolist() == [2, 1, 0, 4, 3, 5, 6]
+    end = End(torch.repeat_interleave(torch.tensor([1, 2, 3, 1, 4, 0, 2])).int(), 7)
+    assert end.tasks().rows[:, 0].tolist() == [4, 2, 1, 6, 0, 3, 5]
+    assert end.tasks(3).rows[:, 0].tolist() == [2, 1, 0, 4, 3, 5, 6]
 
 
 def cost(settings):

@@ -3,17 +3,14 @@ from helpers import assert_close, randn, random_graph, results
 
 import gnnopt
 from gnnopt import models
-from gnnopt.models import layers, networks
+from gnnopt.models import layers
 
 
 @pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GIN", "GAT", "GATv2", "EdgeConvNet", "MoNet"])
-def test_own_layers_equal_dgls_eagerly_and_compiled(name, monkeypatch):
+def test_own_layers_equal_dgls_eagerly_and_compiled(name):
     kind, graph, x = getattr(models, name), random_graph(), randn(30, 10)
     theirs = kind(10, 16, 3, dropout=0.0).double()
-    monkeypatch.setattr(networks, "layers", layers)
-    if hasattr(kind, "layer"):
-        monkeypatch.setattr(kind, "layer", getattr(layers, kind.layer.__name__))
-    ours = kind(10, 16, 3, dropout=0.0).double()
+    ours = kind(10, 16, 3, dropout=0.0, layers=layers).double()
     assert type(ours.first).__module__ == layers.__name__
     for parameter in theirs.parameters():
         parameter.data.normal_(std=0.3)

@@ -19,7 +19,7 @@ class TriedSearch(Search):
         super().__init__(device)
         self._kernels, self._probation = TritonSearch(device), Probation(device)
 
-    def search(self, *args: Any) -> Tensor:  # type: ignore[override]
+    def search(self, *args: Any) -> Tensor:
         return self._probation.run(self._checked, super().search, *args)
 
     def _checked(self, *args: Any) -> Tensor:
@@ -30,6 +30,7 @@ class TriedSearch(Search):
     def _agrees(self, is_traced: bool) -> bool:
         """Levels grow from one node to most of them, and so little work is enough to call further workers."""
         nodes, generator = 8 * trial.NODES, torch.Generator().manual_seed(0)
-        graph = Structure(*torch.randint(nodes, (2, 4 * nodes), generator=generator), nodes, nodes)
+        src, dst = torch.randint(nodes, (2, 4 * nodes), generator=generator)
+        graph = Structure(src, dst, nodes, nodes)
         args = graph, graph.ends["src"][:1].astype(np.int32), -1, False, Policy(4, 16)
         return self._kernels.search(*args, [] if is_traced else None).equal(super().search(*args, None))
