@@ -4,6 +4,7 @@ It refuses an operator that mixes devices, as a GPU does, and records all that c
 """
 
 import contextlib
+import copy
 import sys
 from unittest import mock
 
@@ -135,3 +136,11 @@ def far_device(*, runs_kernels=True):
         ):
             stack.enter_context(patch)
         yield traffic
+
+
+def moved(model):
+    """A copy on `FAR`, with its numbers."""
+    with torch.no_grad():
+        memo = {id(x): x.to(FAR) for x in model.buffers()}
+        memo |= {id(x): torch.nn.Parameter(x.to(FAR), x.requires_grad) for x in model.parameters()}
+    return copy.deepcopy(model, memo)

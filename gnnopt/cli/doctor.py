@@ -148,7 +148,8 @@ def _kernels(device: str | None) -> Iterator[tuple[str, _Check]]:
         absent = Finding("absent", f"{error.args[0]}, so models run in plain torch on {place}", error.args[1].strip())
         yield "kernels", (lambda: absent, "")
     else:
-        yield from ((name, (partial(check, name), _REPORT)) for name in samples.SAMPLES)
+        names = [name for name in samples.SAMPLES if place.type != "cpu" or "tiles" not in name]
+        yield from ((name, (partial(check, name), _REPORT)) for name in names)
 
 
 def doctor(device: common.Device = None, as_json: common.Json = False) -> None:

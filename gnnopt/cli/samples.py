@@ -78,4 +78,4 @@ def examine(name: str, device: torch.device) -> tuple[bool, str]:
         error = relative_error(results("auto"), results("reference"))
     if caught:
         return True, str(caught[0].message).partition(". Its work")[0]
-    return not error <= allowed, f"differs from plain torch by {error:.1g} on {device}, where {allowed:g} is allowed"
+    return not error <= allowed, f"relative error {error:.1g} on {device}; the limit is {allowed:g}"
