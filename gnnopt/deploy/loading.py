@@ -121,6 +121,7 @@ class Loaded:
             self._programs[name] = self._decoder.document(name)
         wanted, run, may_stop, draws = self._programs[name]
         inputs = [x.source and _taken(x, call) for x in wanted]
+        inputs = [x.clone() if is_undone and isinstance(x, Tensor) else x for x in inputs]
         if not may_stop and self._machine.back_end != "triton":
             return run(inputs)
         volatile = [tensor for x, tensor in zip(wanted, inputs, strict=True) if x.is_volatile]

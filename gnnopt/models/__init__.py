@@ -1,5 +1,6 @@
 """Reference models in DGL's style, as users write them. The compiler knows nothing of them."""
 
+from gnnopt.models import layers
 from gnnopt.models.naive import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv
 from gnnopt.models.networks import GAT, GCN, GIN, EdgeConvNet, GATv2, GraphSAGE, MoNet
 
@@ -14,4 +15,5 @@ __all__ = [
     "NaiveEdgeConv",
     "NaiveGATConv",
     "NaiveGMMConv",
+    "layers",
 ]

@@ -211,7 +211,8 @@ class Profiler:
         def from_seed(step: TrainingStep) -> tuple[Outcome, bool]:
             """The results, and whether the step drew random numbers."""
             torch.manual_seed(0)
-            state = torch.get_rng_state if self._device.type == "cpu" else torch.cuda.get_rng_state
+            own = getattr(getattr(torch, self._device.type, None), "get_rng_state", None)
+            state = (lambda: own(self._device)) if own else torch.get_rng_state
             before, outcome = state(), step()
             return outcome, not torch.equal(before, state())
 

@@ -49,6 +49,7 @@ def test_a_device_that_torch_cannot_use_is_one_line(command, name, cli):
 
 def test_a_built_in_model_is_profiled_on_the_device_though_dgl_cannot_go_there(cli, far):
     result = cli("profile", "gat", "--graph", "g.npz", "--device", "meta", "--json")
+    assert result.exit_code == 0, result.stderr
     found = json.loads(result.stdout)
     assert found["device"] == "meta" and found["baseline"].startswith("plain torch") and far.kernels
     assert not found["report"]["fallbacks"] and "tl.load" in found["report"]["kernels"][0]["source"]

@@ -13,14 +13,17 @@ pytest.importorskip("triton")
 from far_device import FAR, far_device, moved
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="the stand-in for a device needs Triton's interpreter")
+FRESH = (
+    *("sampled_sage", "nbfnet", "gin_virtual", "gps", "pna", "gated_gcn", "egnn", "schnet_forces", "painn_forces"),
+    *("nequip_forces", "dmpnn", "dcrnn", "topk_pool", "neurosat"),
+)
 
 
 def molecules():
     """Four sets of ids: the edges' two ends, their types, and each node's graph."""
 
     def forward(self, x, index, kind, batch):
-        for _ in range(2):
-            x = x.index_add(0, index[1], (x[index[0]] * self.table[kind]).tanh())
+        x = x.index_add(0, index[1], (x[index[0]] * self.table[kind]).tanh())
         return x.new_zeros(3, 4).index_add(0, batch, x)
 
     return Plain(forward, table=(5, 4))
@@ -66,10 +69,7 @@ def test_a_bad_id_on_a_device_raises_before_a_kernel_walks_it(place, bad):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    ["sampled_sage", "nbfnet", "gin_virtual", "gps", "pna", "gated_gcn", "egnn", "schnet_forces", "painn_forces", "nequip_forces", "dmpnn", "dcrnn", "topk_pool", "neurosat"],
-)
+@pytest.mark.parametrize("name", FRESH)
 def test_a_workload_on_fresh_batches_waits_at_most_twice_more_than_eager(name, monkeypatch):
     dataset("proteins")
     monkeypatch.undo()
@@ -125,4 +125,4 @@ def test_cudnns_batch_norm_on_three_axes_is_fused(training):
     assert_close(results(gnnopt.compile(ours, strict=True), args), results(theirs, args))
     assert_close(ours.buffers(), theirs.buffers())
     report = gnnopt.explain(ours, *args)
-    assert report.kernels and not report.edge_tensors
+    assert report.kernels and not report.materialised

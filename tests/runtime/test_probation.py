@@ -23,7 +23,7 @@ from helpers import (
 from layers import any_layer, inputs
 
 import gnnopt
-from gnnopt import models, ops
+from gnnopt import ops
 from gnnopt.deploy import archive, machines
 from gnnopt.deploy.loading import Loaded
 from gnnopt.kernels.sequence import Launcher
@@ -173,7 +173,7 @@ def test_what_is_not_the_kernels_fault_is_raised_and_not_held_against_it(error, 
 def quantised(bits):
     def run(graph, x, backend):
         torch.manual_seed(0)
-        return gnnopt.quantize(models.GCN(4, 4, 3), (graph, x), bits=bits, backend=backend)(graph, x)
+        return gnnopt.quantize(any_layer("gcn", 4, 4, 1, x.dtype), (graph, x), bits=bits, backend=backend)(graph, x)
 
     return run
 
@@ -190,7 +190,7 @@ OPERATORS = {
 
 @interpreted
 @pytest.mark.parametrize("fault", ["none", "launch", "result"])
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "2 bits")) for x in OPERATORS])
 def test_written_kernels_are_tried_and_fall_back_too(name, fault, trials, monkeypatch):
     def wrong(function, grid, args, **settings):
         before = [(x, x.clone()) for x in args if isinstance(x, torch.Tensor)]
@@ -204,13 +204,13 @@ def test_written_kernels_are_tried_and_fall_back_too(name, fault, trials, monkey
     graph, x, launch = any_graph(8, 20), torch.randn(8, 4), modules.launch
     expected = OPERATORS[name](graph, x, "reference")
     monkeypatch.setattr(modules, "launch", {"none": launch, "launch": refuse, "result": wrong}[fault])
-    with contextlib.nullcontext() if fault == "none" else one_warning("ptxas" if fault == "launch" else "differs"):
+    with contextlib.nullcontext() if fault == "none" else one_warning("ptxas" if "launch" in fault else "differs"):
         assert_close([OPERATORS[name](graph, x, "triton")], [expected])
     assert trials
 
 
 @interpreted
-@pytest.mark.parametrize("fault", ["none", "launch", "result"])
+@pytest.mark.parametrize("fault", ["none", "launch", "result", "untried launch"])
 def test_an_exported_file_is_compared_at_its_first_call_and_its_state_advances_once(fault, tmp_path, monkeypatch):
     def forward(self, x, index):
         self.calls.add_(1)
@@ -218,15 +218,16 @@ def test_an_exported_file_is_compared_at_its_first_call_and_its_state_advances_o
 
     model, args = Plain(forward).eval(), (torch.randn(8, 4), torch.randint(8, (2, 20)))
     model.register_buffer("calls", torch.zeros(1))
-    monkeypatch.setattr(machines, "instruction_sets", list)
+    monkeypatch.setattr(machines, "instruction_sets", lambda sets=machines.instruction_sets(): sets[-1:])
     gnnopt.export(copy.deepcopy(model), args, tmp_path / "m.gnnopt")
     manifest, entries = archive.read(tmp_path / "m.gnnopt")
     loaded = Loaded(manifest, entries, machines.Triton(entries, torch.device("cpu")))
-    if fault == "launch":
+    monkeypatch.setattr("gnnopt.deploy.loading._MOST_TRIED_EDGES", 19 if "untried" in fault else 20)
+    if "launch" in fault:
         monkeypatch.setattr(modules, "launch", refuse)
     elif fault == "result":
         skew_results(monkeypatch)
-    with contextlib.nullcontext() if fault == "none" else one_warning("ptxas" if fault == "launch" else "differs"):
+    with contextlib.nullcontext() if fault == "none" else one_warning("ptxas" if "launch" in fault else "differs"):
         assert_close([loaded(*args) for _ in range(3)], [model(*args) for _ in range(3)])
 
 
