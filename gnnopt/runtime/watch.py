@@ -37,9 +37,14 @@ class Watch(TorchDispatchMode):
             if frame.f_code is self._elsewhere:
                 return result
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if module == "torch.autograd":
+                break
             in_kernel |= module == "dgl._sparse_ops" and "segment" not in name
             in_kernel |= module in ("dgl.core", "gnnopt.graph.operators")
             frame = frame.f_back
+        if frame is None or frame.f_code is not Watch.run.__code__:
+            # A backward pass, which on a GPU has a thread of its own. Its forward pass has answered for it.
+            return result
         role = entry_of(func).role
         floats = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor) and x.is_floating_point() and x.dim()]
         dense = [x for x in floats if x.layout == torch.strided and not x.is_nested]

@@ -157,6 +157,17 @@ def test_a_launch_may_fail_at_any_point_of_a_step_with_second_derivatives(seed, 
         assert_matches(model, *args, compiled=assert_matches(model, *args))
 
 
+def test_a_failure_in_a_backward_pass_that_the_model_drives_is_not_taken_for_eager_message_passing(monkeypatch):
+    def forward(self, graph, x):
+        y = propagate(graph, x, lambda e: (e.src["x"] * e.dst["x"]).sin())
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    monkeypatch.setattr(Launcher, "run", refuse)
+    with one_warning("ptxas fatal"):
+        assert_matches(Layer(forward), any_graph(9, 25), randn(9, 3))
+
+
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_what_is_not_the_kernels_fault_is_raised_and_not_held_against_it(error, monkeypatch):
     def raising(*args):
