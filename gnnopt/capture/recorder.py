@@ -1,6 +1,7 @@
 """Builds a functional fx graph from the operators that run on fake tensors."""
 
 import itertools
+import math
 import operator
 import threading
 from collections import defaultdict
@@ -12,20 +13,25 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
 
+from gnnopt.capture.copies import Copies
+from gnnopt.capture.interpreter.budget import OPERATOR
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import CALL, Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
+from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
 from gnnopt.compat.fakes import quiet, symbolic_shape_rules
 from gnnopt.compat.shape_cache import Fakes
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
-from gnnopt.compat.symbols import expr_of
+from gnnopt.compat.symbols import example_of, expr_of
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
-from gnnopt.ir.program import Node, SymbolicEdges, arguments, value
+from gnnopt.ir.program import Node, SymbolicEdges, arguments, is_static, value
+from gnnopt.ir.registry import Role, entry_of
+from gnnopt.ir.strides import Order, strides_for
 
 aten = torch.ops.aten
 
@@ -47,15 +53,17 @@ class Recorder:
     """Records one stretch after another. `current` gives the stand-in for a fake tensor of an earlier one."""
 
     def __init__(
-        self, vm: Machine, sizes: Sizes, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
+        self, vm: Machine, lessons: Lessons, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
     ) -> None:
-        self.vm, self.sizes, self._current, self._modes = vm, sizes, current, modes
-        self.fake_mode = Fakes(sizes)
+        self.vm, self.lessons, self._current, self._modes = vm, lessons, current, modes
+        self.sizes = Sizes(vm, lessons)
+        self.fake_mode = Fakes(self.sizes)
         self.recording = True
         self.mark: Any = None
         self._active: ExitStack | None = None
         self._lasting: dict[int, tuple[Any, Source]] = {}
         self._numbers = itertools.count()
+        self._in_call: tuple[Site | None, int] = None, 0
 
     def begin(self, settings: Settings) -> None:
         self.settings, self.training = settings, settings.start.grad
@@ -73,6 +81,7 @@ class Recorder:
         """The storages that eager's autograd keeps for backward."""
         self.views: dict[int, tuple[Any, Tensor, Any]] = {}
         """How each view that can be written through was made: the operator, the base, and the other operands."""
+        self.copies = Copies(self)
         self._size_nodes: dict[Any, Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
 
@@ -144,22 +153,28 @@ class Recorder:
         with self.graph.inserting_before():
             node = self.graph.placeholder(f"input{next(self._numbers)}")
         has_ids = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
+        self.vm.budget.has_new_ids |= has_ids
         node.meta.update(source=source, derives="ids" if has_ids else "size" * isinstance(stand_in, _SYMBOLIC))
-        self._bind(stand_in, node)
+        self.bind(stand_in, node)
         return node
 
     def add_graph(self, edges: SymbolicEdges, source: Source) -> None:
         """It becomes an input of each stretch that uses it."""
         self._lasting[id(edges)] = edges, source
 
-    def add_tensor(self, ref: Ref, shape: list[Any], *, is_parameter: bool, **options: Any) -> Tensor:
+    def add_tensor(self, ref: Ref, shape: list[Any], order: Order, *, is_parameter: bool, **options: Any) -> Tensor:
         """A stand-in for an input."""
         with self.for_real(), torch.inference_mode(False), self.fake_mode:
-            fake = torch.empty(shape, **options)
+            fake = (
+                torch.empty_strided(shape, strides_for(shape, order), **options)
+                if order
+                else torch.empty(shape, **options)
+            )
             if is_parameter:
                 fake = torch.nn.Parameter(fake, fake.requires_grad)
             elif fake.requires_grad:
-                fake = fake.clone()  # No leaf, which could not be written in place.
+                # No leaf, which could not be written in place.
+                fake = fake.as_strided(shape, fake.stride()) if order else fake.clone()
             self.add_input(source_of(ref), fake)
             self.inputs[storage_of(fake)] = fake, ref
         return fake
@@ -182,6 +197,7 @@ class Recorder:
 
     def read(self, wanted: Recipe) -> Ref:
         """A derived value that may differ from call to call."""
+        self.vm.budget.work += OPERATOR
         with self.for_real():
             ref = self.vm.reader.read("{0}({1})", self.recipes.source(wanted), CALL, path=_DERIVED, key=wanted)
         ref.varies = True
@@ -217,12 +233,12 @@ class Recorder:
             self._size_nodes[expr] = self.add_input(self.sizes.source(expr), size)
         return self._size_nodes[expr]
 
-    def _bind(self, result: Any, node: Node) -> None:
+    def bind(self, result: Any, node: Node) -> None:
         if isinstance(result, list | tuple):
             node.meta["val"] = result
             for position, item in enumerate(result):
                 if item is not None:
-                    self._bind(item, self._add(operator.getitem, (node, position), {}))
+                    self.bind(item, self._add(operator.getitem, (node, position), {}))
             return
         if isinstance(result, Tensor) and id(result) not in self.nodes:
             self.sharing[storage_of(result)].append(id(result))
@@ -237,6 +253,7 @@ class Recorder:
     def operands(self, args: Any, kwargs: Any) -> Any:
         def operand(x: Any) -> Any:
             node = self.node(x)
+            self.copies.note_read(x)
             if isinstance(x, Tensor) and self.training and not torch.is_grad_enabled() and x.is_floating_point():
                 node, attached = self._add(aten.detach.default, (node,), {}), node
                 node.meta["val"] = value(attached)
@@ -268,8 +285,6 @@ class Recorder:
             with self.paused():
                 for size in x.shape[1:]:
                     int(size)  # Kernels are specialised on widths.
-            if x.is_cuda and x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
-                args = (x.to(torch.get_autocast_dtype("cuda")), *args[1:])  # As DGL does, on a GPU only.
         with without_autocast():
             return self.call(op, edges, *args)
 
@@ -290,10 +305,26 @@ class Recorder:
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
         node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
-        self._bind(result, node)
+        self.bind(result, node)
+        self._charge(node, result)
         # If the call is refused after all, what it did cannot simply be left unused.
         self.vm.tick += node.meta["effect"]
         return node
+
+    def _charge(self, node: Node, result: Any) -> None:
+        """One native call may make many operators, as a scripted function does."""
+        vm, target = self.vm, node.args[0] if node.target is ops.on_copy else node.target
+        self._in_call = vm.site, self._in_call[1] + 1 if self._in_call[0] == vm.site else 0
+        place = (vm.frames[-1].code, vm.frames[-1].place) if vm.frames else None
+        is_real = isinstance(result, Tensor) and result.is_floating_point()
+        if target is aten.select.int and is_real and result.dim() > 1 and is_static(result.shape):
+            vm.budget.meet(node.args)  # One of a stack of weights.
+        is_computed = isinstance(result, Tensor) and not getattr(target, "is_view", False)
+        vm.budget.operator(
+            (place, getattr(target, "__name__", ""), self._in_call[1] * is_real),
+            math.prod(map(example_of, result.shape)) if is_computed else 0,
+            passes_messages=is_real and (target is ops.to_nodes or entry_of(target).role is Role.SCATTER),
+        )
 
     def mark_volatile(self, buffer: Tensor) -> None:
         """Note an input that an operator updates without declaring it."""
@@ -311,6 +342,8 @@ class Recorder:
 
     def finish(self, results: list[Tensor]) -> None:
         """Write back to the inputs that were changed, and close the graph."""
+        for x in results:
+            self.copies.note_read(x)
         for storage in self.written:
             fake, _ = self.inputs[storage]
             placeholder = next(x for x in self.graph.find_nodes(op="placeholder") if value(x) is fake)
@@ -323,9 +356,8 @@ class Recorder:
                 before.meta.update(val=fake, effect=True)
                 placeholder.replace_all_uses_with(before, lambda user: user is not before)  # noqa: B023
             self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
-            for key, (view, _) in list(self.nodes.items()):
-                if key in self.views and storage_of(view) == storage:
-                    self.nodes[key] = view, None
+            for key in set(self.sharing[storage]) - {id(fake)}:
+                self.nodes[key] = self.nodes[key][0], self.written[storage]
         for node in self.volatile:
             node.meta["is_volatile"] = True
             for user in node.users:

@@ -1,8 +1,8 @@
 """The interpreter with torch added: tensors are fakes, sizes are symbols, and front ends bring their graphs."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -14,26 +14,28 @@ from torch.utils.checkpoint import checkpoint
 from gnnopt.capture import numbers, tensors
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.gradients import DRIVES_AUTOGRAD, take_gradient
-from gnnopt.capture.inputs import Inputs, Numbers
+from gnnopt.capture.inputs import Inputs
 from gnnopt.capture.interpreter import containers, plain
+from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
+from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
 from gnnopt.capture.modes import Probability, modes
+from gnnopt.capture.problems import InReducer, OperatorRaised, Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
-from gnnopt.capture.sizes import FewRows, Sizes
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.modules import BUFFERS
+from gnnopt.compat.modules import BUFFERS, are_one_module
 from gnnopt.compat.operators import FILLED_ON_USE
+from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
 
-FAILED = "tracing raised"
 _ATOMS = (
     torch.dtype,
     torch.device,
@@ -56,6 +58,12 @@ _INTERPRETED = (
 """The parts of gnnopt that a model runs as its own."""
 _BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
 _QUERIED = frozenset({FakeTensor, torch.Size, int, bool, float, slice, *_SIZE_TYPES})
+_OWN_BACKWARD = Problem(
+    "a custom autograd.Function has a backward pass of its own",
+    cure="Write the message passing in plain torch, whose gradient gnnopt derives.",
+)
+_MAX_ITEMS = 1024
+"""Each would have a guard."""
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
@@ -63,28 +71,18 @@ class Uninitialised(BaseException):
     """A lazy module takes its shapes from one eager call."""
 
 
-@dataclass
-class Lessons:
-    """What one attempt at a trace learns for the next."""
-
-    numbers: Numbers
-    few: FewRows = field(default_factory=FewRows)
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    """The features', on which graphs appear to be."""
-
-
 class Tracer(Machine, ABC):
     def __init__(
         self, call: Call, lessons: Lessons, front_end: Callable[["Tracer"], FrontEnd], nested: Callable[..., Any]
     ) -> None:
         """`nested` stands in for torch's `checkpoint`, and compiles the function that it is given."""
-        super().__init__(call)
+        super().__init__(call, Budget(lessons.history.patience, lessons.wasted))
         self.lessons, self.nested = lessons, nested
         self.reader.by_value += (torch.device, torch.finfo, torch.iinfo, np.generic)
-        self.sizes = Sizes(self, lessons.few)
-        self.recorder = Recorder(self, self.sizes, self._current, modes)
+        self.recorder = Recorder(self, lessons, self._current, modes)
+        self.sizes = self.recorder.sizes
         self.front_end = front_end(self)
-        self.inputs = Inputs(self.recorder, lessons.numbers, self.front_end.shape_of)
+        self.inputs = Inputs(self.recorder, self.front_end.shape_of)
         self.last_line = self._outer_line = user_line()
         self.better_error: Exception | None = None
         self._model_packages = {"torch_geometric"}
@@ -118,6 +116,9 @@ class Tracer(Machine, ABC):
         return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
 
     def special_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.reader.is_recording:
+            result = self.front_end.follow(function, args, kwargs)
+            return numbers.follow(self, function, args, kwargs) if result is MISSING else result
         target = function.value if isinstance(function, Ref) else function
         if target is checkpoint:
             self.pin(function)
@@ -135,6 +136,8 @@ class Tracer(Machine, ABC):
 
     def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = names.get("__name__") or ""
+        if code in self.lessons.history.in_python and not self.is_replaying:
+            raise Unsupported(self.lessons.history.in_python[code])
         if code.co_name == "forward":
             self._model_packages.add(module.split(".")[0])
         if (result := self.front_end.follow_function(module, code.co_qualname, args, kwargs)) is not MISSING:
@@ -143,12 +146,14 @@ class Tracer(Machine, ABC):
             # A compiled module inside another is part of it.
             _, function, positional, named = args
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
+        if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
+            raise Unsupported("the rest of the call is not recorded")
         if code.co_name == "__getattr__" and args and self.type_of(args[0]) in FILLED_ON_USE:
             owner, name = self.pin(args[0]), self.pin(args[1])
             if name not in vars(owner) and hasattr(owner, name) and name in vars(owner):
                 raise Restart  # An operator's first use is then read like any later one.
         if module == "torch.autograd.function" and code.co_name == "apply":
-            raise Unsupported("a custom autograd.Function has a backward pass of its own")
+            raise Unsupported(_OWN_BACKWARD)
         if (module, code.co_name) == ("torch.autograd", "grad"):
             return take_gradient(self, *args, **kwargs)
         if module == "torch.autograd":
@@ -157,17 +162,18 @@ class Tracer(Machine, ABC):
             return False
         if module.startswith("gnnopt.") and not module.startswith(_INTERPRETED):
             raise Unsupported(f"{code.co_name} compiles for itself")
-        if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
-            raise Unsupported("the rest of the call is not recorded")
         return MISSING
 
     def special_value(self, x: Any, *, may_vary: bool) -> Any:
         kind = self.type_of(x)
         if isinstance(x, numbers.SYMBOLIC):
+            if kind is int and not may_vary:
+                self.budget.fix(expr_of(x))
             return self.sizes.as_ref(x) if may_vary else self.run(kind, (x,), {})
         if kind is torch.Size:
             return torch.Size(self.plain(list(containers.contents(self, x))))
         if kind is np.ndarray and may_vary and not self.reader.expect("{0}.dtype.hasobject", x):
+            self.inputs.arrays += [x] * isinstance(x, Ref)
             return x
         return super().special_value(x, may_vary=may_vary)
 
@@ -179,22 +185,37 @@ class Tracer(Machine, ABC):
         return self.class_attribute(kind, "__hash__") is Tensor.__hash__
 
     def is_library(self, frame: Frame) -> bool:
-        """Not one that holds or calls layers, as a package of models and a decorator's wrapper do."""
-        module = frame.globals.get("__name__") or ""
-        if module.startswith(("torch.nn.modules", "dgl.nn", *_INTERPRETED)) or set(frame.code.co_freevars) - {
-            "__class__"
-        }:
+        """Not one that holds or calls layers, as a package of models and the wrapper of a model's method do."""
+        cells = frame.variables[len(frame.variables) - len(frame.code.co_freevars) :]
+        held = (x for cell in cells for x in gc.get_referents(_value(cell)))
+        wrapped = [x for x in map(_value, held) if callable(x) and not isinstance(x, type)]
+        return self._is_library_code(frame.code, frame.globals) and all(
+            type(x) is FunctionType and not x.__closure__ and self._is_library_code(x.__code__, x.__globals__)
+            for x in wrapped
+        )
+
+    def _is_library_code(self, code: CodeType, names: dict[str, Any]) -> bool:
+        module = names.get("__name__") or ""
+        if module.startswith(("torch.nn.modules", "dgl.nn", *_INTERPRETED)):
             return False
-        if author_of_code(frame.code, frame.globals) is Author.INFRASTRUCTURE:
+        if author_of_code(code, names) is Author.INFRASTRUCTURE:
             return True
-        is_installed = "-packages" in frame.code.co_filename
+        is_installed = "-packages" in code.co_filename
         return module.startswith("dgl.") or (is_installed and module.split(".")[0] not in self._model_packages)
 
-    def widened(self, site: Site, reason: str) -> tuple[Site, str]:
+    def same(self, a: Any, b: Any) -> bool:
+        """A compiled module is its model, as far as the model's code can tell."""
+        if type(a) is Ref is type(b) and a.value is not b.value and are_one_module(a.value, b.value):
+            return self.reader.expect("{0}.__dict__ is {1}.__dict__", a, b)
+        return super().same(a, b)
+
+    def widened(self, site: Site, problem: Problem) -> tuple[Site, Problem]:
         """Eager calls a reducer once for each degree, so no part of one can be made for real alone."""
         if self.recorder.mark is None:
-            return super().widened(site, reason)
-        return self.recorder.mark.site, reason if "mailbox" in reason else f"in a reducer over the mailbox, {reason}"
+            return super().widened(site, problem)
+        if not isinstance(problem, InReducer):
+            problem = InReducer(f"in a reducer over the mailbox, {problem.reason}", problem.where)
+        return self.recorder.mark.site, problem
 
     def where(self) -> str:
         line = interpreted_line(self.frames, self._outer_line)
@@ -213,12 +234,23 @@ class Tracer(Machine, ABC):
         except IdOutOfRange as error:
             self.reject(error)
         except Exception as error:
-            if self.sizes.has_few and not self.sizes.exact and self.reader.is_recording and not self.is_replaying:
-                self.lessons.few.exact = True
-                raise Restart from None
+            self._try_exact_sizes()
             logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]
-            raise Unsupported(f"{FAILED} {type(error).__name__}: {summary}") from None
+            raise Unsupported(OperatorRaised(f"tracing raised {type(error).__name__}: {summary}")) from None
+
+    def _try_exact_sizes(self) -> None:
+        """After an operator has raised. If it does so with fixed sizes too, they were not the cause, and go free."""
+        lessons, place = self.lessons, (self.stretch, self.where())
+        if not self.reader.is_recording or self.is_replaying or place in lessons.fail_anyway:
+            return
+        if self.sizes.exact and lessons.exact_for == place:
+            lessons.exact = False
+            lessons.fail_anyway.add(place)
+            raise Restart from None
+        if self.sizes.has_few and not self.sizes.exact:
+            lessons.exact, lessons.exact_for = True, place
+            raise Restart from None
 
     @property
     @abstractmethod
@@ -244,6 +276,8 @@ class Tracer(Machine, ABC):
         if kind is dict:
             return {key: self.to_host(item) for key, item in containers.contents(self, x).items()}
         if (storage := containers.storage_type(kind)) in (list, tuple):
+            if ref is not None and self.reader.recall(("long", ref.key), lambda: len(ref.value) > _MAX_ITEMS):
+                raise Unsupported("a long list from outside is handed to torch")
             items = [self.to_host(item) for item in self.collect(x)]
             return torch.Size(items) if kind is torch.Size else storage(items)
         if kind in (FunctionType, MethodType):
@@ -271,3 +305,7 @@ class Tracer(Machine, ABC):
     def is_written(self, ref: Ref) -> bool:
         recorder = self.recorder
         return bool(recorder.written) and storage_of(self.tensor(ref)) in recorder.written
+
+
+def _value(x: Any) -> Any:
+    return x.value if type(x) is Ref else x

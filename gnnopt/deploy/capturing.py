@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.inputs import Numbers
 from gnnopt.capture.interpreter.script import Call, Slot
 from gnnopt.capture.interpreter.signals import GiveUp
+from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
@@ -107,7 +107,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         if rewrite:
             with LOCK:
                 rewrite(trace.program, call, [])
-        arguments = Arguments(stretch.script.steps, call, argument_names)
+        arguments = Arguments(stretch.script.steps, call, argument_names, strides_show=trace.strides_show)
         used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(node.meta["source"])}
         with torch.set_grad_enabled(takes_gradients):
             outputs = _run(trace.program, call)
@@ -184,14 +184,14 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
                     stretch = Session(
-                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, Numbers()
+                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, History()
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"
             except ModelRaises:
                 cause = where, "it raises when it is captured"
             except GiveUp as stop:
-                cause = stop.where, stop.reason
+                cause = stop.problem.where, stop.problem.reason
             else:
                 if stretch.trace is not None and not stretch.trace.exact:
                     return stretch, call, takes_gradients
@@ -204,7 +204,7 @@ def _changed(stretch: Stretch, call: Call, function: Any, args: tuple[Any, ...],
     """What the call has left different for the next."""
     again = _new_call(function, args)
     if miss := stretch.script.miss(again):
-        return miss[1] or "its own state"
+        return miss[1].what
     for slot in sorted(constants):
         if not _is_same(call.values[slot], again.values[slot]):
             return (

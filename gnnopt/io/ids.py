@@ -1,7 +1,6 @@
 """Turns a file's ids into nodes. Integers are numbered in rising order, and other ids in order of appearance."""
 
 import array
-import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from gnnopt.graph.formats import Integers
 from gnnopt.graph.structure import MAX_COUNT
 from gnnopt.io import distinct
 from gnnopt.io.options import AS_LISTS, Unsettled
-from gnnopt.io.text import decoded, encoded
+from gnnopt.io.text import encoded
 
 _INTEGER = r"^((0|-?[1-9]\d{0,18})(\.0+)?|\d\.\d{18}e\+(0\d|1[0-5]))$"
 _LIST = r"^\[?-?\d+([,;: ]+-?\d+)+\]?$"
@@ -48,14 +47,17 @@ class Numbering:
         codes, names = np.frombuffer(self._codes, np.int32), self._table.strings()
         del self._table
         pa.default_memory_pool().release_unused()
-        text = _decoded(names)
+        text = as_text(names)
         names = pc.utf8_trim_whitespace(text)
         if pc.any(pc.equal(names, "")).as_py():
             raise ValueError("an id is nothing but spaces")
         if (values := _integers(names)) is not None:
             numbers, ids = pd.factorize(values, sort=True)
         else:
-            _check_lists(names)
+            lists = names.filter(pc.match_substring_regex(names, _LIST))
+            is_odd = 0 < len(lists) < len(names) and not pc.all(pc.match_substring_regex(lists, _THOUSANDS)).as_py()
+            if is_odd and pc.sum(pc.match_substring_regex(names, _INTEGER)).as_py() + len(lists) == len(names):
+                raise Unsettled(f"the id {lists[0].as_py()[:40]!r} is several numbers, unlike the others", AS_LISTS)
             if names.equals(text):
                 del names
                 pa.default_memory_pool().release_unused()
@@ -77,16 +79,19 @@ def _as_bytes(ids: Sequence[str]) -> Any:
     return pa.array(map(encoded, ids), pa.binary(), size=len(ids))
 
 
-def _decoded(names: Any) -> Any:
-    """As one text, so that all have one encoding."""
-    with contextlib.suppress(pa.ArrowInvalid):
+def as_text(names: Any) -> Any:
+    """From an Arrow array of bytes, or a list of strings."""
+    names = _as_bytes(names) if isinstance(names, list) else names
+    try:
         return pa.chunked_array([names.cast(pa.large_string())])
-    return pa.chunked_array([decoded(b"\0".join(names.to_pylist())).split("\0")], pa.large_string())
+    except pa.ArrowInvalid:
+        shown = next(x for name in names.to_pylist() if "\ufffd" in (x := name.decode(errors="replace")))
+        raise ValueError(f"{shown[:40]!r} is not UTF-8. Convert the file with iconv, or save as CSV UTF-8") from None
 
 
-def as_ids(labels: Sequence[str]) -> Any:
+def as_ids(labels: list[str]) -> Any:
     """A list of nodes' names as an array, in its own order."""
-    names = _decoded(_as_bytes(labels).cast(pa.large_binary()))
+    names = as_text(labels)
     if repeated := [name for name, count in Counter(names.to_pylist()).items() if count > 1]:
         raise ValueError(f"several nodes are named {repeated[0][:40]!r}")
     numbers = _integers(names)
@@ -98,17 +103,7 @@ def _integers(names: Any) -> Integers | None:
     if not all(pc.all(pc.match_substring_regex(x, _INTEGER), min_count=0).as_py() for x in (names[:9], names)):
         return None
     try:
-        if not pc.any(pc.match_substring(names, ".")).as_py():
-            return names.cast(pa.int64()).to_numpy()
-        return names.cast(pa.decimal128(38, 18)).cast(pa.int64()).to_numpy()
+        has_points = pc.any(pc.match_substring(names, ".")).as_py()
+        return (names.cast(pa.decimal128(38, 18)) if has_points else names).cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         return None
-
-
-def _check_lists(names: Any) -> None:
-    lists = names.filter(pc.match_substring_regex(names, _LIST))
-    if len(lists) and not pc.all(pc.match_substring_regex(lists, _THOUSANDS)).as_py():
-        numbers = pc.sum(pc.match_substring_regex(names, _INTEGER)).as_py()
-        if numbers and numbers + len(lists) == len(names):
-            cause = f"the id {lists[0].as_py()[:40]!r} is several numbers, where other ids are one"
-            raise Unsettled(cause, AS_LISTS)

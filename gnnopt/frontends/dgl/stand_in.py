@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gnnopt.capture.interpreter.script import Ref, source_of
 from gnnopt.capture.interpreter.signals import Unsupported
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.symbols import recast
 from gnnopt.frontends.dgl.features import Features
@@ -22,6 +23,15 @@ from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.program import SymbolicEdges
 
 TABLES = ("_node_frames", "_edge_frames")
+AUTOCAST_DEVICE = "cuda"
+
+
+def as_dgl_casts(x: Tensor) -> Tensor:
+    """DGL's built-in operators follow autocast on a GPU. What a user's function reads keeps its type."""
+    is_cast = x.device.type == AUTOCAST_DEVICE and x.is_floating_point() and x.dtype != torch.float64
+    return (
+        x.to(torch.get_autocast_dtype(AUTOCAST_DEVICE)) if is_cast and torch.is_autocast_enabled(AUTOCAST_DEVICE) else x
+    )
 
 
 class StandIn(Interface):
@@ -36,11 +46,14 @@ class StandIn(Interface):
             raise AttributeError(name)
         raise Unsupported(f"the graph's {name!r} cannot be captured")
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise Unsupported(reason)
+    def _refuse(self, reason: str, cure: str = Problem.cure) -> NoReturn:
+        raise Unsupported(Problem(reason, cure=cure))
 
     def _call(self, op: Callable[..., Tensor], edges: Any, *args: Any) -> Tensor:
         return self._tracer.recorder.call_on_graph(op, edges, *args)
+
+    def _built_in(self, x: Tensor) -> Tensor:
+        return x if issubclass(self._kind, Graph) else as_dgl_casts(x)
 
     def _reduce(self, relation: Relation, function: Any, messages: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return reduce_over_mailbox(self._tracer, self, relation, function, messages)

@@ -1,0 +1,42 @@
+"""What one attempt at a trace learns for the next, and one trace for later ones."""
+
+import math
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+
+from gnnopt.capture.problems import OverBudget
+
+
+@dataclass
+class History:
+    """Of one function's traces."""
+
+    patience: float = math.inf
+    """Its budget, as a multiple of the usual one."""
+    in_python: dict[CodeType, OverBudget] = field(default_factory=dict)
+    """The functions that it calls which have run out of budget."""
+    known: dict[Any, set[Any]] = field(default_factory=dict)
+    """The numbers that were taken for constants."""
+    varying: set[Any] = field(default_factory=set)
+    """Those of them that have since changed, and are inputs."""
+    work: int = 0
+    """What has been spent since a trace was last kept."""
+
+
+@dataclass
+class Lessons:
+    history: History
+    wasted: int = 0
+    """The work that they have spent on nothing new."""
+    few: set[int] = field(default_factory=set)
+    """The counts under two that the call has."""
+    exact: bool = False
+    """Whether every size is fixed, because some are too small to stand for others."""
+    exact_for: tuple[int, str] | None = None
+    """The stretch and the line whose operator raised, if that is why."""
+    fail_anyway: set[tuple[int, str]] = field(default_factory=set)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    """The features', on which graphs appear to be."""
