@@ -229,7 +229,7 @@ def test_an_exported_file_is_compared_at_its_first_call_and_its_state_advances_o
 
     model, args = Plain(forward).eval(), (torch.randn(8, 4), torch.randint(8, (2, 20)))
     model.register_buffer("calls", torch.zeros(1))
-    monkeypatch.setattr(machines, "instruction_sets", machines.instruction_sets()[-1:].copy)
+    monkeypatch.setattr(machines, "instruction_sets", list(machines.instruction_sets()[-1:]).copy)
     gnnopt.export(copy.deepcopy(model), args, tmp_path / "m.gnnopt")
     manifest, entries = archive.read(tmp_path / "m.gnnopt")
     loaded = Loaded(manifest, entries, machines.Triton(entries, torch.device("cpu")))
