@@ -273,8 +273,10 @@ class _Attempt(Tracer):
             sites = (
                 frame.site for frame in reversed(self.frames) if frame.site and stop and frame.site.tick < stop.tick
             )
-            reason = f"{stop.problem.reason}, and {reason}" if stop else reason
-            self.restart_at(next(sites, None), Problem(reason, self.where()))
+            problem = Problem(f"{stop.problem.reason}, and {reason}" if stop else reason, self.where())
+            self.restart_at(
+                next(sites, None), stop.problem if stop and isinstance(stop.problem, OverBudget) else problem
+            )
         except Unsupported as refusal:
             self.restart_at(refusal.site, refusal.problem.at(self.where()))
         stretch = Stretch(self.reader.script, trace, ending, effects, plan, places, len(builder.objects), stop)
@@ -327,7 +329,8 @@ class _Attempt(Tracer):
                         node.meta["may_be_edited"] = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
             counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
-            trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
+            facts = self.sizes.exact, recorder.copies.strides_show, recorder.saves_after_writing
+            trace = Trace(program, counts, uncompiled, *facts)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
                 raise GiveUp(Problem("the model gives different answers to the same question", self.where()))

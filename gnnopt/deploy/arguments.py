@@ -22,7 +22,6 @@ from gnnopt.capture.gradients import Tracked
 from gnnopt.capture.interpreter.script import CALL, Call, Slot, Step
 from gnnopt.deploy import binding
 from gnnopt.deploy.binding import ARGUMENTS, DEVICE, Line, Read
-from gnnopt.graph.graph import Graph
 from gnnopt.graph.kinds import is_graph, topology_of
 from gnnopt.ir.recipe import Derived, Source
 
@@ -129,6 +128,8 @@ class Arguments:
             read = self._calling(binding.batch_sizes, operands[0], method, operands[1], value.dtype, DEVICE)
         elif "__dict__" in template:
             self._attributes.add(slot)
+        elif template == "{0}[{1}]" and getattr(operands[0], "number", None) in self._attributes:
+            name = f"{self.names[operands[0].number].removesuffix('.__dict__')}.{self._operand(operands[1])}"
         self._note(slot, name, is_given=template.endswith(("{0}[{1}]", "__getitem__({0}, {1})", "{1}({0})")))
         return [Line(read, slot, None, name)]
 
@@ -185,7 +186,7 @@ class Arguments:
         if issubclass(kind, Tensor):
             return Line(self._calling(binding.tensor, x, DEVICE), x.number, None, name)
         if is_graph(self._values[x.number]):
-            return Line(self._calling(binding.graph, x, not issubclass(kind, Graph)), x.number, None, name)
+            return Line(self._calling(binding.graph, x, True), x.number, None, name)
         if base := next((base for base in _NUMBERS + _CONTAINERS if issubclass(kind, base)), None):
             return Line(self._calling(binding.converted, x, base), x.number, None, name)
         return Line(self._plain("{0}(type({1}))", binding.title, x), None, binding.title(kind), f"the class of {name}")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gnnopt.models.library import for_any_graph
 from gnnopt.models.library import layers as LAYERS
 
 
@@ -26,7 +27,8 @@ class GCN(_TwoLayers):
     """Kipf and Welling, 2017."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
-        super().__init__(layers.GraphConv(features, hidden), layers.GraphConv(hidden, classes), dropout)
+        layer = for_any_graph(layers.GraphConv)
+        super().__init__(layer(features, hidden), layer(hidden, classes), dropout)
 
 
 class GraphSAGE(_TwoLayers):
@@ -51,7 +53,8 @@ class EdgeConvNet(_TwoLayers):
     """The convolution of Wang et al., 2019, on a fixed graph."""
 
     def __init__(self, features: int, hidden: int, classes: int, dropout: float = 0.5, *, layers: Any = LAYERS) -> None:
-        super().__init__(layers.EdgeConv(features, hidden), layers.EdgeConv(hidden, classes), dropout)
+        layer = for_any_graph(layers.EdgeConv)
+        super().__init__(layer(features, hidden), layer(hidden, classes), dropout)
 
 
 class MoNet(_TwoLayers):
@@ -60,7 +63,8 @@ class MoNet(_TwoLayers):
     def __init__(
         self, features: int, hidden: int, classes: int, dropout: float = 0.5, kernels: int = 3, *, layers: Any = LAYERS
     ) -> None:
-        first, second = layers.GMMConv(features, hidden, 2, kernels), layers.GMMConv(hidden, classes, 2, kernels)
+        layer = for_any_graph(layers.GMMConv)
+        first, second = layer(features, hidden, 2, kernels), layer(hidden, classes, 2, kernels)
         super().__init__(first, second, dropout)
         self.project = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
 
@@ -83,7 +87,7 @@ class GAT(nn.Module):
         super().__init__()
         if hidden % heads:
             raise ValueError(f"hidden must be a multiple of the {heads} heads, not {hidden}")
-        layer = getattr(layers, self.layer)
+        layer = for_any_graph(getattr(layers, self.layer))
         self.first = layer(features, hidden // heads, heads, feat_drop=dropout, attn_drop=dropout)
         self.second = layer(hidden, classes, 1, feat_drop=dropout, attn_drop=dropout)
 

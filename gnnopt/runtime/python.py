@@ -8,8 +8,9 @@ def inference(self, loader):                  `self` is a face of the module,
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -34,6 +35,8 @@ class InPython:
         return self._watch is not None and self._watch.saw_messages
 
     def __call__(self, caller: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _is_users(function.__func__ if type(function) is MethodType else function):
+            args, kwargs = tuple(map(self.face, args)), {name: self.face(x) for name, x in kwargs.items()}
         if type(function) is not MethodType or not isinstance(function.__self__, nn.Module):
             function = self.face(function)
         elif _is_frameworks(function.__func__, original(function.__self__)):
@@ -52,7 +55,8 @@ class InPython:
         return self._faces[id(x)]
 
 
-class _Run(NamedTuple):
+@dataclass(frozen=True)
+class _Run:
     """What a face calls in place of forward."""
 
     run: Run
@@ -74,6 +78,12 @@ def _is_torchs_layer(module: nn.Module) -> bool:
     return not vars(module)[CHILDREN] and _package(forward) == "torch"
 
 
+def _is_users(function: Any) -> bool:
+    if type(function) is not FunctionType or "-packages" in function.__code__.co_filename:
+        return False
+    return author_of_code(function.__code__, function.__globals__) is Author.USER
+
+
 def _package(x: Any) -> str:
     return (getattr(x, "__module__", None) or "").partition(".")[0]
 
@@ -92,9 +102,8 @@ def _is_frameworks(function: Any, module: nn.Module) -> bool:
 
     Such code keeps tables of modules by their identity, so it must never meet a face.
     """
-    return _is_inherited(function, type(module)) and all(
-        _package(type(x)) != _package(function) for x in module.modules()
-    )
+    kind: type = type(module)
+    return _is_inherited(function, kind) and all(_package(type(x)) != _package(function) for x in module.modules())
 
 
 class _Parent(Transparent):
