@@ -1,0 +1,136 @@
+"""A plan's tensor work, and the one loop that chooses a variant of it, runs that, and undoes a run that stops."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast
+from gnnopt.compat.tensors import is_shared
+from gnnopt.ir.ops import Unsuited
+from gnnopt.ir.recipe import Source
+from gnnopt.ir.runner import Runner
+from gnnopt.plan.terms import CALL, Call, Printer, Term, calling
+
+Variant = Literal["usual", "large", "in_order", "captured"]
+"""A large graph's products run on a batch of edges at a time. "in_order" has no work moved, and "captured" no kernels."""
+
+
+class Input(NamedTuple):
+    source: Source | None
+    """None if it is not used."""
+    is_volatile: bool = False
+    """Whether an operator updates it on the way."""
+    may_be_edited: bool = False
+    """Whether eager does not keep it for backward, so that the caller may edit it after the call."""
+
+
+@dataclass(eq=False)
+class Routine:
+    """One variant, ready to run."""
+
+    sources: Sequence[Input]
+    run: Runner
+    may_stop: bool
+    generators: Sequence[torch.device]
+    """The devices on which it draws random numbers."""
+    carried: Sequence[int] = ()
+    """The slots of the tensors that earlier plans of the call made."""
+
+    @functools.cached_property
+    def _fetch(self) -> Callable[..., list[Any]]:
+        terms = (x if x is None or type(x) is Term else calling(x, CALL) for x, *_ in self.sources)
+        return (printer := Printer()).function([f"return [{', '.join(map(printer.spell, terms))}]"])
+
+    @functools.cached_property
+    def _is_kept(self) -> dict[int, bool | None]:
+        """For each input that may be edited: whether this program keeps it for backward, once that is known."""
+        return {i: None for i, x in enumerate(self.sources) if x.may_be_edited and x.source}
+
+    def inputs(self, call: Call) -> list[Any]:
+        inputs = self._fetch(call, call.values)
+        # Ids that an earlier plan made are a new tensor at each call, and would take their cache with them.
+        if self.carried:
+            ids = (id(call.values[slot]) for slot in self.carried)
+            self._recent = [call.memo[x][1] for x in ids if x in call.memo]
+        call.memo.clear()
+        return inputs
+
+    def run_protected(self, inputs: list[Any]) -> Sequence[Any]:
+        """After the call, the caller may edit an input that eager's backward would not need. Ours gets a copy.
+
+        A leaf that needs a gradient cannot be edited, which spares parameters.
+        """
+        unknown = []
+        for i, is_kept in self._is_kept.items():
+            if is_kept is not False and not (inputs[i].requires_grad and inputs[i].is_leaf):
+                inputs[i] = inputs[i].clone()
+                unknown += [i] * (is_kept is None)
+        outputs = self.run(inputs)
+        for i in unknown if unknown and not has_saved_tensor_hooks() else ():
+            self._is_kept[i] = is_shared(inputs[i])
+        return outputs
+
+    def snapshot(self, inputs: list[Any]) -> Callable[[], None]:
+        """Returns what takes back the effects of a run."""
+        copies = [(x, x.clone()) for x, source in zip(inputs, self.sources, strict=True) if source.is_volatile]
+        generators = [
+            torch.cuda.default_generators[x.index] if x.type == "cuda" else torch.default_generator
+            for x in self.generators
+        ]
+        states = [generator.get_state() for generator in generators]
+
+        def undo() -> None:
+            for buffer, before in copies:
+                buffer.data.copy_(before)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+        return undo
+
+
+Run = Callable[[Any, list[Any]], Sequence[Any]]
+"""Runs a routine on its inputs."""
+
+
+class Programs(ABC):
+    edge_counts: Sequence[Source] = ()
+    """Of each graph that is used."""
+    need_edges: Sequence[int] = ()
+    """The positions among them of those on which work has moved to nodes, which assumes that some edge exists."""
+    most_edges: float = math.inf
+    """Beyond this, a graph is large."""
+
+    @abstractmethod
+    def variant(self, name: Variant, call: Call) -> Routine: ...
+
+    def choose(self, call: Call) -> Variant:
+        if not (counts := [count(call) for count in self.edge_counts]):
+            return "usual"
+        if not (most := max(counts)):
+            return "captured"
+        if not all(counts[i] for i in self.need_edges):
+            return "in_order"
+        return "large" if most > self.most_edges else "usual"
+
+    def __call__(self, call: Call, run: Run | None = None) -> Sequence[Any]:
+        # A program holds the casts that autocast made during the trace.
+        with without_autocast():
+            try:
+                return self.run_variant(self.choose(call), call, run)
+            except Unsuited:
+                return self.run_variant("in_order", call, run)
+
+    def run_variant(self, name: Variant, call: Call, run: Run | None = None) -> Sequence[Any]:
+        inputs = (routine := self.variant(name, call)).inputs(call)
+        undo = routine.snapshot(inputs) if routine.may_stop else None
+        try:
+            return run(routine, inputs) if run else routine.run_protected(inputs)
+        except Exception:
+            if undo:
+                undo()
+            raise
