@@ -20,6 +20,7 @@ from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.tensors import has_hooks, storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.derived import Source
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, calls, closure, is_tensor, value
 
 if TYPE_CHECKING:
@@ -49,12 +50,12 @@ def require_gradient(tracer: "Tracer", x: Any, requires_grad: Any = True) -> Any
         if (ref := tracer.outside(x)) is not None:
             if node.op != "placeholder" or node.users or tracer.reader.expect("{0}.is_inference()", ref):
                 raise Unsupported(DRIVES_AUTOGRAD)
-            node.meta["source"] = Tracked(node.meta["source"])
+            info(node).source = Tracked(info(node).source)
             recorder.written.setdefault(storage, tracer.site)
             tracer.state.defer(Tensor.requires_grad_, ref)
         else:
-            for earlier in (other for other in recorder.graph.nodes if other.meta.get("val") is fake):
-                earlier.meta["val"] = fake.detach()
+            for earlier in (other for other in recorder.graph.nodes if info(other).value is fake):
+                info(earlier).value = fake.detach()
             recorder.views.pop(id(fake), None)
             recorder.record(gradients.track, ((node,), {}), fake, effect=True)
         fake.requires_grad_()

@@ -11,6 +11,7 @@ from torch import Tensor
 from gnnopt.capture.copies import order_of_fake
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import gradients, ops
+from gnnopt.ir.info import info, set_info
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import entry_of
 
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _is_differentiable(node: Node) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in pytree.tree_leaves(node.meta.get("val")))
+    return any(isinstance(x, Tensor) and x.requires_grad for x in pytree.tree_leaves(info(node).value))
 
 
 def _is_view(node: Node) -> bool:
@@ -52,7 +53,7 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
     def after(node: Node, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Node:
         with graph.inserting_before(next(x for x in _following(node) if x.op != "placeholder")):
             made = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
-        made.meta.update(node.meta, effect=True)
+        set_info(made, info(node), effect=True)
         return made
 
     def pin(node: Node, base: Node | None) -> Node:
@@ -109,7 +110,7 @@ def mark_branches(program: Program) -> None:
         return
     for number, part in enumerate(branches):
         for node in part:
-            node.meta["branch"] = number
+            info(node).branch = number
     for node in reversed(nodes):
-        if node not in joined and len(numbers := {user.meta.get("branch") for user in node.users}) == 1:
-            node.meta["branch"] = numbers.pop()
+        if node not in joined and len(numbers := {info(user).branch for user in node.users}) == 1:
+            info(node).branch = numbers.pop()

@@ -30,6 +30,7 @@ from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Recipes, Source
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, SymbolicEdges, arguments, is_static, value
 from gnnopt.ir.registry import Role, entry_of
 from gnnopt.ir.strides import Order, strides_for
@@ -160,7 +161,8 @@ class Recorder:
             node = self.graph.placeholder(f"input{next(self._numbers)}")
         has_ids = isinstance(stand_in, SymbolicEdges) or (isinstance(stand_in, Tensor) and is_ids(stand_in))
         self.vm.budget.has_new_ids |= has_ids
-        node.meta.update(source=source, derives="ids" if has_ids else "size" * isinstance(stand_in, _SYMBOLIC))
+        info(node).source = source
+        info(node).derives = "ids" if has_ids else "size" if isinstance(stand_in, _SYMBOLIC) else ""
         self.bind(stand_in, node)
         return node
 
@@ -241,7 +243,7 @@ class Recorder:
 
     def bind(self, result: Any, node: Node) -> None:
         if isinstance(result, list | tuple):
-            node.meta["val"] = result
+            info(node).value = result
             for position, item in enumerate(result):
                 if item is not None:
                     self.bind(item, self._add(operator.getitem, (node, position), {}))
@@ -249,11 +251,11 @@ class Recorder:
         if isinstance(result, Tensor) and id(result) not in self.nodes:
             self.sharing[storage_of(result)].append(id(result))
         self.nodes[id(result)] = result, node
-        node.meta["val"] = result
+        info(node).value = result
 
     def _add(self, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), kwargs, name=getattr(target, "__name__", "call"))
-        node.meta.update(where=self.vm.where(), mark=self.mark)
+        info(node).where, info(node).mark = self.vm.where(), self.mark
         return node
 
     def operands(self, args: Any, kwargs: Any) -> Any:
@@ -262,7 +264,7 @@ class Recorder:
             self.copies.note_read(x)
             if isinstance(x, Tensor) and self.training and not torch.is_grad_enabled() and x.is_floating_point():
                 node, attached = self._add(aten.detach.default, (node,), {}), node
-                node.meta["val"] = value(attached)
+                info(node).value = value(attached)
             return node
 
         return pytree.tree_map(operand, (args, kwargs))
@@ -310,11 +312,11 @@ class Recorder:
 
     def record(self, target: Any, operands: Any, result: Any, *, effect: bool = False) -> Node:
         node = self._add(target, *operands)
-        node.meta["effect"] = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
+        info(node).effect = effect = effect or (draws(target) and arguments(node).get("dropout_p") != 0)
         self.bind(result, node)
         self._charge(node, result)
         # If the call is refused after all, what it did cannot simply be left unused.
-        self.vm.tick += node.meta["effect"]
+        self.vm.tick += effect
         return node
 
     def _charge(self, node: Node, result: Any) -> None:
@@ -359,15 +361,15 @@ class Recorder:
                 # Backward may need what it held before.
                 with self.graph.inserting_before(next(x for x in self.graph.nodes if x.op != "placeholder")):
                     before = self._add(aten.clone.default, (placeholder,), {})
-                before.meta.update(val=fake, effect=True)
+                info(before).value, info(before).effect = fake, True
                 placeholder.replace_all_uses_with(before, lambda user: user is not before)  # noqa: B023
             self.record(aten.copy_.default, ((placeholder, latest), {}), fake, effect=True)
             for key in set(self.sharing[storage]) - {id(fake)}:
                 self.nodes[key] = self.nodes[key][0], self.written[storage]
         for node in self.volatile:
-            node.meta["is_volatile"] = True
+            info(node).is_volatile = True
             for user in node.users:
-                user.meta["effect"] = True
+                info(user).effect = True
         self.graph.output([self.node(x) for x in results])
         # Sizes that turned out equal are one input, so that what is computed from them can be merged.
         first: dict[Any, Node] = {}

@@ -33,6 +33,7 @@ from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
 
 MAX_BREAKS = 64
@@ -326,7 +327,7 @@ class _Attempt(Tracer):
                 for node in program.graph.find_nodes(op="placeholder"):
                     if recorder.training and is_tensor(node) and node not in viewed:
                         storage = storage_of(value(node))
-                        node.meta["may_be_edited"] = storage not in recorder.saved and storage not in recorder.written
+                        info(node).may_be_edited = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
             counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
             facts = self.sizes.exact, recorder.copies.strides_show, recorder.saves_after_writing

@@ -10,6 +10,7 @@ from gnnopt.capture.recorder import SCATTERED, Recorder, draws, is_ids
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node
 from gnnopt.ir.rowwise import is_pointwise_operator
 
@@ -41,8 +42,8 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
         chain = _bases(recorder, x)
         if torch.Tag.inplace_view in op.tags:
             # Earlier nodes keep the shape that it had.
-            for node in (node for node in recorder.graph.nodes if node.meta.get("val") is x):
-                node.meta["val"] = x.detach()
+            for node in (node for node in recorder.graph.nodes if info(node).value is x):
+                info(node).value = x.detach()
         recorder.vm.tick += 1
         op(x, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags:

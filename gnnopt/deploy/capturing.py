@@ -25,6 +25,7 @@ from gnnopt.deploy.results import result_of
 from gnnopt.errors import CaptureError
 from gnnopt.frontends import FrontEnds
 from gnnopt.ir import gradients, ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.runner import Runner
 from gnnopt.runtime import messages
@@ -108,7 +109,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
             with LOCK:
                 rewrite(trace.program, call, [])
         arguments = Arguments(stretch.script.steps, call, argument_names, strides_show=trace.strides_show)
-        used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(node.meta["source"])}
+        used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(info(node).source)}
         with torch.set_grad_enabled(takes_gradients):
             outputs = _run(trace.program, call)
             result = result_of(stretch, call, outputs, arguments, partial(refusal, where))
@@ -130,7 +131,7 @@ def used_inputs(program: Program) -> list[Node]:
 
 def is_written(node: Node) -> bool:
     is_copied_to = any(calls(x, torch.ops.aten.copy_.default) and x.args[0] is node for x in node.users)
-    return is_copied_to or node.meta.get("is_volatile", False)
+    return is_copied_to or info(node).is_volatile
 
 
 def needs_gradient(node: Node) -> bool:
@@ -141,7 +142,7 @@ def spare_inputs(program: Program, call: Call) -> list[Any]:
     """For a run that leaves the call's own tensors as they are."""
 
     def spare(node: Node) -> Any:
-        x = node.meta["source"](call)
+        x = info(node).source(call)
         x = gradients.track(x) if needs_gradient(node) else x
         return x.clone() if is_written(node) else x
 

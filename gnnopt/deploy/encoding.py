@@ -17,6 +17,7 @@ from gnnopt.deploy.decoding import RECORDS, Place
 from gnnopt.graph.structure import SIDES, Structure
 from gnnopt.ir import ops
 from gnnopt.ir.coefficients import Coefficients
+from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.recipe import Derived, Recipe
 from gnnopt.ir.recursion import closure
@@ -134,7 +135,7 @@ class Encoder:
                 fields = target.operands, target.results, target.side, target.whole_rows, target.width
                 target = Form("piecewise", runnable.bodies[target], *fields)
             elif target is ops.check:
-                target = Form("check", os.path.basename(node.meta["where"]))
+                target = Form("check", os.path.basename(info(node).where))
             args, kwargs = fx.map_arg((node.args, node.kwargs), places.__getitem__)
             steps.append([target, list(args), kwargs])
         return Form("program", len(inputs), steps, fx.map_arg(graph.output_node().args[0], places.__getitem__))

@@ -18,6 +18,7 @@ from gnnopt.deploy.decoding import Input
 from gnnopt.deploy.encoding import Encoder, Unstorable
 from gnnopt.deploy.loading import Loaded
 from gnnopt.errors import FallbackWarning
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node
 from gnnopt.log import showing_progress
 from gnnopt.runtime import messages
@@ -69,7 +70,7 @@ def _argument_names(model: Any, count: int) -> list[str]:
 def _warn_of_training(model: Any, captured: Captured) -> None:
     nodes = captured.trace.program.graph.nodes
     is_random = bool(Runnable(captured.trace.program, None).generators)
-    if isinstance(model, nn.Module) and model.training and (is_random or any(x.meta.get("is_volatile") for x in nodes)):
+    if isinstance(model, nn.Module) and model.training and (is_random or any(info(x).is_volatile for x in nodes)):
         message = (
             "The model is in training mode, so the file drops out or uses batch statistics too. Call eval() first."
         )
@@ -87,9 +88,9 @@ def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, An
     def described(node: Node) -> Input:
         if not node.users:
             return Input(None, False, False, False)
-        is_given = any(slot in arguments.names for slot in arguments.slots_of(node.meta["source"]))
-        is_copied, is_volatile = is_given and capturing.is_written(node), node.meta.get("is_volatile", False)
-        return Input(source(node.meta["source"]), capturing.needs_gradient(node), is_copied, is_volatile)
+        is_given = any(slot in arguments.names for slot in arguments.slots_of(info(node).source))
+        is_copied, is_volatile = is_given and capturing.is_written(node), info(node).is_volatile
+        return Input(source(info(node).source), capturing.needs_gradient(node), is_copied, is_volatile)
 
     def write(name: str, runnable: Runnable, code: Any = None) -> None:
         inputs = [described(node) for node in runnable.program.graph.find_nodes(op="placeholder")]

@@ -11,6 +11,7 @@ from gnnopt.frontends.contractions import as_products
 from gnnopt.frontends.indexing.accesses import fill_of
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
@@ -52,7 +53,7 @@ def canonicalise(program: Program) -> None:
                 replacement = _canonical(program, node)
             if replacement is not None:
                 if replacement not in node.all_input_nodes and not calls(replacement, ops.filled):
-                    replacement.meta["mark"] = node.meta.get("mark")
+                    info(replacement).mark = info(node).mark
                 node.replace_all_uses_with(replacement)
                 program.graph.erase_node(node)
     for node in [x for x in program.graph.nodes if has_effect(x) and is_tensor(x)]:
@@ -121,7 +122,7 @@ def _canonical(program: Program, node: Node) -> Node | None:
     is_dropout = calls(node, aten.dropout.default) and isinstance(node.args[1], float)
     if is_dropout and rows and rows.domain is Domain.EDGE and not value(rows.graph).is_pooling:
         seed = emit(ops.draw_seed, value(node).device)
-        seed.meta["effect"] = True
+        info(seed).effect = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return part_as_slice(program, *node.args) if calls(node, operator.getitem) else None
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, has_effect, value
 from gnnopt.ir.recipe import Derived as Derived
 from gnnopt.ir.recipe import Recipe as Recipe
@@ -23,7 +24,7 @@ from gnnopt.ir.registry import entry_of
 
 
 class Recipes:
-    """The recipes of one trace's nodes. A placeholder has one if its `meta["derives"]` is "ids" or "size"."""
+    """The recipes of one trace's nodes. A placeholder has one if its `derives` is "ids" or "size"."""
 
     def __init__(self) -> None:
         self._slots: dict[Source, int] = {}
@@ -36,8 +37,8 @@ class Recipes:
         return known
 
     def _recipe(self, node: Node, known: dict[Node, Recipe | None]) -> Recipe | None:
-        if node.op == "placeholder" and (kind := node.meta.get("derives")):
-            return leaf(self._slots.setdefault(node.meta["source"], len(self._slots)), kind == "ids")
+        if node.op == "placeholder" and (kind := info(node).derives):
+            return leaf(self._slots.setdefault(info(node).source, len(self._slots)), kind == "ids")
         if node.op != "call_function" or has_effect(node):
             return None
         # Ids are often written into empty memory, a part at a time.

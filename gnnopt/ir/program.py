@@ -17,6 +17,7 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain, node_domain
+from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.recursion import closure as closure
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.
@@ -69,11 +70,11 @@ class Rows(NamedTuple):
 
 
 def value(node: Node) -> Any:
-    return node.meta["val"]
+    return info(node).value
 
 
 def is_tensor(arg: object) -> bool:
-    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), Tensor)
+    return isinstance(arg, fx.Node) and isinstance(info(arg).value, Tensor)
 
 
 def calls(arg: object, *targets: object) -> bool:
@@ -82,7 +83,7 @@ def calls(arg: object, *targets: object) -> bool:
 
 def has_effect(node: Node) -> bool:
     """Whether the node must run, once and in order: it draws random numbers, writes state or calls user code."""
-    return node.meta.get("effect", False)
+    return bool(info(node).effect)
 
 
 def extent(size: Any) -> Any:
@@ -147,7 +148,7 @@ class Program:
         self.list_graphs()
 
     def list_graphs(self) -> None:
-        graphs = [node for node in self.graph.nodes if type(node.meta.get("val")) is SymbolicEdges]
+        graphs = [node for node in self.graph.nodes if type(info(node).value) is SymbolicEdges]
         graphs = [x for x in graphs if not x.users or not all(calls(user, ops.with_keys) for user in x.users)]
         self.graphs = sorted(graphs, key=lambda x: (value(x).is_pooling, value(x).is_table, len(value(x).counts) == 2))
 
@@ -180,19 +181,19 @@ class Program:
     @contextmanager
     def replacing(self, node: Node) -> Iterator[None]:
         """Emit before `node`, and credit its source line."""
-        self._where, self._branch = node.meta.get("where", ""), node.meta.get("branch")
+        self._where, self._branch = info(node).where, info(node).branch
         with self.graph.inserting_before(node):
             yield
 
     def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
-        node.meta.update(val=self.evaluate(node), where=self._where, branch=self._branch)
+        set_info(node, NodeInfo(self.evaluate(node), self._where, branch=self._branch))
         return node
 
     def emit_as(self, result: Any, target: Callable[..., Any], *args: Any) -> Node:
         """For an operator that has no shape rule."""
         node = self.graph.call_function(target, args)
-        node.meta.update(val=result, where=self._where)
+        set_info(node, NodeInfo(result, self._where))
         return node
 
     def new_size(self, example: int) -> Any:
@@ -233,7 +234,7 @@ def merge_key(node: Node) -> Hashable:
     if node.op != "call_function" or has_effect(node) or any(user.op == "output" for user in node.users):
         return None
     # repr tells 1 from 1.0 and True, and names each node uniquely.
-    branch = node.meta.get("branch") if is_tensor(node) and value(node).is_floating_point() else None
+    branch = info(node).branch if is_tensor(node) and value(node).is_floating_point() else None
     return node.target, repr((node.args, node.kwargs)), branch
 
 
@@ -242,7 +243,7 @@ def sort_nodes(graph: fx.Graph) -> None:
     # Inputs are written back last, so that a program which stops half-way has not changed them.
     # A graph is made as early as can be, since only what follows it can be fused on it.
     early = closure(
-        made := [x for x in graph.nodes if isinstance(x.meta.get("val"), SymbolicEdges)], "all_input_nodes"
+        made := [x for x in graph.nodes if isinstance(info(x).value, SymbolicEdges)], "all_input_nodes"
     ) | set(made)
     position = {
         node: (

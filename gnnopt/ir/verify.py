@@ -5,6 +5,7 @@ import numpy as np
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain, node_domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, extent, has_effect, is_tensor, shape, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op
@@ -35,7 +36,7 @@ def verify(program: Program, stage: str, expected: list[object] | None = None) -
 
 
 def _fault(node: Node) -> str | None:
-    if node.op != "output" and "val" not in node.meta:
+    if node.op != "output" and info(node).value is ...:
         return "it has no type"
     if calls(node, *ops.GRAPH_OPS):
         graph, x, side = node.args[:3]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gnnopt.compat.tensors import pytree
 from gnnopt.graph.structure import Side, Structure
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program
 from gnnopt.partition.fields import LocalOperator, LocalProgram, localise
 from gnnopt.runtime.compiler import Compiler
@@ -84,7 +85,7 @@ def _new_input(program: Program) -> Node:
     placeholders = program.graph.find_nodes(op="placeholder")
     with program.graph.inserting_after(placeholders[-1]):
         node = program.graph.placeholder(f"given{len(placeholders)}")
-    node.meta["val"] = None
+    info(node).value = None
     return node
 
 

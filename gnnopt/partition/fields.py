@@ -17,6 +17,7 @@ from gnnopt.errors import CaptureError
 from gnnopt.graph.neighbourhoods import edges_of, node_ids
 from gnnopt.graph.structure import Side, Structure, opposite
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.local import LocalOperator
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, calls, closure, op_name, value
@@ -55,7 +56,7 @@ def localise(compiler: Compiler, model: nn.Module, args: Any, kwargs: Any) -> tu
     if executable not in _local_programs:
         _local_programs[executable] = LocalProgram(executable)
     local = _local_programs[executable]
-    return local, [node.meta["source"](call) if node.users else None for node in local.placeholders]
+    return local, [info(node).source(call) if node.users else None for node in local.placeholders]
 
 
 class Field(NamedTuple):
@@ -71,7 +72,7 @@ class LocalProgram:
         fold(program)
         self.placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
         for node in self.placeholders:
-            node.meta["derives"] = None
+            info(node).derives = ""
         self.depth = 0
         self.walks: set[tuple[int, Side]] = set()
         self.roles: dict[Node, Any] = {}
@@ -86,8 +87,8 @@ class LocalProgram:
         self._runnable: dict[bool, Runnable] = {}
 
     def _refuse(self, node: Node, reason: str = "reads more than a node's neighbourhood") -> CaptureError:
-        cure = "; call eval() first" if node.meta.get("effect") else ""
-        return CaptureError(f"{node.meta.get('where', 'the model')}: {op_name(node)} {reason}{cure}")
+        cure = "; call eval() first" if info(node).effect else ""
+        return CaptureError(f"{info(node).where or 'the model'}: {op_name(node)} {reason}{cure}")
 
     def _walk(self, node: Node, graph: Node, side: Side, hops: int) -> tuple[Node, Side]:
         if graph.op != "placeholder" or value(graph).bipartite or value(graph).is_pooling:
@@ -110,7 +111,7 @@ class LocalProgram:
             if node.target.side:
                 self._walk(node, node.kwargs["graph"], node.target.side, hops)
                 yield node.args[0], hops + 1, None
-        elif (operands := streamed(node)) is None or node.meta.get("effect") or calls(node, ops.edge_dropout):
+        elif (operands := streamed(node)) is None or info(node).effect or calls(node, ops.edge_dropout):
             if not calls(node, ops.touched):
                 raise self._refuse(node)
             by_row = [node.args[1]]

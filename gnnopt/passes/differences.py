@@ -16,6 +16,7 @@ from torch import fx
 from gnnopt.compat import operators as private
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.recursion import closure, shallow
@@ -49,7 +50,7 @@ def is_rounded(node: Node) -> bool:
 
 def may_cancel(node: Node) -> bool:
     """Whether eager may take this sum exactly, with a result far smaller than either side."""
-    if not is_plain_sum(node) or node.meta.get("is_regrouped"):
+    if not is_plain_sum(node) or info(node).is_regrouped:
         return False
     if all(calls(x, ops.to_edges) for x in node.args) and node.args[0].args[1] is node.args[1].args[1]:
         return calls(node, aten.sub.Tensor)

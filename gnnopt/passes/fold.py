@@ -3,6 +3,7 @@
 import torch
 
 from gnnopt.ir import ops
+from gnnopt.ir.info import NodeInfo, set_info
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.passes.fusable import fusable_type
@@ -21,7 +22,7 @@ def fold(program: Program) -> None:
             continue
         with program.graph.inserting_before():
             cached = program.graph.placeholder(f"derived_{node.name}")
-        cached.meta.update(val=value(node), source=program.recipes.source(recipe))
+        set_info(cached, NodeInfo(value(node), source=program.recipes.source(recipe)))
         node.replace_all_uses_with(cached)
         # The cached tensor must not reach code that could edit it.
         for user in [user for user in cached.users if may_edit(user)] * is_tensor(node):

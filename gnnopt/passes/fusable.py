@@ -7,6 +7,7 @@ from gnnopt.graph.operators import accumulation_type
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.lowering import lower, streamed
 from gnnopt.ir.program import Node, Rows, calls, closure, is_static, is_tensor, shape, value
 from gnnopt.ir.registry import NotFusable, Role, entry_of, has_role
@@ -34,7 +35,7 @@ def lowered(node: Node, rows: Rows) -> Value | None:
 
 def fusable_type(node: Node, rows: Rows) -> torch.dtype | None:
     """The type in which a kernel would compute the operator, if one is to."""
-    if has_role(node, Role.PRODUCT) and not node.meta.get("in_kernel"):
+    if has_role(node, Role.PRODUCT) and not info(node).in_kernel:
         return None
     if calls(node, private.to_copy.default) and _rounding_shows(node):
         return None

@@ -17,6 +17,7 @@ import torch
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, has_effect, value
 from gnnopt.ir.registry import Role, has_role
@@ -49,7 +50,7 @@ def fuse(program: Program) -> None:
     def can_read(node: Node, x: Node) -> bool:
         """What belongs to no branch may be computed in each."""
         is_open = x in homes and homes[x] in (homes[node], homes[node]._replace(branch=None))
-        is_open &= x.meta.get("is_dense") == node.meta.get("is_dense")
+        is_open &= info(x).is_dense == info(node).is_dense
         return is_open and rows[x] == operand_rows(node, rows[node])
 
     links = {node: [x for x in streamed(node) or () if can_read(node, x)] for node in homes}
@@ -75,7 +76,7 @@ def fuse(program: Program) -> None:
         work = [node for node in members if not has_role(node, Role.ROW_VIEW)]
         if _is_worthwhile(program, work, rows):
             groups.append(Group(*homes[members[0]][:2], members, [node for node in members if node in results]))
-            program.rewrites.append(("fuse", f"{len(work)} operators in one region", work[0].meta.get("where", "")))
+            program.rewrites.append(("fuse", f"{len(work)} operators in one region", info(work[0]).where))
     outline(program, groups, rows)
 
 
@@ -93,7 +94,7 @@ def _homes(program: Program, rows: dict[Node, Rows]) -> dict[Node, _Home]:
     usual = next((dtype for dtype in moved if dtype in DTYPES), torch.float32)
     types = {node: fusable_type(node, rows[node]) for node in program.graph.nodes if node in rows}
     return {
-        x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype, x.meta.get("branch"))
+        x: _Home(rows[x].graph, usual if dtype == torch.bool else dtype, info(x).branch)
         for x, dtype in types.items()
         if dtype
     }
@@ -125,7 +126,7 @@ def _results(
     costly: set[Node] = set()
     for node, operands in links.items():
         follows = any(x in costly and levels[x] == levels[node] for x in operands) and not calls(node, ops.to_nodes)
-        costly |= {node} if follows or node.meta.get("is_costly") else set()
+        costly |= {node} if follows or info(node).is_costly else set()
     exposed: set[Node] = set()
     uses: dict[Node, int] = defaultdict(int)
     needed_at: dict[Node, set[int]] = defaultdict(set)

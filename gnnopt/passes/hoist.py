@@ -5,6 +5,7 @@ from torch import fx
 from gnnopt.compat.symbols import typical
 from gnnopt.graph.structure import Side
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.registry import entry_of
 from gnnopt.ir.rowwise import row_operands
@@ -27,8 +28,8 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
         rows = {x: only_touched(program, graph, row, (side,)) for x, row in rows.items()}
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: rows.get(x, x))
     hoisted = program.emit(node.target, *args, **kwargs)
-    if all(row.meta.get("touched") == (graph.name, (side,)) for row in rows.values()):
-        hoisted.meta["touched"] = (graph.name, (side,))
+    if all(info(row).touched == (graph.name, (side,)) for row in rows.values()):
+        info(hoisted).touched = (graph.name, (side,))
     return program.emit(ops.to_edges, graph, hoisted, side)
 
 
@@ -39,7 +40,7 @@ def has_fewer_rows(gather: Node) -> bool:
 
 
 def only_touched(program: Program, graph: Node, x: Node, sides: tuple[Side, ...]) -> Node:
-    if x.meta.get("touched") != (graph.name, sides):
+    if info(x).touched != (graph.name, sides):
         x = program.emit(ops.touched, graph, x, sides)
-        x.meta["touched"] = (graph.name, sides)
+        info(x).touched = (graph.name, sides)
     return x

@@ -9,6 +9,7 @@ import torch
 from gnnopt.compat import operators as private
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.rowwise import row_operands
@@ -118,7 +119,7 @@ def distribute_over_terms(program: Program, node: Node) -> Node | None:
     if may_cancel(linear.x) and not all(map(is_rounded, linear.x.args)):
         linear = replace(linear, weight=unless_short(program, linear.weight, linear.x))
     result = program.emit(linear.x.target, *map(linear.of, linear.x.args))
-    result.meta["is_regrouped"] = True
+    info(result).is_regrouped = True
     return linear.biased(result)
 
 

@@ -9,6 +9,7 @@ from torch import fx
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.lowering import lower
 from gnnopt.ir.program import Node, Program, Rows, calls, shape, sort_nodes, value
 from gnnopt.ir.region import Region
@@ -38,10 +39,10 @@ def outline(program: Program, groups: list[Group], rows: dict[Node, Rows]) -> No
     for group, (region, _, operands) in zip(groups, built, strict=True):
         with program.graph.inserting_before(group.results[-1]):
             call = program.graph.call_function(region, (group.graph, *operands))
-            call.meta.update(val=[value(x) for x in group.results], where=group.results[-1].meta.get("where", ""))
+            set_info(call, NodeInfo([value(x) for x in group.results], info(group.results[-1]).where))
             for position, result in enumerate(group.results):
                 items[result] = program.graph.call_function(operator.getitem, (call, position))
-                items[result].meta.update(result.meta)
+                set_info(items[result], info(result))
     for result, item in items.items():
         result.replace_all_uses_with(item)
     sort_nodes(program.graph)
@@ -94,6 +95,6 @@ def _keep_used_outputs(call: Node, body: fx.Graph) -> None:
     output.args = ([output.args[0][position] for position in used],)
     region.outputs = [region.outputs[position] for position in used]
     region.reference, region.output_types = Runner(body), [value(user).dtype for user in users]
-    call.meta["val"] = [value(user) for user in users]
+    info(call).value = [value(user) for user in users]
     for position, user in enumerate(users):
         user.args = (call, position)

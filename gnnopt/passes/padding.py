@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ops, padding
+from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Probe,
@@ -76,7 +77,7 @@ def skip_padding(program: Program, probe: Probe) -> None:
                 continue
         if node in taken:
             node.replace_all_uses_with(taken[node])
-            program.rewrites.append(("reorder", "only the real rows of a padded batch", node.meta.get("where", "")))
+            program.rewrites.append(("reorder", "only the real rows of a padded batch", info(node).where))
     program.may_not_suit |= bool(taken)
     sort_nodes(program.graph)
     program.prune()

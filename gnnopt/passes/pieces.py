@@ -16,6 +16,7 @@ from torch import fx
 from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.piecewise import Piecewise, Whose
 from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
@@ -151,7 +152,7 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
 
     body = fx.Graph()
     piece = body.placeholder("piece")
-    piece.meta["val"] = dataclasses.replace(value(group.graph), bipartite=True)
+    info(piece).value = dataclasses.replace(value(group.graph), bipartite=True)
     inputs: dict[tuple[Node, Whose], Node] = {}
     copies = {group.graph: piece}
 
@@ -167,7 +168,7 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
         if (x, role) not in inputs:
             with body.inserting_after(next(reversed(inputs.values()), piece)):
                 inputs[x, role] = body.placeholder(f"input{len(inputs)}")
-            inputs[x, role].meta["val"] = value(x)
+            info(inputs[x, role]).value = value(x)
         return inputs[x, role]
 
     for node in members:
@@ -187,10 +188,10 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
     )
     with program.replacing(members[-1]):
         call = program.graph.call_function(target, (group.graph, *(x for x, _ in inputs)))
-        call.meta.update(val=[value(x) for x in results], where=members[-1].meta.get("where", ""))
+        set_info(call, NodeInfo([value(x) for x in results], info(members[-1]).where))
         for position, node in enumerate(results):
             item = program.graph.call_function(operator.getitem, (call, position))
-            item.meta.update(val=value(node), where=node.meta.get("where", ""))
+            set_info(item, NodeInfo(value(node), info(node).where))
             node.replace_all_uses_with(item)
     sort_nodes(program.graph)
-    program.rewrites.append(("recompute", f"{len(members)} operators run over pieces of the graph", call.meta["where"]))
+    program.rewrites.append(("recompute", f"{len(members)} operators run over pieces of the graph", info(call).where))

@@ -14,6 +14,7 @@ from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.coefficients import LEAST_CHANNELS, is_coefficients
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, closure, declared_rows, is_tensor, shape, value
 from gnnopt.ir.registry import Role, entry_of, has_role
@@ -41,7 +42,7 @@ NO_PRODUCTS = Limits()
 
 
 def choose_products(program: Program, limits: Limits) -> None:
-    """Sets `meta["in_kernel"]` on products, `meta["is_dense"]` round those on nodes, and `program.passed_on`."""
+    """Sets `in_kernel` on products, `is_dense` round those on nodes, and `program.passed_on`."""
     rows, on_nodes = assign_rows(program), []
     products = [x for x in rows if has_role(x, Role.PRODUCT)]
     sparse = [x for x in products if _is_written_out(x)]
@@ -52,14 +53,14 @@ def choose_products(program: Program, limits: Limits) -> None:
             continue
         is_on_edges = rows[node].are_edges
         if node in sparse:
-            node.meta["in_kernel"] = True
+            info(node).in_kernel = True
         elif not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
-            node.meta["in_kernel"] = rows[node].domain is Domain.EDGE or node in after
+            info(node).in_kernel = rows[node].domain is Domain.EDGE or node in after
         elif reason := _obstacle(node, matrices[0].size, limits):
-            note = ("fuse", f"a product is left to the library: {reason}", node.meta.get("where", ""))
+            note = ("fuse", f"a product is left to the library: {reason}", info(node).where)
             program.rewrites += [note] * is_on_edges
         elif is_on_edges:
-            node.meta["in_kernel"] = node.meta["is_costly"] = True
+            info(node).in_kernel = info(node).is_costly = True
             program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
         elif typical(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
             on_nodes.append(node)
@@ -67,8 +68,9 @@ def choose_products(program: Program, limits: Limits) -> None:
         # Alone or with a scale, a product is as fast by itself, and the scale rides in the next gather.
         if any(x not in on_nodes and not has_role(x, Role.ROW_VIEW) and not calls(x, *_CHEAP) for x in chain):
             for x in chain:
-                x.meta["is_dense"] = True
-                x.meta.update({"in_kernel": True, "is_costly": True} if x in on_nodes else {})
+                info(x).is_dense = True
+                if x in on_nodes:
+                    info(x).in_kernel = info(x).is_costly = True
 
 
 def _is_written_out(product: Node) -> bool:

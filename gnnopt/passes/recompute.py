@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Program
 from gnnopt.ir.region import FREE, ROOTS, Region
 from gnnopt.ir.values import Op, Value
@@ -15,7 +16,7 @@ _KEPT_DEPTH = 96
 def recompute(program: Program) -> None:
     for node in program.graph.nodes:
         if isinstance(node.target, Region):
-            node.target.policy = keep_roots if node.meta.get("is_unrolled") else keep_checkpoints
+            node.target.policy = keep_roots if info(node).is_unrolled else keep_checkpoints
 
 
 def keep_roots(region: Region, needed: Sequence[Value]) -> list[Value]:

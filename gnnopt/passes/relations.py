@@ -16,6 +16,7 @@ import torch
 
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
+from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
@@ -73,9 +74,7 @@ def roll_relations(program: Program) -> None:
                 parts = [_rolled(program, terms, unions) for terms in groups]
                 parts += [x for x in summands if x not in taken and not _is_zero(x)]
                 root.replace_all_uses_with(functools.reduce(functools.partial(program.emit, aten.add.Tensor), parts))
-            program.rewrites.append(
-                ("reorder", f"a loop over {len(taken)} relations as one", root.meta.get("where", ""))
-            )
+            program.rewrites.append(("reorder", f"a loop over {len(taken)} relations as one", info(root).where))
     if unions:
         program.may_not_suit = True
         sort_nodes(program.graph)

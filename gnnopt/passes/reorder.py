@@ -7,6 +7,7 @@ linear(cat([x[src], x[dst]]), W)
 
 from collections.abc import Callable
 
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, is_tensor
 from gnnopt.ir.worklist import Worklist
 from gnnopt.passes import aggregation, hoist, linear, parts, sums
@@ -41,6 +42,6 @@ def reorder(program: Program) -> None:
 def _first_that_fires(program: Program, node: Node) -> Node | None:
     for rule in RULES if is_tensor(node) and program.rows(node) else ():
         if (replacement := rule(program, node)) is not None:
-            program.rewrites.append(("reorder", rule.__name__, node.meta.get("where", "")))
+            program.rewrites.append(("reorder", rule.__name__, info(node).where))
             return replacement
     return None

@@ -8,6 +8,7 @@ The caller never sees `pos`. So a later backward pass, which is for the weights,
 from torch import Tensor
 
 from gnnopt.ir import gradients
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, closure, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import Role, has_role
@@ -17,7 +18,7 @@ def mark_spent(program: Program) -> None:
     nodes = list(program.graph.nodes)
     if not (taken := [node for node in nodes if calls(node, gradients.gradient)]):
         return
-    given = [x for x in nodes if x.op == "placeholder" and isinstance(x.meta.get("val"), Tensor)]
+    given = [x for x in nodes if x.op == "placeholder" and isinstance(info(x).value, Tensor)]
     seen = {x for x in given if value(x).requires_grad} | set(program.graph.output_node().all_input_nodes)
     seen |= closure(seen, _receivers)
     tracked = {x for x in nodes if calls(x, gradients.track)}

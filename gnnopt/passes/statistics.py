@@ -8,6 +8,7 @@ import operator
 import torch
 
 from gnnopt.ir import statistics
+from gnnopt.ir.info import info, set_info
 from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_tensor, value
 from gnnopt.passes import costs
 from gnnopt.passes.fusable import DTYPES
@@ -20,17 +21,17 @@ def split_batch_norms(program: Program) -> None:
         x, weight, bias, mean, variance, _, momentum, eps = arguments(node).values()
         with program.replacing(node):
             y = program.emit(statistics.normalise, x, weight, bias, eps)
-            y.meta["is_costly"] = True
+            info(y).is_costly = True
             if has_effect(node):
                 tracked = program.graph.call_function(statistics.track, (mean, variance, None, momentum))
-                tracked.meta.update(node.meta, val=None)
+                set_info(tracked, info(node), value=None)
                 with program.graph.inserting_before(tracked):
                     tracked.update_arg(2, program.emit(statistics.moments, x, y))
         for item in list(node.users):
             item.replace_all_uses_with(y)
             program.graph.erase_node(item)
         program.graph.erase_node(node)
-        program.rewrites.append(("reorder", "batch statistics as totals", y.meta["where"]))
+        program.rewrites.append(("reorder", "batch statistics as totals", info(y).where))
 
 
 def _suits(program: Program, node: Node) -> bool:

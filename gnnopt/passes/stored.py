@@ -26,6 +26,7 @@ from gnnopt.compat.operators import schema_of
 from gnnopt.compat.symbols import expr_of
 from gnnopt.ir import values as V
 from gnnopt.ir.derived import Derived, Recipe, recipe
+from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.program import Program, SymbolicEdges, closure, extent
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
@@ -82,7 +83,7 @@ def _outside(program: Program) -> list[Any]:
     """The objects that an optimised program shares with the captured one, in an order that the key decides."""
     nodes = list(program.graph.nodes)
     leaves = program.recipes.of(program.graph.find_nodes(op="placeholder"), {}).values()
-    metas = (node.meta.get(name) for node in nodes for name in _OF_THE_PROCESS)
+    metas = (getattr(info(node), name) for node in nodes for name in _OF_THE_PROCESS)
     return [
         program.fake_mode,
         program.recipes,
@@ -106,7 +107,7 @@ def _rows(graph: fx.Graph, hidden: Container[str] = ()) -> list[Any]:
             node.op,
             node.target if node.op == "call_function" else node.op,
             fx.map_arg((node.args, node.kwargs), places.__getitem__),
-            {name: x for name, x in node.meta.items() if name not in hidden},
+            {key: x for key, x in vars(info(node)).items() if key not in hidden and x is not getattr(NodeInfo, key)},
         )
         for node in graph.nodes
     ]
@@ -117,7 +118,7 @@ def _graph(rows: list[Any]) -> fx.Graph:
     for op, target, operands, meta in rows:
         args, kwargs = fx.node.map_aggregate(operands, lambda x: nodes[x.number] if type(x) is _Place else x)
         nodes.append(graph.create_node(op, target, args, kwargs, f"step{len(nodes)}"))
-        nodes[-1].meta = meta
+        set_info(nodes[-1], NodeInfo(**meta))
     return graph
 
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from gnnopt.ir import values as V
 from gnnopt.ir.coefficients import LEAST_CHANNELS, MAX_TERMS, Coefficients
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Program
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.region import Region
@@ -50,9 +51,9 @@ def unroll_contractions(program: Program) -> None:
         except _Unsuited:
             continue
         if outputs != region.outputs:
-            region.outputs, node.meta["is_unrolled"] = outputs, True
+            region.outputs, info(node).is_unrolled = outputs, True
             note = "small contractions written out" + ", without their zero coefficients" * bool(known)
-            program.rewrites.append(("fuse", note, node.meta.get("where", "")))
+            program.rewrites.append(("fuse", note, info(node).where))
 
 
 def _moved(array: NDArray[Any], x: Value, fill: int = -1) -> NDArray[Any]:

@@ -6,6 +6,7 @@ import torch
 
 from gnnopt.graph.operators import mirrored
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_static, shape, value
 from gnnopt.passes.differences import is_plain_sum, may_cancel
 
@@ -41,7 +42,7 @@ def _combine(program: Program, terms: list[Summand]) -> Summand:
     rest.remove(Summand(positive, total))
     for term in rest:
         total = program.emit(aten.add.Tensor if term.positive == positive else aten.sub.Tensor, total, term.node)
-        total.meta["is_regrouped"] = True
+        info(total).is_regrouped = True
     return Summand(positive, total)
 
 

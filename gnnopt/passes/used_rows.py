@@ -18,6 +18,7 @@ from torch import fx
 
 from gnnopt.graph.structure import Side, opposite
 from gnnopt.ir import hops, ops
+from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import (
     Node,
@@ -158,7 +159,7 @@ class _Pruner:
                     places = program.emit_as(value(ids), hops.places_of, self.reach, ids)
                     node.replace_all_uses_with(program.emit(ops.lookup, places, self._rows(x, 0), self._length(0)))
         note = f"only the rows that are used, over {len(self.sizes)} hops"
-        program.rewrites.append(("reorder", note, self.selections[0].meta.get("where", "")))
+        program.rewrites.append(("reorder", note, info(self.selections[0]).where))
         program.may_not_suit = True
         sort_nodes(program.graph)
         program.list_graphs()
@@ -175,12 +176,12 @@ class _Pruner:
             )
             node.target = hops.dropout_rows
             node.args = (x := self._rows(operands[0], hop), node.args[1], self._ids(hop, is_edges), count)
-            node.meta["val"] = self.program.stand_in(value(x).shape, value(x).dtype, value(x).device)
+            info(node).value = self.program.stand_in(value(x).shape, value(x).dtype, value(x).device)
             return
         else:
             cut = {x: self._rows(x, hop) for x in operands}
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: cut.get(x, x))
-        node.meta["val"] = self.program.evaluate(node)
+        info(node).value = self.program.evaluate(node)
 
     def _once(self, key: Any, make: Callable[[], Node]) -> Node:
         if key not in self._made:

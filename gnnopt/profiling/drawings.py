@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
@@ -99,7 +100,7 @@ class _Drawing:
     def _visit(self, program: Program, places: dict[Node, Any]) -> None:
         def add(node: Node, name: str, inputs: Iterable[int | None]) -> int:
             domain, sizes = program.domain(node), shape(node) if is_tensor(node) else ()
-            return self._add(name, domain, sizes[domain is not Domain.NONE :], node.meta.get("where", ""), inputs)
+            return self._add(name, domain, sizes[domain is not Domain.NONE :], info(node).where, inputs)
 
         for node in program.graph.nodes:
             if node.op != "call_function":
@@ -112,7 +113,7 @@ class _Drawing:
                 places[node] = self._group(node, [places.get(x) for x in node.args])
             elif calls(node, operator.getitem) and isinstance(places.get(node.args[0]), list):
                 places[node] = places[node.args[0]][node.args[1]]
-            elif is_tensor(node) or isinstance(node.meta.get("val"), tuple | list):
+            elif is_tensor(node) or isinstance(info(node).value, tuple | list):
                 places[node] = add(node, op_name(node), map(places.get, node.all_input_nodes))
 
     def _group(self, call: Node, operands: list[int | None]) -> list[int | None]:
@@ -133,5 +134,5 @@ class _Drawing:
                 elif x not in places:
                     places[x] = self._add(x.op.value, x.domain, x.shape, "", [places[y] for y in x.args])
         inside = len(self.operators) - head - 1
-        self.operators[head] = DrawnOperator(title, "none", "", call.meta.get("where", ""), heads=inside)
+        self.operators[head] = DrawnOperator(title, "none", "", info(call).where, heads=inside)
         return [places.get(x) for x in results]

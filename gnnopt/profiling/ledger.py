@@ -15,6 +15,7 @@ from gnnopt.capture.location import Caller
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, value
 from gnnopt.ir.region import Region
@@ -65,7 +66,7 @@ class Ledger:
     def note_program(self, captured: Program) -> None:
         for node in captured.graph.nodes:
             if calls(node, *ops.GRAPH_OPS) and not value(node.args[0]).is_table:
-                self._note_layer(node.meta.get("where", ""))
+                self._note_layer(info(node).where)
 
     def _note_layer(self, where: str) -> None:
         self._passing[_modules(where)] = where

@@ -9,6 +9,7 @@ from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import gradients, ops, typed
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, op_name, value
 from gnnopt.ir.region import FREE, Region
@@ -48,7 +49,7 @@ def home(node: Node) -> str:
         return next((home(x) for x in reversed(work.program.graph.nodes) if isinstance(x.target, Region)), "")
     members = list(work.reference.graph.nodes) if isinstance(work, Region) and work.reference else []
     main = [x for x in members if calls(x, *ops.GRAPH_OPS)] or [x for x in members if has_role(x, Role.PRODUCT)]
-    return (main[-1] if main else node).meta.get("where", "")
+    return info(main[-1] if main else node).where
 
 
 def passes_messages(node: Node) -> bool:

@@ -14,6 +14,7 @@ from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.errors import CaptureError
 from gnnopt.graph.kinds import is_graph
 from gnnopt.graph.structure import Side, Structure
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls
 from gnnopt.partition.batches import Batches, Encoding
 from gnnopt.quant import rewrite, saved
@@ -89,13 +90,13 @@ class _Rewrite:
         def number(node: Node, is_transposed: bool) -> int | None:
             if node.op != "placeholder":
                 return None
-            tensor = node.meta["source"](call)
+            tensor = info(node).source(call)
             for i, (known, transposed) in enumerate(self._matrices):
                 if known is tensor:
                     return i if transposed == is_transposed else None
             kind = aten.linear.default if is_transposed else aten.matmul.default
             serves_only_this = all(
-                calls(x, kind) and x.args[0] is not node and x.meta["val"].dim() == 2 for x in node.users
+                calls(x, kind) and x.args[0] is not node and info(x).value.dim() == 2 for x in node.users
             )
             owned = self._may_add and any(tensor is x for x in call.values[0].__self__.parameters())
             if not (serves_only_this and owned and isinstance(tensor, nn.Parameter) and tensor.dim() == 2):
@@ -105,7 +106,7 @@ class _Rewrite:
 
         program.floating = rewrite.quantise(program, self._runner, number, earlier)
         for node in program.graph.find_nodes(op="placeholder") if not self._may_add else ():
-            if node.users and any(node.meta["source"](call) is x for x, _ in self._matrices):
+            if node.users and any(info(node).source(call) is x for x, _ in self._matrices):
                 raise CaptureError("this call uses a quantised weight in a way that the example did not")
 
 

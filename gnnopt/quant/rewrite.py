@@ -10,6 +10,7 @@ import torch
 
 from gnnopt.graph.structure import opposite
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, op_name, shape, sort_nodes, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry import Role, has_role
@@ -34,15 +35,15 @@ def quantise(program: Program, runner: Any, weights: Weights, earlier: list[Prog
                 made = rewriter.linear(node) if calls(node, *_PRODUCTS) else rewriter.aggregate(node)
             if made is not None:
                 node.replace_all_uses_with(made)
-                program.rewrites.append(("quantise", f"{made.target.kind} in integers", node.meta["where"]))
+                program.rewrites.append(("quantise", f"{made.target.kind} in integers", info(node).where))
     program.prune()
     while any(rewriter.absorb(node) for node in list(program.graph.nodes) if isinstance(node.target, IntegerOp)):
         program.prune()
     sort_nodes(program.graph)
     for node in program.graph.nodes:
         # Weights can be loaded afresh, so no such operator's result may be cached with a graph.
-        node.meta["effect"] = node.meta.get("effect") or isinstance(node.target, IntegerOp)
-    return [(op_name(x), reason, x.meta["where"]) for x in program.graph.nodes if (reason := _why_floating(program, x))]
+        info(node).effect = info(node).effect or isinstance(node.target, IntegerOp)
+    return [(op_name(x), reason, info(x).where) for x in program.graph.nodes if (reason := _why_floating(program, x))]
 
 
 def _why_floating(program: Program, node: Node) -> str | None:
@@ -83,9 +84,8 @@ class _Rewriter:
 
     def _op(self, op: IntegerOp, like: Node, source: Node, **operands: Any) -> Node:
         node = self.program.graph.call_function(op, (source,), {k: x for k, x in operands.items() if x is not None})
-        node.meta.update(
-            val=value(like) if op.output == "float" else None, where=like.meta.get("where", self.program._where)
-        )
+        info(node).value = value(like) if op.output == "float" else None
+        info(node).where = info(like).where or self.program._where
         return node
 
     def _vector(self, *columns: Node | None) -> Node | None:

@@ -16,6 +16,7 @@ from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast, without_dispatch_modes
 from gnnopt.compat.tensors import is_shared
 from gnnopt.ir import hops, ops
+from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, extent, is_tensor, value
 from gnnopt.ir.region import Region
@@ -45,23 +46,23 @@ class Runnable:
         for node in program.graph.nodes:
             if backend and isinstance(node.target, Region):
                 if reason := backend.refusal(node.target):
-                    self.refusals.append(Problem(reason, node.meta["where"], cure=""))
+                    self.refusals.append(Problem(reason, info(node).where, cure=""))
                 else:
                     self.fused[node.target] = Fused(node.target, backend)
         self.replacements: dict[Any, Callable[..., Any]] = {x: partial(x.run, y.run) for x, y in self.bodies.items()}
         self.replacements.update(self.fused | backend.operators if backend else {})
         self.run: Runner = Runner(program.graph, self.replacements)
         placeholders = program.graph.find_nodes(op="placeholder")
-        self._sources = [node.meta.get("source") if node.users else None for node in placeholders]
+        self._sources = [info(node).source if node.users else None for node in placeholders]
         self._editable: dict[int, bool | None] = {
-            i: None for i, x in enumerate(placeholders) if x.meta.get("may_be_edited") and x.users
+            i: None for i, x in enumerate(placeholders) if info(x).may_be_edited and x.users
         }
         """The inputs that eager does not keep for backward, and whether this program does, once that is known."""
         self._toolchain = backend and backend.toolchain
         """Until the first run has built its kernels."""
         self._carried = program.carried
         self.may_stop = program.may_not_suit or ops.check in targets
-        self._volatile = [i for i, node in enumerate(placeholders) if node.meta.get("is_volatile")]
+        self._volatile = [i for i, node in enumerate(placeholders) if info(node).is_volatile]
         self.generators = {
             value(x).device
             for x in program.graph.nodes
@@ -149,7 +150,7 @@ class Executable:
             for node in dropouts:
                 messages, rate, seed = node.args
                 node.target, node.args = torch.ops.aten.dropout.default, (messages, rate, True)
-                node.meta["effect"] = True
+                info(node).effect = True
                 program.graph.erase_node(seed)
             trace = replace(self.trace, program=program)
             self._masked = Executable(trace, self.passes, self.backend, call) if dropouts else self

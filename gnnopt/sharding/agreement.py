@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from gnnopt.capture.gradients import Tracked
 from gnnopt.compat.operators import schema_of
 from gnnopt.graph.parts import Holder
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, is_tensor, op_name, shape, value
 from gnnopt.sharding.inputs import ShardedCall
 from gnnopt.sharding.ranks import Ranks, RanksError, digest
@@ -38,7 +39,7 @@ def listing(program: Program | None) -> list[tuple[str, str]]:
         needs = " that needs a gradient" * (is_tensor(node) and value(node).requires_grad)
         names[node] = f"%{len(lines)}"
         what = "an input" if node.op == "placeholder" else f"{op_name(node)}{operands}"
-        lines.append((f"{what} {kind}{needs}".strip(), node.meta.get("where", "")))
+        lines.append((f"{what} {kind}{needs}".strip(), info(node).where))
     return lines
 
 
@@ -83,7 +84,7 @@ class WholeInputs:
     def __init__(self, program: Program, call: ShardedCall) -> None:
         given = [x for x in program.graph.find_nodes(op="placeholder") if x.users]
         # Not through a source that does more than read.
-        sources = [x.meta["source"] for x in given if not isinstance(value(x), SymbolicEdges)]
+        sources = [info(x).source for x in given if not isinstance(value(x), SymbolicEdges)]
         self._sources = [x.source if isinstance(x, Tracked) else x for x in sources]
         self._names = [call.names.get(id(source(call)), "a number or a size") for source in self._sources]
 

@@ -18,6 +18,7 @@ from gnnopt.compat import operators as private
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import gradients, ids, ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, arguments, calls, extent, is_tensor, shape, value
 from gnnopt.ir.rowwise import is_pointwise_operator, row_operands
 
@@ -66,7 +67,7 @@ def call_of(node: Node) -> tuple[Any, dict[str, Any]]:
 
 def is_random(node: Node) -> bool:
     target = node.args[0] if calls(node, ops.on_copy) else node.target
-    return target is ops.edge_dropout or target is ops.draw_seed or (draws(target) and node.meta.get("effect", True))
+    return target is ops.edge_dropout or target is ops.draw_seed or (draws(target) and info(node).effect is not False)
 
 
 def result_shape(node: Node) -> tuple[Any, ...]:

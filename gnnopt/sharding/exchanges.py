@@ -15,6 +15,7 @@ import operator
 import networkx as nx
 import torch
 
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_static, shape, sort_nodes, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry import Role, has_role
@@ -38,7 +39,7 @@ def place_exchanges(p: Placement) -> None:
     # As effects they keep their order, which must be the same on all ranks.
     for node, recipe in program.recipes.of(list(program.graph.nodes), {}).items():
         if not recipe and (hasattr(node.target, "bytes_moved") or calls(node, flights.receive)):
-            node.meta["effect"] = True
+            info(node).effect = True
 
 
 def wait_late(program: Program) -> None:
@@ -49,7 +50,7 @@ def wait_late(program: Program) -> None:
             2, all(calls(user, aten.linear.default, aten.matmul.default) and user.args[0] is x for x, user in uses)
         )
     for node in reversed(list(program.graph.nodes)):
-        if node.meta.get("needs_halo"):
+        if info(node).needs_halo:
             after = node.next
             while after not in node.users and after.op != "output" and not (has_effect(node) and has_effect(after)):
                 after = after.next
@@ -58,8 +59,8 @@ def wait_late(program: Program) -> None:
 
 
 def _rowwise(node: Node) -> list[Node] | None:
-    if "same_in_halo" in node.meta:
-        return [node.args[node.meta["same_in_halo"]]]
+    if (position := info(node).same_in_halo) is not None:
+        return [node.args[position]]
     if calls(node, aten.addmm.default) and is_static(shape(node.args[2])):
         return [x for x in node.args[:2] if shape(x)[:1] == shape(node)[:1] and len(shape(x)) == 2]
     return row_operands(node)
@@ -82,7 +83,7 @@ class _Rewriter:
                 self.operands[x]
                 and x not in self.crossing
                 and not has_role(x, Role.PRODUCT)
-                and "same_in_halo" not in x.meta
+                and info(x).same_in_halo is None
             )
             if is_cheap and all(user in self.after_join or user in wanted for user in x.users):
                 self.after_join.add(x)
@@ -132,13 +133,13 @@ class _Rewriter:
             self.flights[x] = flight = self.p.program.emit_as(None, operator.getitem, sent, 1)
             made = self.p.program.emit_as(self._like(x, _HALO), flights.receive, flight)
             self.p.program.rewrites.append(
-                ("shard", f"rows of shape {list(shape(x)[1:])} cross between ranks", made.meta["where"])
+                ("shard", f"rows of shape {list(shape(x)[1:])} cross between ranks", info(made).where)
             )
-        elif "same_in_halo" in x.meta:
+        elif info(x).same_in_halo is not None:
             made = self._halo(*self._operands(x))
         else:
             made = self.p.on_rows(x, _HALO, {y: self._halo(y) for y in self.operands[x] or ()})
-        made.meta["needs_halo"] = True
+        info(made).needs_halo = True
         return self.halos.setdefault(x, made)
 
     @shallow
@@ -148,7 +149,7 @@ class _Rewriter:
                 self.joined[x] = self.p.on_rows(x, WITH_HALO, {y: self._joined(y) for y in self.operands[x] or ()})
             else:
                 self.joined[x] = self.p.program.emit_as(self._like(x, WITH_HALO), collectives.join, x, self._halo(x))
-                self.joined[x].meta["needs_halo"] = x not in self.derived
+                info(self.joined[x]).needs_halo = x not in self.derived
         return self.joined[x]
 
     def _send_early(self, flight: Node) -> None:

@@ -11,6 +11,7 @@ from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import without_autocast, without_dispatch_modes
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Source
+from gnnopt.ir.info import info
 from gnnopt.ir.program import calls, is_tensor, value
 from gnnopt.kernels.memory import ROOMY
 from gnnopt.log import timed
@@ -99,7 +100,7 @@ class Sharded:
             try:
                 built, outputs = self._run(call, run or Runnable.run_protected)
             except ops.CheckFailed:
-                lines = (x.meta["where"] for x in self.trace.program.graph.nodes if calls(x, ops.check))
+                lines = (info(x).where for x in self.trace.program.graph.nodes if calls(x, ops.check))
                 raise RuntimeError(f"{' or '.join(dict.fromkeys(lines))}: the model's own check has failed") from None
         for output, split in zip(outputs, built.results, strict=True):
             if split:

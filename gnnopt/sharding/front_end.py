@@ -16,6 +16,7 @@ from gnnopt.frontends import FrontEnds
 from gnnopt.graph.dgl_graphs import Topology
 from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.derived import Recipe, Recipes, Source
+from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.program import Node, Program
 from gnnopt.sharding.derived import SharedRecipes, operands_of, steps_of
 from gnnopt.sharding.holders import ShardedDGLGraph, ShardedGraph, ShardedIndex
@@ -34,17 +35,17 @@ class Questions(SharedRecipes):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._fake_mode, self._where = tracer.recorder.fake_mode, tracer.where
-        self._metas: dict[Recipe, dict[str, Any]] = {}
+        self._infos: dict[Recipe, NodeInfo] = {}
 
     def _recipe(self, node: Node, known: dict[Node, Recipe | None]) -> Recipe | None:
         if found := super()._recipe(node, known):
-            self._metas[found] = node.meta
+            self._infos[found] = info(node)
         return found
 
     def source(self, wanted: Recipe) -> Source:
         """A question that the model asks is no node of its program."""
         for step in steps_of(wanted):
-            self._metas.setdefault(step, {"val": None, "where": self._where()})
+            self._infos.setdefault(step, NodeInfo(None, self._where()))
         return super().source(wanted)
 
     def compute(self, wanted: Recipe, leaves: dict[int, Any], call: ShardedCall) -> Any:
@@ -52,7 +53,7 @@ class Questions(SharedRecipes):
         for step in steps_of(wanted):
             is_leaf = step.target is None
             node = graph.placeholder("leaf") if is_leaf else graph.call_function(step.target, *operands_of(step, nodes))
-            node.meta.update(self._metas[step])
+            set_info(node, self._infos[step])
             nodes[step] = node
         with LOCK, without_dispatch_modes():
             placement = localise(list(nodes.values()), self._fake_mode, call)

@@ -17,6 +17,7 @@ import torch
 from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ids as id_ops
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_static, value
 from gnnopt.sharding import collectives, totals
 from gnnopt.sharding import part as parts
@@ -191,7 +192,7 @@ def _touched(p: Placement, old: Node, degrees: list[Placed]) -> Placed:
     elif some:
         x = p.emit(aten.index_select.default, x, 0, p.program.emit_as(value(degree), totals.stand_ins, degree))
     if some and not in_halo:
-        x.meta["same_in_halo"] = int(lacks_any)  # The place of the operand that it equals there.
+        info(x).same_in_halo = int(lacks_any)
     return Placed(x, 0, layout)
 
 

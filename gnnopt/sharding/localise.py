@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from gnnopt.frontends.indexing.accesses import match
 from gnnopt.graph.structure import SIDES
 from gnnopt.ir import gradients, ids, ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_tensor, op_name, shape, value
 from gnnopt.sharding import collectives, graphs, indexing, runs
 from gnnopt.sharding import part as parts
@@ -36,8 +37,8 @@ def localise(nodes: Sequence[Node], fake_mode: Any, call: ShardedCall) -> Placem
     for old in nodes:
         name = op_name(old) if not calls(old, ops.on_copy) else old.args[0].__name__.split(".")[0]
         # A graph that capture has put together has no line of its own.
-        where = next((x.meta["where"] for x in (old, *old.users) if x.meta.get("where")), "")
-        p.output.meta.update(where=where, branch=old.meta.get("branch"), name=name.strip("_"))
+        where = next((info(x).where for x in (old, *old.users) if info(x).where), "")
+        p.turn_to(name.strip("_"), where, info(old).branch)
         with p.program.replacing(p.output):
             p.note(old, _input(p, old, nodes) if old.op == "placeholder" else _call(p, old))
     return p
@@ -47,7 +48,7 @@ def finish(p: Placement, results: Sequence[Node]) -> list[Split | None]:
     """A result with a row for each node or edge is this rank's rows, even if it could be whole."""
     local, splits, names = [], [], dict[Layout, Any]({NODES: "nodes", EDGES: "edges"})
     for old in results:
-        p.output.meta.update(where=old.meta.get("where"), branch=old.meta.get("branch"), name="the result")
+        p.turn_to("the result", info(old).where, info(old).branch)
         _, axis, layout, _ = p.placed[old]
         if not layout and shape(old):
             axis, layout = 0, p.layouts.get(shape(old)[0], ())
@@ -62,7 +63,7 @@ def finish(p: Placement, results: Sequence[Node]) -> list[Split | None]:
 
 def _kind(old: Node, call: ShardedCall) -> Any:
     """Of an input: whether a shard's graph is this call's, and for a tensor what it holds."""
-    x = old.meta["source"](call)
+    x = info(old).source(call)
     if isinstance(part := getattr(x, "_part", x), parts.Part):
         return part is call.part
     return call.held(x) if isinstance(x, Tensor) else None
@@ -83,20 +84,19 @@ def _graph(p: Placement, like: Any) -> Any:
 
 
 def _input(p: Placement, old: Node, nodes: Sequence[Node]) -> Any:
-    source, like = old.meta["source"], value(old)
-    meta = {key: x for key, x in old.meta.items() if key not in ("source", "val")}
+    like = value(old)
     if not (is_tensor(old) or type(value(old)) is SymbolicEdges) or not (old.users or is_tensor(old)):
-        return Placed(p.input(source, like, **meta))
+        return Placed(p.copied_input(old, like))
     if (held := p.expect(partial(_kind, old))) is False:
         p.refuse("the call is given shards of two graphs")
     if held is None:
-        return Placed(p.input(source, like, **meta))
+        return Placed(p.copied_input(old, like))
     if held is True:
         return _graph(p, like)
     axis, unit = held
     unit = _as_used(p, shape(old)[axis], nodes) if unit == EITHER else unit
     result = p.resized(like, axis, p.count((unit,))).requires_grad_(like.requires_grad)
-    return Placed(p.input(source, result, **meta), axis, (unit,))
+    return Placed(p.copied_input(old, result), axis, (unit,))
 
 
 def _as_used(p: Placement, length: Any, nodes: Sequence[Node]) -> str:
@@ -104,7 +104,7 @@ def _as_used(p: Placement, length: Any, nodes: Sequence[Node]) -> str:
     inputs = [x for x in nodes if x.op == "placeholder" and (is_tensor(x) or type(value(x)) is SymbolicEdges)]
     known = [x for x in inputs if (held := _kind(x, p.call)) is True or (held and held.unit != EITHER)]
     made = closure(known, "users") | set(known)
-    given = [edges for x in made if isinstance(edges := x.meta.get("val"), SymbolicEdges) and not edges.is_pooling]
+    given = [edges for x in made if isinstance(edges := info(x).value, SymbolicEdges) and not edges.is_pooling]
     if any(length == extent(x.num_edges) for x in given):
         return "edges"
     return "nodes" if any(length == extent(count) for x in given for count in x.counts.values()) else EITHER
@@ -125,7 +125,7 @@ def _call(p: Placement, old: Node) -> Any:
     if calls(old, gradients.gradient):
         return reduction(p, old)
     if split := [x for x in old.all_input_nodes if p.is_split(x)]:
-        return _on_split(p, old, split) or p.refuse(f"{p.output.meta['name']} needs all ranks' rows at once")
+        return _on_split(p, old, split) or p.refuse(f"{p.subject} needs all ranks' rows at once")
     return _on_whole(p, old)
 
 
@@ -143,7 +143,7 @@ def _on_whole(p: Placement, old: Node) -> Placed:
     if not is_random(old) or calls(old, ops.draw_seed):
         return Placed(node)
     if not is_tensor(old):
-        p.refuse(f"{p.output.meta['name']} would draw other random numbers on each rank")
+        p.refuse(f"{p.subject} would draw other random numbers on each rank")
     return Placed(p.emit_on_part(value(old), collectives.firsts, node))
 
 

@@ -16,6 +16,7 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Recipe, Source
+from gnnopt.ir.info import Derives, NodeInfo, info, set_info
 from gnnopt.ir.program import Node, Program, calls, extent, has_effect, is_tensor, op_name, shape, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.sharding import part as parts
@@ -62,22 +63,33 @@ class Placement:
         self.fillers: dict[Layout, tuple[Node, Any]] = {}
         """A graph and a side that have these rows."""
         self.counts: dict[Layout, Node] = {}
+        self.subject = ""
+        """What a refusal calls the work that is being placed."""
         self.part = self.input(lambda call: call.part, parts.Part, "ids")
         self._sizes: dict[Any, Node] = {}
         self._splits: dict[tuple[Node, int, Layout], Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
 
+    def turn_to(self, subject: str, where: str, branch: int | None) -> None:
+        """What is emitted or refused from now on is credited to this work."""
+        self.subject = subject
+        set_info(self.output, NodeInfo(where=where, branch=branch))
+
     def refuse(self, reason: str) -> NoReturn:
         if any(layout == (EITHER,) for _, layout in self.met):
             reason += ". Each node has one edge, so an input's lengths do not show which it holds; pass it whole"
-        raise GiveUp(Problem(reason, self.output.meta.get("where") or user_line()))
+        raise GiveUp(Problem(reason, info(self.output).where or user_line()))
 
     # Emitting
 
-    def input(self, source: Source, stand_in: Any, derives: str = "", **meta: Any) -> Node:
+    def input(self, source: Source, stand_in: Any, derives: Derives = "") -> Node:
         with self.program.graph.inserting_before():
             node = self.program.graph.placeholder("input")
-        node.meta.update(meta, source=source, val=stand_in, derives=derives)
+        set_info(node, NodeInfo(stand_in, source=source, derives=derives))
+        return node
+
+    def copied_input(self, old: Node, stand_in: Any) -> Node:
+        set_info(node := self.input(info(old).source, stand_in), info(old), value=stand_in)
         return node
 
     def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -88,7 +100,7 @@ class Placement:
 
     def copied(self, old: Node, result: Any, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.program.graph.call_function(target, tuple(args), dict(kwargs), name=op_name(old))
-        node.meta.update(old.meta, val=result)
+        set_info(node, info(old), value=result)
         return node
 
     def resized(self, result: Any, axis: int, length: Any) -> Any:
@@ -202,7 +214,7 @@ class Placement:
 
         def one(x: Node) -> Node:
             if not isinstance(self.placed[x], Placed) or self.is_split(x):
-                self.refuse(f"{self.output.meta['name']} needs all ranks' rows at once")
+                self.refuse(f"{self.subject} needs all ranks' rows at once")
             return self.placed[x].node
 
         return fx.map_arg(old, one)
@@ -212,7 +224,7 @@ class Placement:
         """This rank's rows of a value. Those of a whole one are computed alone, where that can be done."""
         if self.is_split(old):
             if self.placed[old][1:3] != (axis, layout):
-                self.refuse(f"{self.output.meta['name']} pairs rows that are split between the ranks in different ways")
+                self.refuse(f"{self.subject} pairs rows that are split between the ranks in different ways")
             return self.numbers(old)
         if (old, axis, layout) not in self._splits:
             self._splits[old, axis, layout] = self._own_rows(old, axis, layout)

@@ -28,6 +28,7 @@ from gnnopt.graph.messages import Lazy, per_node
 from gnnopt.graph.schema import Relation
 from gnnopt.graph.structure import Side
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, arguments, calls, extent, is_static, is_tensor, op_name, shape, value
 from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.rowwise import is_pointwise, row_operands
@@ -88,7 +89,7 @@ def _trace_reducer(
 
 def rewrite_mailboxes(program: Program) -> None:
     forms: dict[Node, Any] = {}
-    marked = [node for node in program.graph.nodes if node.meta.get("mark")]
+    marked = [node for node in program.graph.nodes if info(node).mark]
     for node in marked:
         with program.replacing(node):
             _Rewriter(program, node, forms).rewrite()
@@ -98,13 +99,13 @@ def rewrite_mailboxes(program: Program) -> None:
 def check_reducers(program: Program) -> None:
     """Eager hands a reducer the nodes of one degree at a time, so it means the same on all only if it is row-wise."""
     for node in program.graph.nodes:
-        if (reducer := node.meta.get("mark")) and is_tensor(node) and not calls(node, ops.touched):
+        if (reducer := info(node).mark) and is_tensor(node) and not calls(node, ops.touched):
             sized = [x for x in node.all_input_nodes if not is_tensor(x) and x is not reducer.graph]
             has_rows = any(is_tensor(x) and not is_static(shape(x)) for x in node.all_input_nodes)
             is_rowwise = row_operands(node) or calls(node, aten.dropout.default, ops.edge_dropout, operator.getitem)
             if has_rows and (sized or not is_rowwise):
                 reason = f"the reducer's {op_name(node)} mixes the nodes of a mailbox"
-                raise Unsupported(InReducer(reason, node.meta["where"]), reducer.site)
+                raise Unsupported(InReducer(reason, info(node).where), reducer.site)
 
 
 class _Rewriter:
@@ -112,12 +113,12 @@ class _Rewriter:
 
     def __init__(self, program: Program, node: Node, forms: dict[Node, Any]) -> None:
         self.program, self.node, self.forms, self.emit = program, node, forms, program.emit
-        self.graph, self.side, self.degree, self.site = node.meta["mark"]
+        self.graph, self.side, self.degree, self.site = info(node).mark
         self.nodes = extent(value(self.graph).counts[self.side])
 
     def refuse(self) -> NoReturn:
         reason = f"the reducer's {op_name(self.node)} over the mailbox depends on edge order or cannot be compiled"
-        raise Unsupported(InReducer(reason, self.node.meta["where"]), self.site)
+        raise Unsupported(InReducer(reason, info(self.node).where), self.site)
 
     def _mentions_degree(self, size: Any) -> bool:
         return self.degree in getattr(size, "free_symbols", ())

@@ -28,6 +28,7 @@ from gnnopt.frontends.indexing.accesses import (
 from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ids, ops
 from gnnopt.ir.derived import recipe
+from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
@@ -135,7 +136,7 @@ def uncompiled(program: Program) -> list[Problem]:
         if reduces(node) in gathered and value(node).is_floating_point() and not recipes[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
             reason = f"this {name} is not a sum, mean, max or min of whole rows"
-            found.append(Problem(reason, node.meta["where"], "A product can be written as the sum of logarithms."))
+            found.append(Problem(reason, info(node).where, "A product can be written as the sum of logarithms."))
         elif gathers(node) or calls(node, ops.to_edges, ops.lookup) or not gathered.isdisjoint(node.all_input_nodes):
             gathered |= set() if calls(node, ops.to_nodes) else {node}
     return found

@@ -13,6 +13,7 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.frontends.layouts.gathers import Gathers
 from gnnopt.frontends.layouts.rows import Rows
 from gnnopt.frontends.layouts.sinking import Sinking
+from gnnopt.ir.info import info
 from gnnopt.ir.ops import rows_back
 from gnnopt.ir.program import Program, calls, is_tensor, sort_nodes, value
 
@@ -21,7 +22,7 @@ def flatten_rows(program: Program, recorder: Recorder) -> None:
     rows, recipes = Rows(program, recorder), program.recipes.of(list(program.graph.nodes), {})
     gathers, sinking, has_changed = Gathers(rows), Sinking(rows), False
     for node in list(program.graph.nodes):
-        if node.op != "call_function" or node.meta.get("mark") or not node.users:
+        if node.op != "call_function" or info(node).mark or not node.users:
             continue
         if is_tensor(node) and recipes[node] and not value(node).is_floating_point():
             continue

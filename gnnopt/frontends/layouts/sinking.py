@@ -13,6 +13,7 @@ from gnnopt.frontends.canonical import part_as_slice
 from gnnopt.frontends.layouts.reductions import over_rows
 from gnnopt.frontends.layouts.rows import Layout, Rows, layout_of
 from gnnopt.ir import ops
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, arguments, calls, has_effect, is_tensor, op_name, shape, value
 from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.registry.entry import first_operand
@@ -155,8 +156,8 @@ class Sinking:
         node.update_arg(0, flat)
         with self.rows.program.graph.inserting_before(result.next):
             users, before = list(result.users), self.emit(aten.alias.default, result)
-            node.meta["val"] = self.rows.program.evaluate(node)
-            result.meta["val"] = value(node) if result is node else value(node)[0]
+            info(node).value = self.rows.program.evaluate(node)
+            info(result).value = value(node) if result is node else value(node)[0]
             back = restore(result, before)
         for user in users:
             user.replace_input_with(result, back)
