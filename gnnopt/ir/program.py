@@ -19,6 +19,7 @@ from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain, node_domain
 from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.recursion import closure as closure
+from gnnopt.ir.rewrites import Rewrite, RewriteKind
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.
 Node = Any
@@ -131,8 +132,7 @@ class Program:
     fake_mode: FakeTensorMode
     recipes: Any
     """The `Recipes` of its trace."""
-    rewrites: list[tuple[str, str, str]] = field(default_factory=list)
-    """Pass, rule and source line of each change made."""
+    rewrites: list[Rewrite] = field(default_factory=list)
     floating: list[tuple[str, str, str]] = field(default_factory=list)
     """After quantising: the name, reason and source line of each product that stays in floating point."""
     carried: list[int] = field(default_factory=list)
@@ -195,6 +195,10 @@ class Program:
         node = self.graph.call_function(target, args)
         set_info(node, NodeInfo(result, self._where))
         return node
+
+    def note_rewrite(self, stage: str, rule: str, node: Node, kind: RewriteKind = RewriteKind.OTHER) -> None:
+        """For `explain`, which credits it to the source line of `node`."""
+        self.rewrites.append(Rewrite(stage, rule, info(node).where, kind))
 
     def new_size(self, example: int) -> Any:
         """A number of rows that only a run decides."""

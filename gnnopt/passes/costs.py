@@ -7,7 +7,6 @@ None comes from a timing, so results repeat.
 import math
 
 from gnnopt.compat.symbols import typical
-from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, value
 
 OPERATOR = 2**14
@@ -25,5 +24,5 @@ def pays(program: Program, work: list[Node]) -> bool:
     if not value(work[0]).is_cpu or sum(OPERATOR + numbers(node) for node in work) >= REGION:
         return True
     note = f"{len(work)} operator{'s' * (len(work) > 1)} left to torch, which is faster on so few numbers"
-    program.rewrites.append(("fuse", note, info(work[0]).where))
+    program.note_rewrite("fuse", note, work[0])
     return False

@@ -76,7 +76,7 @@ def fuse(program: Program) -> None:
         work = [node for node in members if not has_role(node, Role.ROW_VIEW)]
         if _is_worthwhile(program, work, rows):
             groups.append(Group(*homes[members[0]][:2], members, [node for node in members if node in results]))
-            program.rewrites.append(("fuse", f"{len(work)} operators in one region", info(work[0]).where))
+            program.note_rewrite("fuse", f"{len(work)} operators in one region", work[0])
     outline(program, groups, rows)
 
 

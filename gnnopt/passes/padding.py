@@ -19,7 +19,6 @@ from torch import Tensor, fx
 from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ops, padding
-from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Probe,
@@ -36,6 +35,7 @@ from gnnopt.ir.program import (
     value,
 )
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rowwise import is_pointwise
 
 aten = torch.ops.aten
@@ -77,7 +77,7 @@ def skip_padding(program: Program, probe: Probe) -> None:
                 continue
         if node in taken:
             node.replace_all_uses_with(taken[node])
-            program.rewrites.append(("reorder", "only the real rows of a padded batch", info(node).where))
+            program.note_rewrite("reorder", "only the real rows of a padded batch", node, RewriteKind.PADDING_SKIPPED)
     program.may_not_suit |= bool(taken)
     sort_nodes(program.graph)
     program.prune()

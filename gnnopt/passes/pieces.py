@@ -21,6 +21,7 @@ from gnnopt.ir.lowering import streamed
 from gnnopt.ir.piecewise import Piecewise, Whose
 from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.registry import Role, entry_of, has_role
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rows import assign_rows, operand_rows
 from gnnopt.passes.fusable import fusable_type
 
@@ -194,4 +195,6 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
             set_info(item, NodeInfo(value(node), info(node).where))
             node.replace_all_uses_with(item)
     sort_nodes(program.graph)
-    program.rewrites.append(("recompute", f"{len(members)} operators run over pieces of the graph", info(call).where))
+    program.note_rewrite(
+        "recompute", f"{len(members)} operators run over pieces of the graph", call, RewriteKind.SUBGRAPHS
+    )

@@ -57,8 +57,8 @@ def choose_products(program: Program, limits: Limits) -> None:
         elif not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
             info(node).in_kernel = rows[node].domain is Domain.EDGE or node in after
         elif reason := _obstacle(node, matrices[0].size, limits):
-            note = ("fuse", f"a product is left to the library: {reason}", info(node).where)
-            program.rewrites += [note] * is_on_edges
+            if is_on_edges:
+                program.note_rewrite("fuse", f"a product is left to the library: {reason}", node)
         elif is_on_edges:
             info(node).in_kernel = info(node).is_costly = True
             program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))

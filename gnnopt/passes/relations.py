@@ -16,7 +16,6 @@ import torch
 
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
-from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
@@ -30,6 +29,7 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.passes.differences import is_plain_sum
 
 aten = torch.ops.aten
@@ -74,7 +74,9 @@ def roll_relations(program: Program) -> None:
                 parts = [_rolled(program, terms, unions) for terms in groups]
                 parts += [x for x in summands if x not in taken and not _is_zero(x)]
                 root.replace_all_uses_with(functools.reduce(functools.partial(program.emit, aten.add.Tensor), parts))
-            program.rewrites.append(("reorder", f"a loop over {len(taken)} relations as one", info(root).where))
+            program.note_rewrite(
+                "reorder", f"a loop over {len(taken)} relations as one", root, RewriteKind.RELATIONS_ROLLED
+            )
     if unions:
         program.may_not_suit = True
         sort_nodes(program.graph)

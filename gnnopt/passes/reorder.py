@@ -7,8 +7,8 @@ linear(cat([x[src], x[dst]]), W)
 
 from collections.abc import Callable
 
-from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, is_tensor
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.worklist import Worklist
 from gnnopt.passes import aggregation, hoist, linear, parts, sums
 
@@ -30,6 +30,12 @@ RULES: tuple[Rule, ...] = (
     aggregation.sum_columns_first,
     linear.accumulate_product,
 )
+_KINDS: dict[Rule, RewriteKind] = {
+    **dict.fromkeys((hoist.hoist_rowwise, sums.group_terms, sums.extract_own_terms), RewriteKind.HOISTED),
+    **dict.fromkeys(
+        (aggregation.project_first, aggregation.project_last, aggregation.sum_columns_first), RewriteKind.NARROWED
+    ),
+}
 
 
 def reorder(program: Program) -> None:
@@ -42,6 +48,6 @@ def reorder(program: Program) -> None:
 def _first_that_fires(program: Program, node: Node) -> Node | None:
     for rule in RULES if is_tensor(node) and program.rows(node) else ():
         if (replacement := rule(program, node)) is not None:
-            program.rewrites.append(("reorder", rule.__name__, info(node).where))
+            program.note_rewrite("reorder", rule.__name__, node, _KINDS.get(rule, RewriteKind.OTHER))
             return replacement
     return None

@@ -10,7 +10,6 @@ from collections import defaultdict
 import torch
 
 from gnnopt.ir import ops, slices
-from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
@@ -23,6 +22,7 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.fold import may_edit
 
@@ -83,7 +83,7 @@ def _join_writes(program: Program, chain: list[Node]) -> None:
     args = chain[0].args[0], _span(chain[0])[0], [_span(x)[1:3] for x in chain], [_written(x) for x in chain]
     with program.replacing(chain[-1]):
         chain[-1].replace_all_uses_with(program.emit_as(value(chain[-1]), slices.write_slices, *args))
-    program.rewrites.append(("reorder", f"{len(chain)} slices written at once", info(chain[0]).where))
+    program.note_rewrite("reorder", f"{len(chain)} slices written at once", chain[0], RewriteKind.SLICES_JOINED)
 
 
 def _is_read(program: Program, node: Node) -> bool:
@@ -108,4 +108,4 @@ def _join_reads(program: Program, x: Node, dim: int, reads: list[Node]) -> None:
             places = list(range(len(reads)))
         for read, place in zip(reads, places, strict=True):
             read.replace_all_uses_with(program.emit_as(value(read), operator.getitem, whole, place))
-    program.rewrites.append(("reorder", f"{len(reads)} slices read at once", info(reads[0]).where))
+    program.note_rewrite("reorder", f"{len(reads)} slices read at once", reads[0], RewriteKind.SLICES_JOINED)

@@ -10,6 +10,7 @@ import torch
 from gnnopt.ir import statistics
 from gnnopt.ir.info import info, set_info
 from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_tensor, value
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.passes import costs
 from gnnopt.passes.fusable import DTYPES
 
@@ -31,7 +32,7 @@ def split_batch_norms(program: Program) -> None:
             item.replace_all_uses_with(y)
             program.graph.erase_node(item)
         program.graph.erase_node(node)
-        program.rewrites.append(("reorder", "batch statistics as totals", info(y).where))
+        program.note_rewrite("reorder", "batch statistics as totals", y, RewriteKind.BATCH_NORM_SPLIT)
 
 
 def _suits(program: Program, node: Node) -> bool:

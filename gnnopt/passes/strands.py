@@ -25,6 +25,7 @@ from gnnopt.ir.info import info
 from gnnopt.ir.program import Program
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.region import Region
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.values import Op, Value
 
 _MAX_COMPONENTS = 81
@@ -53,7 +54,7 @@ def unroll_contractions(program: Program) -> None:
         if outputs != region.outputs:
             region.outputs, info(node).is_unrolled = outputs, True
             note = "small contractions written out" + ", without their zero coefficients" * bool(known)
-            program.rewrites.append(("fuse", note, info(node).where))
+            program.note_rewrite("fuse", note, node, RewriteKind.UNROLLED)
 
 
 def _moved(array: NDArray[Any], x: Value, fill: int = -1) -> NDArray[Any]:

@@ -13,9 +13,9 @@ import torch
 
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
-from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.rewrites import RewriteKind
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ def multiply_pairs(program: Program) -> None:
         if is_tensor(node) and value(node).is_floating_point() and (found := _match(node)):
             with program.replacing(node):
                 node.replace_all_uses_with(_on_pairs(program, node, found, made))
-            program.rewrites.append(("reorder", "a typed product over the pairs that occur", info(node).where))
+            program.note_rewrite("reorder", "a typed product over the pairs that occur", node, RewriteKind.TYPED_PAIRS)
     if made:
         program.may_not_suit = True
         sort_nodes(program.graph)

@@ -35,6 +35,7 @@ from gnnopt.ir.program import (
     value,
 )
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.rewrites import RewriteKind
 
 aten = torch.ops.aten
 
@@ -159,7 +160,7 @@ class _Pruner:
                     places = program.emit_as(value(ids), hops.places_of, self.reach, ids)
                     node.replace_all_uses_with(program.emit(ops.lookup, places, self._rows(x, 0), self._length(0)))
         note = f"only the rows that are used, over {len(self.sizes)} hops"
-        program.rewrites.append(("reorder", note, info(self.selections[0]).where))
+        program.note_rewrite("reorder", note, self.selections[0], RewriteKind.USED_ROWS)
         program.may_not_suit = True
         sort_nodes(program.graph)
         program.list_graphs()

@@ -23,7 +23,7 @@ from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
 from gnnopt.ir.values import Op
 from gnnopt.profiling.ledger import Ledger
-from gnnopt.profiling.report import Aggregation, Exchange, Fallback, Floating, KernelInfo, Report, Rewrite, ValueInfo
+from gnnopt.profiling.report import Aggregation, Exchange, Fallback, Floating, KernelInfo, Report, ValueInfo
 from gnnopt.profiling.stopwatch import Stopwatch
 from gnnopt.profiling.work import home
 from gnnopt.runtime.compiler import Compiler
@@ -87,7 +87,7 @@ class Reporter(Compiler):
 
     def execute(self, executable: Executable, call: Call) -> Any:
         def observe(runnable: Runnable, inputs: list[Any]) -> Any:
-            part = Report(rewrites=[Rewrite(*rewrite) for rewrite in runnable.program.rewrites])
+            part = Report(rewrites=list(runnable.program.rewrites))
             part.floating = [Floating(*item) for item in runnable.program.floating]
             outputs = _Observer(runnable, part, self.ledger, inputs).run(*inputs)
             self.report.extend(part)

@@ -4,7 +4,6 @@ A layer is a module that passes messages, itself or through a child. What its ot
 is what a library does inside it, as PyG's aggregations do. The model itself has the rest.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,6 +18,7 @@ from gnnopt.ir.info import info
 from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, value
 from gnnopt.ir.region import Region
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.profiling import work
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Cost
@@ -26,20 +26,20 @@ from gnnopt.profiling.screen import MODEL, LayerSummary, short
 from gnnopt.profiling.work import Work
 from gnnopt.runtime.executable import Runnable
 
-_PLAIN_WORDS = {
-    "hoist_rowwise|group_terms|extract_own_terms": "moved work from edges to nodes",
-    "project_first|project_last|sum_columns_first": "narrowed the messages",
-    "a loop over": "rolled the loop over relations into one sum",
-    "a typed product": "multiplied each pair of type and node once",
-    "only the rows that are used": "skipped rows that are not used",
-    "only the real rows": "skipped padding",
-    "small contractions": "wrote out small contractions",
-    "batch statistics": "split batch norm so that it fuses",
-    r"\d+ slices": "joined slices",
-    ".* over pieces": "ran the work on edges in pieces of the graph",
-    ".* in integers": "computed in integers",
+_SUMMARIES = {
+    RewriteKind.HOISTED: "moved work from edges to nodes",
+    RewriteKind.NARROWED: "narrowed the messages",
+    RewriteKind.RELATIONS_ROLLED: "rolled the loop over relations into one sum",
+    RewriteKind.TYPED_PAIRS: "multiplied each pair of type and node once",
+    RewriteKind.USED_ROWS: "skipped rows that are not used",
+    RewriteKind.PADDING_SKIPPED: "skipped padding",
+    RewriteKind.UNROLLED: "wrote out small contractions",
+    RewriteKind.BATCH_NORM_SPLIT: "split batch norm so that it fuses",
+    RewriteKind.SLICES_JOINED: "joined slices",
+    RewriteKind.SUBGRAPHS: "ran the work on edges in pieces of the graph",
+    RewriteKind.QUANTISED: "computed in integers",
 }
-"""For the rewrites that a user would care about, by how their notes begin."""
+"""For the rewrites that a user would care about."""
 _FUSED, _FUSED_OTHER = "fused message passing into kernels", "fused dense work"
 _RECOMPUTED = "left edge values for backward to recompute"
 
@@ -124,9 +124,9 @@ class Ledger:
 
     def summaries(self, report: Report) -> list[LayerSummary]:
         self._find_layers()
-        notes = [(x.where, y) for x in report.rewrites for start, y in _PLAIN_WORDS.items() if re.match(start, x.rule)]
+        notes = [(x.where, _SUMMARIES[x.kind]) for x in report.rewrites if x.kind in _SUMMARIES]
         notes += [(x.where, _RECOMPUTED) for x in report.recomputed if x.domain is Domain.EDGE]
-        order = [*_PLAIN_WORDS.values(), _FUSED, _FUSED_OTHER, _RECOMPUTED]
+        order = [*_SUMMARIES.values(), _FUSED, _FUSED_OTHER, _RECOMPUTED]
         done, edge_bytes = self._by_layer(notes + self._done), self._by_layer(self._edge_bytes)
         steps = self._by_layer((step.where, (step, cost)) for step, cost in self._steps)
         problems = self._by_layer((problem[0], problem) for problem in self._problems.values())

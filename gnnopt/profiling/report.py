@@ -6,19 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.rewrites import Rewrite, RewriteKind
 from gnnopt.profiling import screen
 from gnnopt.profiling.screen import LayerSummary, spelt
 from gnnopt.words import counted
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    stage: str
-    rule: str
-    where: str
-
-    def __str__(self) -> str:
-        return f"{self.stage}: {self.rule}  ({self.where})"
 
 
 @dataclass(frozen=True)
@@ -129,6 +120,7 @@ class Report:
         """The report as plain data, ready for JSON."""
 
         def plain(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            items = [(k, v) for k, v in items if not isinstance(v, RewriteKind)]
             return {k: v.value if isinstance(v, Domain) else list(v) if isinstance(v, tuple) else v for k, v in items}
 
         return dataclasses.asdict(self, dict_factory=plain)

@@ -14,6 +14,7 @@ from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, op_name, shape, sort_nodes, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.passes.differences import is_plain_sum
 from gnnopt.quant.integer_op import IntegerOp
 
@@ -35,7 +36,7 @@ def quantise(program: Program, runner: Any, weights: Weights, earlier: list[Prog
                 made = rewriter.linear(node) if calls(node, *_PRODUCTS) else rewriter.aggregate(node)
             if made is not None:
                 node.replace_all_uses_with(made)
-                program.rewrites.append(("quantise", f"{made.target.kind} in integers", info(node).where))
+                program.note_rewrite("quantise", f"{made.target.kind} in integers", node, RewriteKind.QUANTISED)
     program.prune()
     while any(rewriter.absorb(node) for node in list(program.graph.nodes) if isinstance(node.target, IntegerOp)):
         program.prune()

@@ -132,9 +132,7 @@ class _Rewriter:
             sent = self.p.emit_on_part([value(x), None], flights.send, x, False)
             self.flights[x] = flight = self.p.program.emit_as(None, operator.getitem, sent, 1)
             made = self.p.program.emit_as(self._like(x, _HALO), flights.receive, flight)
-            self.p.program.rewrites.append(
-                ("shard", f"rows of shape {list(shape(x)[1:])} cross between ranks", info(made).where)
-            )
+            self.p.program.note_rewrite("shard", f"rows of shape {list(shape(x)[1:])} cross between ranks", made)
         elif info(x).same_in_halo is not None:
             made = self._halo(*self._operands(x))
         else:
