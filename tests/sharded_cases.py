@@ -171,7 +171,7 @@ def compare_by_length(eager, args, graph, nodes, tolerance=1e-7, **options):
     assert_close(found, gradients(theirs, seeds, leaves[1]), tolerance)
 
 
-def with_margins():
+def with_halo_padding():
     """Halos as large as tests have are otherwise taken for too large."""
     return mock.patch("gnnopt.sharding.part.SMALL_HALO", math.inf)
 
@@ -227,7 +227,7 @@ def _both_kinds(self, x, index):
 
 
 def _both_ends(self, x, index):
-    """The logarithm would be infinite in a margin."""
+    """The logarithm would be infinite in the padding."""
     src, dst = torch.cat([index, torch.arange(len(x)).repeat(2, 1)], 1)
     for last in (torch.tanh, torch.log):
         x = last(total((x[src] * x[dst]).sigmoid(), dst, x) * self.bias.exp())

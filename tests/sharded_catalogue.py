@@ -12,17 +12,17 @@ from pathlib import Path
 import catalogue
 from helpers import Plain
 from ranks import Pool
-from sharded_cases import compare_by_length, with_margins
+from sharded_cases import compare_by_length, with_halo_padding
 
 import gnnopt
 
 
-def refusal(library, name, has_margins):
+def refusal(library, name, has_halo_padding):
     entry, given = catalogue.LIBRARIES[library][name], catalogue.world()
     graph, args = given["g" if library == "DGL" else "index"], [given[x] for x in entry.arguments.split()]
     model = Plain(lambda self, graph, *args: self.layer(*args), layer=entry.build())
     try:
-        with with_margins() if has_margins else nullcontext():
+        with with_halo_padding() if has_halo_padding else nullcontext():
             # A third moment's cube root magnifies rounding.
             compare_by_length(model, [graph, *args], graph, len(given["x"]), 1e-5 if name == "PNAConv" else 1e-7)
     except gnnopt.CaptureError as error:

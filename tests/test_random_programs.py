@@ -117,7 +117,7 @@ def assert_as_accurate_in_float32(model, args, passes, exact):
 @pytest.mark.parametrize("seed", [*SEEDS, 1090])
 def test_random_program(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
-    monkeypatch.setattr("gnnopt.ir.piecewise._NUMBERS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("gnnopt.ir.subgraph_loop._NUMBERS", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("gnnopt.kernels.cpu.expressions._MAX_VECTORS", 64)
     rng = random.Random(-seed - 1)
     torch.manual_seed(seed)

@@ -15,9 +15,9 @@ from gnnopt.deploy import binding, names, patterns
 from gnnopt.deploy.machines import Machine
 from gnnopt.graph.structure import Structure
 from gnnopt.ir import gradients
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.recipe import Derived, Source, leaf, recipe
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.kernels import sequence
 from gnnopt.runtime.glue import Derivatives, Differentiable
 
@@ -70,9 +70,9 @@ def _check(where: str, condition: Tensor, expected: bool) -> None:
         raise ValueError(f"{where}: the model's own check fails for these arguments")
 
 
-def _piecewise(body: Runner, *fields: Any) -> Callable[..., Any]:
+def _subgraph_loop(body: Runner, *fields: Any) -> Callable[..., Any]:
     no_program: Any = None
-    return partial(Piecewise(no_program, *fields).run, body)
+    return partial(SubgraphLoop(no_program, *fields).run, body)
 
 
 def _integer_op(fields: dict[str, Any]) -> Any:
@@ -108,7 +108,7 @@ _KINDS: dict[str, Callable[..., Any]] = RECORDS | {
     "leaf": leaf,
     "literal": lambda tensor: partial(Tensor.clone, tensor),
     "named": names.named,
-    "piecewise": _piecewise,
+    "piecewise": _subgraph_loop,
     "read": binding.Read,
     "recipe": lambda target, args, kwargs: recipe(target, *args, **kwargs),
     "slice": slice,

@@ -18,9 +18,9 @@ from gnnopt.graph.structure import SIDES, Structure
 from gnnopt.ir import ops
 from gnnopt.ir.coefficients import Coefficients
 from gnnopt.ir.info import info
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.recipe import Derived, Recipe
 from gnnopt.ir.recursion import closure
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.quant.integer_op import IntegerOp
 from gnnopt.runtime.executable import Runnable
 from gnnopt.runtime.fused import Fused, Plan
@@ -131,7 +131,7 @@ class Encoder:
         steps = []
         for node in nodes:
             target = runnable.fused.get(node.target, node.target)
-            if isinstance(target, Piecewise):
+            if isinstance(target, SubgraphLoop):
                 fields = target.operands, target.results, target.side, target.whole_rows, target.width
                 target = Form("piecewise", runnable.bodies[target], *fields)
             elif target is ops.check:

@@ -9,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gnnopt.compat.state import will_be_used
 
-_SPENT = "gnnopt.spent"
+_DEAD = "gnnopt.dead"
 
 
 def track(x: Tensor) -> Tensor:
@@ -27,17 +27,17 @@ def gradient(
     create_graph: bool,
     spent: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    """`autograd.grad`. Nobody can ask for a gradient through the tensors in `spent` afterwards.
+    """`autograd.grad`. Nobody can ask for a gradient through the tensors in `spent` afterwards, so theirs are dead.
 
     The graph is always retained, since a region on its path may also hold work that is not.
     """
     found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, materialize_grads=True)
     for edge in (get_gradient_edge(x) for x in spent if x.requires_grad):
-        edge.node.metadata[_SPENT, edge.output_nr] = True  # type: ignore[index]
+        edge.node.metadata[_DEAD, edge.output_nr] = True  # type: ignore[index]
     return found
 
 
 def is_wanted(edge: tuple[Any, int]) -> bool:
     """During backward: whether anyone will see a gradient that is sent along one of `next_functions`."""
     step, number = edge
-    return will_be_used(step) and (_SPENT, number) not in step.metadata
+    return will_be_used(step) and (_DEAD, number) not in step.metadata

@@ -2,25 +2,25 @@
 
 from collections.abc import Callable, Collection
 
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Probe, Program
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.verify import signature, verify
 from gnnopt.log import timed
+from gnnopt.passes.dead_gradients import mark_dead_gradients
 from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
 from gnnopt.passes.keys import attach_keys
 from gnnopt.passes.padding import skip_padding
-from gnnopt.passes.pieces import pieces
 from gnnopt.passes.products import NO_PRODUCTS, Limits, choose_products
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.slices import join_slices
-from gnnopt.passes.spent import mark_spent
 from gnnopt.passes.statistics import split_batch_norms
 from gnnopt.passes.stored import remembered
-from gnnopt.passes.strands import unroll_contractions
+from gnnopt.passes.subgraphs import loop_over_subgraphs
 from gnnopt.passes.typed import multiply_pairs
+from gnnopt.passes.unroll import unroll_contractions
 from gnnopt.passes.used_rows import keep_used_rows
 
 Pass = Callable[[Program], None]
@@ -55,11 +55,11 @@ def _stages(limits: Limits) -> list[Stage]:
         ("reorder", join_slices, None),
         ("fuse", products, products),
         ("fold", fold, fold),
-        ("recompute", pieces, None),
+        ("recompute", loop_over_subgraphs, None),
         ("fuse", fuse, isolate),
         ("fuse", unroll_contractions, None),
         ("recompute", recompute, None),
-        ("fuse", mark_spent, None),
+        ("fuse", mark_dead_gradients, None),
     ]
 
 
@@ -69,7 +69,7 @@ def optimise(
     limits: Limits = NO_PRODUCTS,
     *,
     probe: Probe | None = None,
-    is_piece: bool = False,
+    is_loop_body: bool = False,
     is_stored: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
@@ -86,7 +86,7 @@ def optimise(
     def run(stages: list[Stage]) -> None:
         for name, enabled, disabled in stages:
             stage = enabled if name in passes else disabled
-            if stage and not (is_piece and stage in (attach_keys, pieces)):
+            if stage and not (is_loop_body and stage in (attach_keys, loop_over_subgraphs)):
                 with timed(stage.__name__):
                     stage(program)
                 verify(program, name, expected)
@@ -95,8 +95,8 @@ def optimise(
     def finish() -> Program:
         run(_stages(limits if "fuse" in passes else NO_PRODUCTS))
         for node in program.graph.nodes:
-            if isinstance(node.target, Piecewise):
-                node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_piece=True)
+            if isinstance(node.target, SubgraphLoop):
+                node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_loop_body=True)
         return program
 
     run(_probing_stages(probe))

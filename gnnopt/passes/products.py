@@ -1,4 +1,4 @@
-"""Chooses the matrix products that kernels take. Any other is a library's, on whole tensors or on pieces.
+"""Chooses the matrix products that kernels take. Any other is a library's, on whole tensors or on subgraphs.
 
 The choice follows from shapes and from the size of the graph, never from a timing, so that results repeat.
 """

@@ -20,7 +20,7 @@ def recompute(program: Program) -> None:
 
 
 def keep_roots(region: Region, needed: Sequence[Value]) -> list[Value]:
-    """For a region of strands, each of which is smaller than its operands, though together they are far larger."""
+    """For an unrolled region. Each component is smaller than its operands, though together they are far larger."""
     roots = {x for x in V.walk(needed) if _is_root(x)}
     return [x for x in V.walk(needed, roots) if x in roots]
 

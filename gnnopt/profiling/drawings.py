@@ -12,9 +12,9 @@ from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
 from gnnopt.passes import PASSES
 from gnnopt.profiling.explain import Reporter
@@ -109,7 +109,7 @@ class _Drawing:
             for x in node.all_input_nodes:
                 if x not in places and x.op == "placeholder" and program.rows(x):
                     places[x] = add(x, "input", ())
-            if isinstance(node.target, Region | Piecewise):
+            if isinstance(node.target, Region | SubgraphLoop):
                 places[node] = self._group(node, [places.get(x) for x in node.args])
             elif calls(node, operator.getitem) and isinstance(places.get(node.args[0]), list):
                 places[node] = places[node.args[0]][node.args[1]]
@@ -120,8 +120,8 @@ class _Drawing:
         """Draws a box with its contents, and returns the places of its results."""
         work, head = call.target, len(self.operators)
         self.operators.append(DrawnOperator("", "none", "", ""))
-        if isinstance(work, Piecewise):
-            title, body = "run over pieces of the graph", work.program.graph
+        if isinstance(work, SubgraphLoop):
+            title, body = "run on one subgraph at a time", work.program.graph
             places: dict[Any, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
             self._visit(work.program, places)
             results: Any = body.output_node().args[0]

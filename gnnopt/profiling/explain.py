@@ -16,11 +16,11 @@ from gnnopt.compat.tensors import storage_of
 from gnnopt.ir import ops
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, calls, op_name, shape, value
 from gnnopt.ir.region import FREE, Region
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
 from gnnopt.profiling.ledger import Ledger
 from gnnopt.profiling.report import Aggregation, Exchange, Fallback, Floating, KernelInfo, Report, ValueInfo
@@ -104,12 +104,12 @@ class _Observer:
     """Runs a program, and notes what autograd really saves."""
 
     def __init__(
-        self, runnable: Runnable, report: Report, ledger: Ledger, inputs: list[Any], pieces: float = 0
+        self, runnable: Runnable, report: Report, ledger: Ledger, inputs: list[Any], subgraphs: float = 0
     ) -> None:
-        """If the program is one piece's, `pieces` says how many there are."""
+        """If the program is one subgraph's, `subgraphs` says how many there are."""
         self.env = dict(zip(runnable.program.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._runnable, self._program, self._fused, self._report = runnable, runnable.program, runnable.fused, report
-        self._ledger, self._pieces = ledger, pieces
+        self._ledger, self._subgraphs = ledger, subgraphs
         self._listed = {storage_of(x): x for x in inputs if isinstance(x, Tensor)}
 
     def run(self, *inputs: Any) -> Any:
@@ -125,7 +125,7 @@ class _Observer:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             result = self.env[node] = function(*args, **kwargs)
         where = home(node)
-        self._ledger.note_step(self._runnable, node, args, result, self._pieces)
+        self._ledger.note_step(self._runnable, node, args, result, self._subgraphs)
         if bytes_moved := getattr(node.target, "bytes_moved", None):
             what, count = bytes_moved(*args, **kwargs)
             self._report.exchanges.append(Exchange(where, what, int(count)))
@@ -135,12 +135,12 @@ class _Observer:
         if node.target in self._fused:
             kept = self._note_kernels(self._fused[node.target], node, where)
         else:
-            if isinstance(node.target, Piecewise):
-                self._note_pieces(node.target, *(self.env[x] for x in node.args))
+            if isinstance(node.target, SubgraphLoop):
+                self._note_subgraphs(node.target, *(self.env[x] for x in node.args))
             kept = [self._describe(node, tensor, where) for tensor in saved]
         for info, tensor in zip(kept, saved, strict=True):
             if self._listed.setdefault(storage_of(tensor), tensor) is tensor:
-                (self._report.recomputed if self._pieces else self._report.saved).append(info)
+                (self._report.recomputed if self._subgraphs else self._report.saved).append(info)
         self._note_edge_work(node, where)
         return result
 
@@ -148,17 +148,17 @@ class _Observer:
         rows = self._program.rows(node)
         return Domain.NONE if rows is None else Domain.NODE if value(rows.graph).is_pooling else rows.domain
 
-    def _note_pieces(self, work: Piecewise, graph: Any, *tensors: Tensor) -> None:
-        """Every piece runs the same kernels, and what the first would save is what backward computes again."""
-        piece = work.pieces(graph, tensors[0].device)[0]
-        inputs, report = [piece.graph, *work.parts(0, piece, tensors)], self._report
+    def _note_subgraphs(self, work: SubgraphLoop, graph: Any, *tensors: Tensor) -> None:
+        """Every subgraph runs the same kernels, and what the first would save is what backward computes again."""
+        subgraph = work.subgraphs(graph, tensors[0].device)[0]
+        inputs, report = [subgraph.graph, *work.parts(0, subgraph, tensors)], self._report
         materialised = len(report.materialised)
         _Observer(
             self._runnable.bodies[work],
             report,
             self._ledger,
             inputs,
-            max(graph.num_edges / max(piece.graph.num_edges, 1), 1),
+            max(graph.num_edges / max(subgraph.graph.num_edges, 1), 1),
         ).run(*inputs)
         del report.materialised[materialised:]
 
@@ -208,9 +208,9 @@ class _Observer:
                     report.edge_work += x.args[0].size if x.op is Op.SUM else x.size * depth
             edges = [x for x in region.outputs if x.domain is Domain.EDGE]
             report.materialised += [ValueInfo(x.op.value, x.domain, x.shape, where) for x in edges]
-        elif isinstance(node.target, Piecewise):
+        elif isinstance(node.target, SubgraphLoop):
             edges = [x for x, side in zip(value(node), node.target.results, strict=True) if side is None]
-            report.materialised += [ValueInfo("piecewise", Domain.EDGE, tuple(x.shape[1:]), where) for x in edges]
+            report.materialised += [ValueInfo("subgraph_loop", Domain.EDGE, tuple(x.shape[1:]), where) for x in edges]
         elif self._domain(node) is Domain.EDGE and not has_role(node, Role.ROW_VIEW) and op_name(node) != "getitem":
             row = shape(node)[1:]
             is_product = calls(node, aten.linear.default, aten.matmul.default)

@@ -15,10 +15,10 @@ from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.rewrites import RewriteKind
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.profiling import work
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Cost
@@ -36,7 +36,7 @@ _SUMMARIES = {
     RewriteKind.UNROLLED: "wrote out small contractions",
     RewriteKind.BATCH_NORM_SPLIT: "split batch norm so that it fuses",
     RewriteKind.SLICES_JOINED: "joined slices",
-    RewriteKind.SUBGRAPHS: "ran the work on edges in pieces of the graph",
+    RewriteKind.SUBGRAPHS: "ran the work on edges one subgraph at a time",
     RewriteKind.QUANTISED: "computed in integers",
 }
 """For the rewrites that a user would care about."""
@@ -91,19 +91,19 @@ class Ledger:
         key = where, _modules(where), reason
         self._problems[key] = where, reason, is_loss or (key in self._problems and self._problems[key][2])
 
-    def note_step(self, runnable: Runnable, node: Node, args: Any, result: Any, pieces: float) -> None:
+    def note_step(self, runnable: Runnable, node: Node, args: Any, result: Any, subgraphs: float) -> None:
         step = work.describe(runnable, node)
         cost = work.counted_cost(node, step, args, result)
-        self._steps.append((step, cost * (pieces or 1)))
+        self._steps.append((step, cost * (subgraphs or 1)))
         if step.kind == "kernel":
-            self.fused_multiply_adds += work.multiply_adds(node, args[0]) * (pieces or 1)
+            self.fused_multiply_adds += work.multiply_adds(node, args[0]) * (subgraphs or 1)
             self._done += [(step.where, _FUSED if work.passes_messages(node) else _FUSED_OTHER)]
         elif isinstance(node.target, Region) and not runnable.refusals:
             self.note_problem(
                 step.where, self._why_no_kernels or "the reference back end has no kernels", is_loss=False
             )
-        is_group = isinstance(node.target, Region | Piecewise)
-        if not pieces and (cost or is_group):
+        is_group = isinstance(node.target, Region | SubgraphLoop)
+        if not subgraphs and (cost or is_group):
             ends = {x.args[1]: x for x in node.users} if is_group else {0: node}
             for i, x in enumerate(pytree.tree_leaves(result)):
                 if isinstance(x, Tensor) and i in ends and work.is_on_edges(runnable.program, ends[i]):

@@ -14,7 +14,7 @@ from gnnopt.profiling.results import Figures, Run
 _STAGES = {
     "reorder": "moves work from edges to nodes",
     "fold": "turns what depends on the graph alone into cached inputs",
-    "pieces": "runs matrix products that stay on edges over pieces of the graph",
+    "loop_over_subgraphs": "runs matrix products that stay on edges on one subgraph at a time",
     "fuse": "joins the work between dense products into regions",
     "isolate": "gives each operator a region of its own",
     "recompute": "chooses what backward keeps",

@@ -10,10 +10,10 @@ from gnnopt.ir import gradients, ops, typed
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, op_name, value
 from gnnopt.ir.region import FREE, Region
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
 from gnnopt.runtime.executable import Runnable
 
@@ -45,7 +45,7 @@ class Work(NamedTuple):
 def home(node: Node) -> str:
     """A region's line is that of its message passing, and not of some activation that was fused after it."""
     work = node.target
-    if isinstance(work, Piecewise):
+    if isinstance(work, SubgraphLoop):
         return next((home(x) for x in reversed(work.program.graph.nodes) if isinstance(x.target, Region)), "")
     members = list(work.reference.graph.nodes) if isinstance(work, Region) and work.reference else []
     main = [x for x in members if calls(x, *ops.GRAPH_OPS)] or [x for x in members if has_role(x, Role.PRODUCT)]
@@ -64,8 +64,8 @@ def is_on_edges(program: Program, node: Node) -> bool:
 
 def describe(runnable: Runnable, node: Node) -> Work:
     program, name, where = runnable.program, op_name(node).strip("_"), home(node)
-    if isinstance(node.target, Piecewise):
-        return Work("operator", "gathering and adding up pieces of the graph", where)
+    if isinstance(node.target, SubgraphLoop):
+        return Work("operator", "gathering and adding up subgraphs", where)
     if isinstance(node.target, Region):
         has_products = any(x.op is Op.PRODUCT for x in V.walk(node.target.outputs))
         if value(node.args[0]).is_pooling:
@@ -90,7 +90,7 @@ def counted_cost(node: Node, work: Work, args: Any, result: Any) -> float:
     given, made = ([x for x in pytree.tree_leaves(xs) if isinstance(x, Tensor)] for xs in (args, result))
     given, made = ([x for x in xs if not x.is_sparse and not x.is_sparse_csr] for xs in (given, made))
     is_view = all(storage_of(x) in map(storage_of, given) for x in made) and work.kind != "product"
-    if is_view or isinstance(node.target, Piecewise):
+    if is_view or isinstance(node.target, SubgraphLoop):
         return 0
     written: float = sum(x.numel() for x in made)
     cost = _CALL + written + sum(min(x.numel(), written) if has_role(node, Role.GATHER) else x.numel() for x in given)

@@ -17,10 +17,10 @@ from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast, withou
 from gnnopt.compat.tensors import is_shared
 from gnnopt.ir import hops, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.piecewise import Piecewise
 from gnnopt.ir.program import Node, Program, calls, extent, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.kernels.cpu.cache import load_libraries
 from gnnopt.passes import optimise
 from gnnopt.passes.products import NO_PRODUCTS
@@ -30,7 +30,7 @@ from gnnopt.runtime.fused import Fused
 from gnnopt.runtime.variants import Variant, snapshot, variant_for
 
 MAX_PASSED_ON = 2**24
-"""The most numbers that a kernel with products may store for another. A larger graph is taken in pieces."""
+"""The most numbers that a kernel with products may store for another. A larger graph is cut into subgraphs."""
 
 
 class Runnable:
@@ -39,7 +39,7 @@ class Runnable:
     def __init__(self, program: Program, backend: Backend | None) -> None:
         self.program = program
         targets = [node.target for node in program.graph.nodes]
-        self.bodies = {x: Runnable(x.program, backend) for x in targets if isinstance(x, Piecewise)}
+        self.bodies = {x: Runnable(x.program, backend) for x in targets if isinstance(x, SubgraphLoop)}
         self.refusals: list[Problem] = [refusal for body in self.bodies.values() for refusal in body.refusals]
         """Each region that the back end cannot take."""
         self.fused: dict[Region, Fused] = {}
@@ -122,17 +122,17 @@ class Executable:
         given = [extent(value(graph).num_edges) for graph in trace.program.graphs if graph.users]
         self.need_edges = [i for i, edges in enumerate(given) if edges in remaining]
 
-    def _bind(self, passes: Collection[str], call: Call, *, in_pieces: bool = False) -> Runnable:
-        return Runnable(self.optimise(passes, call, in_pieces=in_pieces, is_stored=self._is_stored), self.backend)
+    def _bind(self, passes: Collection[str], call: Call, *, on_subgraphs: bool = False) -> Runnable:
+        return Runnable(self.optimise(passes, call, on_subgraphs=on_subgraphs, is_stored=self._is_stored), self.backend)
 
-    def optimise(self, passes: Collection[str], call: Call, *, in_pieces: bool = False, **options: Any) -> Program:
+    def optimise(self, passes: Collection[str], call: Call, *, on_subgraphs: bool = False, **options: Any) -> Program:
         program = self.trace.program
 
         def probe(node: Node) -> Any:
             recipe = program.recipes.of(list(node.graph.nodes), {})[node]
             return program.recipes.source(recipe)(call)
 
-        limits = self.backend.limits if self.backend and not in_pieces else NO_PRODUCTS
+        limits = self.backend.limits if self.backend and not on_subgraphs else NO_PRODUCTS
         with LOCK, without_autocast(), without_dispatch_modes():
             return optimise(program, passes, limits, probe=probe, **options)
 
@@ -140,7 +140,7 @@ class Executable:
         if name not in self._variants:
             passes = set(self.passes) - ({"reorder"} if name == "in_order" else set())
             is_plain = self.optimised is self._captured
-            self._variants[name] = self._captured if is_plain else self._bind(passes, call, in_pieces=True)
+            self._variants[name] = self._captured if is_plain else self._bind(passes, call, on_subgraphs=True)
         return self._variants[name]
 
     def _with_eager_masks(self, call: Call) -> "Executable":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Variant = Literal["usual", "large", "in_order", "captured"]
-"""A large graph's products run over pieces. "in_order" also has no work moved, and "captured" has no kernels."""
+"""A large graph's products run over subgraphs. "in_order" also has no work moved, and "captured" has no kernels."""
 
 
 def variant_for(edge_counts: Sequence[int], need_edges: Iterable[int], most_edges: float) -> Variant:

@@ -2,8 +2,8 @@
 
     p = linear(h, W);  y = f(extend(p), extend((p * a).sum(-1)))
 
-    h, flight = send(h);  p = linear(h, W)                   the rank's own rows, while the halo's travel
-    p = join(p, linear(receive(flight), W));  y = f(p, (p * a).sum(-1))
+    h, transfer = send(h);  p = linear(h, W)                 the rank's own rows, while the halo's travel
+    p = join(p, linear(receive(transfer), W));  y = f(p, (p * a).sum(-1))
 
 Row-wise work can be done on either side of an exchange. So the values that cross are a minimum cut, by their bytes,
 between what only its owner can compute and what edges read. What the graph alone decides crosses once, and is free.
@@ -21,8 +21,8 @@ from gnnopt.ir.recursion import shallow
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.fold import may_edit
-from gnnopt.sharding import collectives, flights
-from gnnopt.sharding.margins import add_margins
+from gnnopt.sharding import collectives, transfers
+from gnnopt.sharding.halo_padding import pad_to_halo
 from gnnopt.sharding.placement import WITH_HALO, Placement
 
 aten = torch.ops.aten
@@ -38,13 +38,13 @@ def place_exchanges(p: Placement) -> None:
     program.prune()
     # As effects they keep their order, which must be the same on all ranks.
     for node, recipe in program.recipes.of(list(program.graph.nodes), {}).items():
-        if not recipe and (hasattr(node.target, "bytes_moved") or calls(node, flights.receive)):
+        if not recipe and (hasattr(node.target, "bytes_moved") or calls(node, transfers.receive)):
             info(node).effect = True
 
 
 def wait_late(program: Program) -> None:
     """In an optimised program: work that does not need the halo goes before the wait for it."""
-    for sent in [x for x in program.graph.nodes if calls(x, flights.send)]:
+    for sent in [x for x in program.graph.nodes if calls(x, transfers.send)]:
         uses = [(x, user) for x in sent.users if x.args[1] == 0 for user in x.users]
         sent.update_arg(
             2, all(calls(user, aten.linear.default, aten.matmul.default) and user.args[0] is x for x, user in uses)
@@ -73,7 +73,7 @@ class _Rewriter:
         self.values = sorted((roots | closure(roots, self._operands)) - derived)
         self.operands = {x: _rowwise(x) for x in self.values}
         self.crossing = self._narrowest(roots)
-        self.flights: dict[Node, Node] = {}
+        self.transfers: dict[Node, Node] = {}
         self.halos: dict[Node, Node] = {}
         self.joined: dict[Node, Node] = {}
         self.after_join: set[Node] = set()
@@ -114,9 +114,9 @@ class _Rewriter:
                 node.replace_all_uses_with(self._joined(node.args[1]))
         for node in self.wanted:
             program.graph.erase_node(node)
-        add_margins(self.p, self.joined, self.derived, self._joined)
-        for flight in self.flights.values():
-            self._send_early(flight)
+        pad_to_halo(self.p, self.joined, self.derived, self._joined)
+        for transfer in self.transfers.values():
+            self._send_early(transfer)
         sort_nodes(program.graph)
 
     def _like(self, x: Node, rows: tuple[str, ...]) -> object:
@@ -129,9 +129,9 @@ class _Rewriter:
         if x in self.derived:
             return self.p.emit_on_part(self._like(x, _HALO), collectives.halo, x)
         if x in self.crossing:
-            sent = self.p.emit_on_part([value(x), None], flights.send, x, False)
-            self.flights[x] = flight = self.p.program.emit_as(None, operator.getitem, sent, 1)
-            made = self.p.program.emit_as(self._like(x, _HALO), flights.receive, flight)
+            sent = self.p.emit_on_part([value(x), None], transfers.send, x, False)
+            self.transfers[x] = transfer = self.p.program.emit_as(None, operator.getitem, sent, 1)
+            made = self.p.program.emit_as(self._like(x, _HALO), transfers.receive, transfer)
             self.p.program.note_rewrite("shard", f"rows of shape {list(shape(x)[1:])} cross between ranks", made)
         elif info(x).same_in_halo is not None:
             made = self._halo(*self._operands(x))
@@ -150,15 +150,15 @@ class _Rewriter:
                 info(self.joined[x]).needs_halo = x not in self.derived
         return self.joined[x]
 
-    def _send_early(self, flight: Node) -> None:
+    def _send_early(self, transfer: Node) -> None:
         """All uses of `x` pass through the send, so that backward adds what returns to a gradient that is complete."""
-        sent = flight.args[0]
+        sent = transfer.args[0]
         after = (x := sent.args[1]).next
         while after.op == "placeholder":
             after = after.next
         if after is not sent:
             after.prepend(sent)
-        sent.append(flight)
-        with self.p.program.replacing(flight):
+        sent.append(transfer)
+        with self.p.program.replacing(transfer):
             own = self.p.program.emit_as(value(x), operator.getitem, sent, 0)
         x.replace_all_uses_with(own, lambda user: user is not sent and not may_edit(user))

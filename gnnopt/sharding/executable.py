@@ -36,7 +36,7 @@ _UNCHECKPOINTED = "Its function is compiled with the rest, so backward may keep 
 
 class _Form(NamedTuple):
     is_reordered: bool
-    in_pieces: bool
+    on_subgraphs: bool
 
 
 class _Built(NamedTuple):
@@ -73,7 +73,7 @@ class Sharded:
                 place_exchanges(placement)
             # The exchanges now have their order, and two of one shape could be mistaken for each other.
             compare_programs(placement.program, call.part.ranks)
-            limits = self._backend.limits if self._backend and not form.in_pieces else NO_PRODUCTS
+            limits = self._backend.limits if self._backend and not form.on_subgraphs else NO_PRODUCTS
             program = optimise(placement.program, set(self._passes) - {"reorder"}, limits)
             wait_late(program)
             program.may_not_suit = whole.may_not_suit

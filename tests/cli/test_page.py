@@ -54,7 +54,7 @@ def test_the_page_shows_everything_and_names_stay_text(cli, write, tmp_path):
     assert len(screenshot) > 50_000
 
 
-def test_explain_draws_work_that_runs_in_pieces(cli, write, tmp_path):
+def test_explain_draws_work_that_runs_on_subgraphs(cli, write, tmp_path):
     write("""
         from torch import nn
         from gnnopt import function as fn
@@ -72,5 +72,5 @@ def test_explain_draws_work_that_runs_in_pieces(cli, write, tmp_path):
     result = cli("explain", "model.py:Net", "--graph", "g.npz", "--html", "page.html")
     assert result.exit_code == 0, result.stderr
     page = BeautifulSoup((tmp_path / "page.html").read_bytes(), "html.parser")
-    assert "run over pieces of the graph" in [text.text for text in page.select("text.head")]
+    assert "run on one subgraph at a time" in [text.text for text in page.select("text.head")]
     assert len(page.select(".chart")) == 2

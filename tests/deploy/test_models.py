@@ -183,7 +183,7 @@ def atoms(count):
     return torch.randint(4, (count,)), torch.randn(count, 3, dtype=torch.float64), inputs(count, 5 * count)[1]
 
 
-def test_forces_in_any_mode_and_on_a_graph_too_large_for_one_piece(exported, monkeypatch):
+def test_forces_in_any_mode_and_on_a_graph_too_large_for_one_subgraph(exported, monkeypatch):
     monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 2000)
     loaded = exported(model := Energy().double(), *atoms(9))
     for count, mode in [(5, torch.no_grad), (30, torch.inference_mode), (700, torch.enable_grad)]:

@@ -8,8 +8,8 @@ import torch
 from helpers import DEVICE, any_graph, assert_close
 
 import gnnopt
-from gnnopt.graph.pieces import pieces
 from gnnopt.graph.structure import SIDES, IdOutOfRange, Structure
+from gnnopt.graph.subgraphs import subgraphs
 from gnnopt.graph.tasks import divide
 from gnnopt.traversal.slices import slices_of
 
@@ -41,7 +41,7 @@ FORMATS = {
     "tiles": lambda graph, on: graph.tiles("dst", on),
     "bit tiles": lambda graph, on: TritonIntegers().tables(graph, "dst", on)[1],
     "slices": slices_of,
-    "pieces": lambda graph, on: [(x.rows, x.graph.ids("src", on)) for x in pieces(graph, "dst", 100, True, on)],
+    "subgraphs": lambda graph, on: [(x.rows, x.graph.ids("src", on)) for x in subgraphs(graph, "dst", 100, True, on)],
 }
 
 

@@ -66,7 +66,7 @@ def test_what_is_stored_for_each_edge_is_reported():
     assert [x.shape for x in narrow.passed_on] == [(24,)] and "passed between kernels" in narrow.details()
 
 
-def test_a_graph_too_large_for_that_runs_in_pieces(monkeypatch, work):
+def test_a_graph_too_large_for_that_runs_on_subgraphs(monkeypatch, work):
     monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 30 * 500)
     model = mlp_model()
     compiled = assert_matches(model, randn(40, 24), edges())

@@ -38,7 +38,7 @@ MODELS = {
     "relations": lambda: Plain(
         lambda self, x, index: self.conv(x, index, index.sum(0) % 5), conv=pyg.RGCNConv(8, 32, 5)
     ),
-    "pieces": lambda: Plain(wide_mlp, mlp=nn.Sequential(nn.Linear(8, 9000), nn.Tanh(), nn.Linear(9000, 8))),
+    "subgraphs": lambda: Plain(wide_mlp, mlp=nn.Sequential(nn.Linear(8, 9000), nn.Tanh(), nn.Linear(9000, 8))),
     "two stretches": lambda: Plain(
         lambda self, x, index: gather_and_sum((h := gather_and_sum(x, index)) * (h.sum().item() > -1e9), index)
     ),

@@ -22,7 +22,7 @@ from sharded_cases import (
     pair,
     setting,
     total,
-    with_margins,
+    with_halo_padding,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -30,6 +30,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import gnnopt
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.kernels import memory
 from gnnopt.sharding import collectives
 
@@ -73,7 +74,7 @@ def random_model(seed, backend="reference"):
     torch.manual_seed(seed)
     model, width, rng = test_random_models.build(seed)
     model.dropout, args = 0, test_random_models.arguments(rng, width, 60, 190)
-    with with_margins() if seed % 2 else nullcontext():
+    with with_halo_padding() if seed % 2 else nullcontext():
         compare_by_length(model, args, args[2], 60, backend=backend)
 
 
@@ -83,9 +84,9 @@ def test_random_model(ranks, seed):
 
 
 def with_small_halo(name, *args):
-    """Returns whether it had margins, and how often the halo was put in the room after a rank's rows."""
+    """Returns whether it had halo padding, and how often the halo was put in the room after a rank's rows."""
     with (
-        with_margins(),
+        with_halo_padding(),
         mock.patch.object(collectives._Own, "apply", wraps=collectives._Own.apply) as own,
         mock.patch.object(memory.ROOMY, "discard", wraps=memory.ROOMY.discard) as taken,
     ):
@@ -93,22 +94,24 @@ def with_small_halo(name, *args):
     return own.called, taken.called
 
 
-def test_a_value_that_both_ends_read_gets_margins(ranks):
+def test_a_value_that_both_ends_read_is_padded_to_the_halo(ranks):
     assert ranks.run(2, with_small_halo, "both ends", "random", 2, False, {"backend": "cpu"}) == [(True, True)] * 2
     assert not ranks.run(2, with_small_halo, "edge weights")[0][0]
 
 
-def in_pieces():
+def on_subgraphs():
     eager, compiled = pair(Plain(lambda self, x, i: total(self.f(x[i[0]] * x[i[1]]), i[1], x), f=mlp(3, 300, 300)))
     index, x, s = setting()
-    assert any("pieces" in str(rule) for rule in gnnopt.explain(compiled, x[s.nodes], s.graph).rewrites)
+    assert any(
+        rewrite.kind is RewriteKind.SUBGRAPHS for rewrite in gnnopt.explain(compiled, x[s.nodes], s.graph).rewrites
+    )
     ours, theirs = compiled(x[s.nodes], s.graph), eager(x, index)
     assert_close([ours], [theirs[s.nodes]])
     assert_close(added_up(torch.autograd.grad(ours.sum(), x)), torch.autograd.grad(theirs.sum(), x))
 
 
-def test_an_edge_mlp_runs_in_pieces_of_a_shard(ranks):
-    ranks.run(2, in_pieces)
+def test_an_edge_mlp_runs_on_subgraphs_of_a_shard(ranks):
+    ranks.run(2, on_subgraphs)
 
 
 def train_under_ddp():

@@ -14,7 +14,7 @@ from gnnopt.ir.region import Region
 from gnnopt.ir.registry import Role, has_role
 
 
-def mark_spent(program: Program) -> None:
+def mark_dead_gradients(program: Program) -> None:
     nodes = list(program.graph.nodes)
     if not (taken := [node for node in nodes if calls(node, gradients.gradient)]):
         return
@@ -24,8 +24,8 @@ def mark_spent(program: Program) -> None:
     tracked = {x for x in nodes if calls(x, gradients.track)}
     private = (tracked | closure(tracked, _receivers)) - seen
     last = taken[-1]
-    spent = [x for x in nodes if x in private and x < last and is_tensor(x) and any(map(_asks, x.users))]
-    last.args = (*last.args[:-1], spent)
+    dead = [x for x in nodes if x in private and x < last and is_tensor(x) and any(map(_asks, x.users))]
+    last.args = (*last.args[:-1], dead)
 
 
 def _receivers(node: Node) -> list[Node]:

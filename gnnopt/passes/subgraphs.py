@@ -1,6 +1,6 @@
-"""Gathers the edge work round each operator that no kernel can hold, such as an edge MLP, to run in pieces.
+"""Gathers the edge work round each operator that no kernel can hold, such as an edge MLP, to run on subgraphs.
 
-    to_nodes(linear(relu(linear(to_edges(x) * e, W)), V).tanh(), "sum")   ->   Piecewise(graph, x, e, W, V)
+    to_nodes(linear(relu(linear(to_edges(x) * e, W)), V).tanh(), "sum")   ->   SubgraphLoop(graph, x, e, W, V)
 
 The products need whole tensors, so those are made for some thousands of edges at a time, and stay in the cache.
 """
@@ -18,11 +18,11 @@ from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.piecewise import Piecewise, Whose
 from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rows import assign_rows, operand_rows
+from gnnopt.ir.subgraph_loop import SubgraphLoop, Whose
 from gnnopt.passes.fusable import fusable_type
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ class _Group:
     members: set[Node]
 
 
-def pieces(program: Program) -> None:
+def loop_over_subgraphs(program: Program) -> None:
     # Each outlining changes the program, so the next group is looked for afresh.
     while group := (search := _Search(program)).first_group():
         reductions = [x for x in group.members if calls(x, ops.to_nodes) and group.members.isdisjoint(x.users)]
@@ -50,7 +50,7 @@ def pieces(program: Program) -> None:
 
 
 def _divide_afterwards(program: Program, mean: Node) -> None:
-    """A sum's pieces add up, so that a hub's edges need not be taken at once."""
+    """The subgraphs' sums add up, so that a hub's edges need not be taken at once."""
     graph, messages, side, _ = mean.args
     emit, result = program.emit, value(mean)
     with program.replacing(mean):
@@ -63,7 +63,7 @@ def _divide_afterwards(program: Program, mean: Node) -> None:
 
 
 def _look_up(program: Program, gather: Node) -> None:
-    """A piece has two ends, and takes a table whole."""
+    """A subgraph has two ends, and takes a table whole."""
     graph, table, side = gather.args
     with program.replacing(gather):
         ids = program.emit(ops.ends, graph, side, torch.int64, value(table).device)
@@ -75,7 +75,7 @@ class _Search:
     def __init__(self, program: Program) -> None:
         self.rows = rows = assign_rows(program)
         self.local = {node: operands for node in program.graph.nodes if (operands := self._operands(node)) is not None}
-        """The operators that could run on a piece of a graph, with the operands that they read by row."""
+        """The operators that could run on a subgraph, with the operands that they read by row."""
         edges = [node for node in self.local if rows[node].domain is Domain.EDGE and value(node).is_floating_point()]
         self.heavy = {node for node in edges if not fusable_type(node, rows[node])}
         self.unique: set[Node] = set()
@@ -126,7 +126,7 @@ class _Search:
         return any(calls(x, ops.to_edges) for x in work) or len(cone & self.heavy) > 1
 
     def _grown(self, group: _Group, cone: set[Node]) -> _Group | None:
-        """The group with the cone and whatever lies on a path between its members, if all that stays within a piece."""
+        """The group with the cone and whatever lies on a path between its members, if all that fits one subgraph."""
         members = group.members | cone
         between = (closure(members, "users") & closure(members, "all_input_nodes")) - members
         if not all(x in self.local and self.rows[x].graph is group.graph for x in between):
@@ -145,17 +145,17 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
     members = sorted(group.members)
     on_nodes = {node for node in members if rows[node] != Rows(group.graph, Domain.EDGE)}
     # Cheap edge values are copied, and stay in the program for their other users. So does work on nodes, since a
-    # piece leaves out those with no edge.
+    # subgraph leaves out those with no edge.
     results, staying = [], set()
     for node in reversed(members):
         if any(user in staying or user not in group.members for user in node.users):
             results.append(node) if calls(node, ops.to_nodes) or node in unique else staying.add(node)
 
     body = fx.Graph()
-    piece = body.placeholder("piece")
-    info(piece).value = dataclasses.replace(value(group.graph), bipartite=True)
+    subgraph = body.placeholder("subgraph")
+    info(subgraph).value = dataclasses.replace(value(group.graph), bipartite=True)
     inputs: dict[tuple[Node, Whose], Node] = {}
-    copies = {group.graph: piece}
+    copies = {group.graph: subgraph}
 
     def operand(user: Node, x: Node) -> Node:
         if x in copies:
@@ -167,7 +167,7 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
                 user.args[2] if calls(user, ops.to_edges) else side if user in on_nodes and not is_reduction else None
             )
         if (x, role) not in inputs:
-            with body.inserting_after(next(reversed(inputs.values()), piece)):
+            with body.inserting_after(next(reversed(inputs.values()), subgraph)):
                 inputs[x, role] = body.placeholder(f"input{len(inputs)}")
             info(inputs[x, role]).value = value(x)
         return inputs[x, role]
@@ -179,7 +179,7 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
     additive = all(
         calls(x, ops.to_nodes) and x.args[3] == "sum" and group.members.isdisjoint(x.users) for x in on_nodes
     )
-    target = Piecewise(
+    target = SubgraphLoop(
         Program(body, program.fake_mode, program.recipes),
         [role for _, role in inputs],
         [side if x in on_nodes else None for x in results],
@@ -196,5 +196,5 @@ def _outline(program: Program, group: _Group, rows: dict[Node, Rows], unique: se
             node.replace_all_uses_with(item)
     sort_nodes(program.graph)
     program.note_rewrite(
-        "recompute", f"{len(members)} operators run over pieces of the graph", call, RewriteKind.SUBGRAPHS
+        "recompute", f"{len(members)} operators run on one subgraph at a time", call, RewriteKind.SUBGRAPHS
     )

@@ -79,7 +79,7 @@ def test_machine_code():
     source = """
         import json, torch, gnnopt
         from machine_code import compiling
-        from passes.test_strands import case
+        from passes.test_unroll import case
         torch.manual_seed(0)
         model, x, pos, index = case(sizes=(3, 2, 3))
         with compiling(90) as binaries:

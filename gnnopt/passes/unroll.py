@@ -1,6 +1,6 @@
-"""Writes out small contractions, a strand at a time, and skips their zero coefficients.
+"""Writes out small contractions, a component at a time, and skips their zero coefficients.
 
-A strand is the numbers of a row that differ only in their channel. A row of shape [32, 3] has three:
+A row of shape [32, 3] has three components, each a vector of 32 channels:
 
     sum(einsum("ui,j,ijk->uk", x[src], y, C))   ->   for each k: sum(x0[src] * y1 * 0.7 + x1[src] * y0 * 0.7 + ...)
 
@@ -29,13 +29,13 @@ from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.values import Op, Value
 
 _MAX_COMPONENTS = 81
-_MAX_STRANDS = 16 * MAX_TERMS
+_MAX_COMPUTED = 16 * MAX_TERMS
 _MOVES = V.IDENTITIES | V.LAYOUT - {Op.SUM}
 
 Places = range | tuple[int, ...]
-"""Positions in a flattened row. A strand that repeats one number has only that one."""
+"""Positions in a flattened row. A component that repeats one number has only that one."""
 Labels = NDArray[np.int64]
-"""For each number of a row, the strand that it is best computed in; -1 if that does not matter."""
+"""For each number of a row, the component that it is best computed in; -1 if that does not matter."""
 
 
 class _Unsuited(Exception):
@@ -98,7 +98,7 @@ class _Unroller:
         self._roots, self._known, self._order = outputs, known, V.walk(outputs)
         self._labels: dict[Value, Labels] = {}
         self._wholes: dict[Value, Value] = {}
-        self._strands: dict[tuple[Value, Places], Value | None] = {}
+        self._components: dict[tuple[Value, Places], Value | None] = {}
         self._sources: dict[Value, NDArray[np.int64]] = {}
         for x in self._order:
             if x.op in _MOVES and x.args[0] in known:
@@ -160,7 +160,7 @@ class _Unroller:
         return self._wholes[x]
 
     def _joined(self, x: Value) -> Value:
-        """The flattened row, block by block. In a block the strands take turns, or there is only one."""
+        """The flattened row, block by block. In a block the components take turns, or there is only one."""
         labels, start, blocks = self._labels[x].ravel(), 0, []
         while start < x.size:
             if labels[start] < 0:
@@ -170,7 +170,7 @@ class _Unroller:
             if not isinstance(first, range) or first.start != start or start + len(first) * first.step > x.size:
                 raise _Unsuited
             length, count = len(first), first.step
-            parts = [self._strand(x, range(start + i, first[-1] + i + 1, count)) for i in range(count)]
+            parts = [self._component(x, range(start + i, first[-1] + i + 1, count)) for i in range(count)]
             rows = [
                 y and V.pad(V.reshape(V.expand(y, (length,)), (1, length)), 0, i, count) for i, y in enumerate(parts)
             ]
@@ -179,28 +179,28 @@ class _Unroller:
             start += length * count
         return _sum(blocks) or V.const(0, (x.size,))
 
-    # Strands
+    # Components
 
     @shallow
-    def _strand(self, x: Value, places: Places) -> Value | None:
+    def _component(self, x: Value, places: Places) -> Value | None:
         """Those numbers of `x`; or one, if they are all that. None if they are zero."""
-        if (x, places) not in self._strands:
-            if len(self._strands) > _MAX_STRANDS:
+        if (x, places) not in self._components:
+            if len(self._components) > _MAX_COMPUTED:
                 raise _Unsuited
-            self._strands[x, places] = self._compute(x, places)
-        return self._strands[x, places]
+            self._components[x, places] = self._compute(x, places)
+        return self._components[x, places]
 
     def _compute(self, x: Value, places: Places) -> Value | None:
         if x.op is Op.CONST or (x in self._known and len(set(self._known[x].flat[list(places)])) == 1):
             number = x.attr if x.op is Op.CONST else self._known[x].flat[places[0]]
             return V.const(number, (1,)) if number or x.op is Op.CONST else None
         if x.op in V.IDENTITIES:
-            strand = self._strand(x.args[0], places)
-            return V.detach(strand) if strand and x.op is Op.DETACH else strand
+            component = self._component(x.args[0], places)
+            return V.detach(component) if component and x.op is Op.DETACH else component
         if x.op in _MOVES:
             sources = self._sources_of(x)[list(places)]
             if sources.max() < 0 or sources.min() >= 0:
-                return None if sources.max() < 0 else self._strand(x.args[0], _places(sources))
+                return None if sources.max() < 0 else self._component(x.args[0], _places(sources))
         if x.op is Op.GATHER and len(places) > 1:
             return self._across(x, places)
         if x not in self._labels or x.op in _MOVES:
@@ -210,7 +210,7 @@ class _Unroller:
         if x.op is Op.PRODUCT:
             return self._product(x, places)
         if x.op is Op.SUM:
-            return _sum([self._strand(x.args[0], _places(terms)) for terms in self._sources_of(x)[:, list(places)]])
+            return _sum([self._component(x.args[0], _places(terms)) for terms in self._sources_of(x)[:, list(places)]])
         return self._pointwise(x, places)
 
     def _sources_of(self, x: Value) -> NDArray[np.int64]:
@@ -225,16 +225,16 @@ class _Unroller:
         return self._sources[x]
 
     def _across(self, x: Value, places: Places) -> Value | None:
-        if (strand := self._strand(x.args[0], places)) is None:
+        if (component := self._component(x.args[0], places)) is None:
             return None
-        return V.make(x.op, (V.spread(strand, x.args[0].domain),), x.domain, strand.shape, x.kind, x.attr)
+        return V.make(x.op, (V.spread(component, x.args[0].domain),), x.domain, component.shape, x.kind, x.attr)
 
     def _pointwise(self, x: Value, places: Places) -> Value | None:
         if x.op is Op.MUL:
             # The coefficient first, so that what it would multiply by zero is never made.
             first, second = sorted(x.args, key=lambda arg: arg not in self._known)
-            return (a := self._strand(first, places)) and (b := self._strand(second, places)) and b * a
-        parts = [self._strand(arg, places) for arg in x.args]
+            return (a := self._component(first, places)) and (b := self._component(second, places)) and b * a
+        parts = [self._component(arg, places) for arg in x.args]
         return _sum(parts) if x.op is Op.ADD else V.apply(x.op, *(part or 0 for part in parts))
 
     def _product(self, x: Value, places: Places) -> Value | None:
@@ -246,7 +246,7 @@ class _Unroller:
         numbers = (matrix[columns[0]] if x.attr else matrix[:, columns[0]]).tolist()
         terms, order = [], sorted(np.flatnonzero(numbers).tolist(), key=lambda i: (abs(numbers[i]), -numbers[i]))
         for _, group in itertools.groupby(order, lambda i: abs(numbers[i])):
-            parts = [(numbers[i], self._strand(operand, _places(rows * operand.shape[-1] + i))) for i in group]
+            parts = [(numbers[i], self._component(operand, _places(rows * operand.shape[-1] + i))) for i in group]
             if present := [(number, part) for number, part in parts if part is not None]:
                 (factor, total), *rest = present
                 for number, part in rest:
@@ -255,7 +255,7 @@ class _Unroller:
         return _sum(terms)
 
     def _taken(self, x: Value, places: Places) -> Value:
-        """Out of a value that is computed whole. The strands of one block share its transpose."""
+        """Out of a value that is computed whole. The components of one block share its transpose."""
         if not isinstance(places, range) or x in self._labels:
             raise _Unsuited
         row, length, count = V.reshape(self._whole(x), (x.size,)), len(places), places.step

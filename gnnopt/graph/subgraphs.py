@@ -10,20 +10,20 @@ from gnnopt.graph.grouping import places
 from gnnopt.graph.structure import Side, Structure, opposite
 
 
-class Piece(NamedTuple):
+class Subgraph(NamedTuple):
     graph: Structure
     rows: dict[Side | None, Tensor]
     """The whole graph's id of each of its nodes, by side, and of each edge. None repeats within one."""
 
 
-def pieces(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
+def subgraphs(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Subgraph]:
     """With `whole_rows`, all the edges of a node on `side` stay together, even if they are more than `edges`."""
     return graph.cache.get(
-        ("pieces", side, edges, whole_rows, device), lambda: _cut(graph, side, edges, whole_rows, device)
+        ("subgraphs", side, edges, whole_rows, device), lambda: _cut(graph, side, edges, whole_rows, device)
     )
 
 
-def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Piece]:
+def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: torch.device) -> list[Subgraph]:
     # The host has a counting sort.
     is_host, other = device.type == "cpu", opposite(side)
     offsets, others, edge_ids = map(torch.from_numpy, graph.adjacency(side)) if is_host else graph.grouped(side, device)
@@ -41,5 +41,5 @@ def _cut(graph: Structure, side: Side, edges: int, whole_rows: bool, device: tor
         renumbered.index_copy_(0, distinct, last[: len(distinct)])
         rows: dict[Side | None, Tensor] = {None: ids, side: own.long(), other: distinct}
         local = {side: ends, other: renumbered.index_select(0, neighbours)}
-        made.append(Piece(Structure(local["src"], local["dst"], len(rows["src"]), len(rows["dst"])), rows))
+        made.append(Subgraph(Structure(local["src"], local["dst"], len(rows["src"]), len(rows["dst"])), rows))
     return made

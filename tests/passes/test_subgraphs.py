@@ -6,15 +6,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gnnopt
-from gnnopt.ir import piecewise
+from gnnopt.ir import subgraph_loop
+from gnnopt.ir.rewrites import RewriteKind
 
 W = 24
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(piecewise, "_NUMBERS", {"cpu": 1})
-    monkeypatch.setattr(piecewise, "_MIN_EDGES", 32)
+def small_subgraphs(monkeypatch):
+    monkeypatch.setattr(subgraph_loop, "_NUMBERS", {"cpu": 1})
+    monkeypatch.setattr(subgraph_loop, "_MIN_EDGES", 32)
     monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 0)
 
 
@@ -54,15 +55,15 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_pieces_give_eagers_results(name, backend):
+def test_subgraphs_give_eagers_results(name, backend):
     model, args = Layer(PROGRAMS[name], w=(W, W)), (random_graph(loops=False, hub=70, isolated=2), randn(30, W))
     assert_matches(model, *args, backend=backend)
-    assert any("pieces" in rewrite.rule for rewrite in gnnopt.explain(model, *args).rewrites)
+    assert any(rewrite.kind is RewriteKind.SUBGRAPHS for rewrite in gnnopt.explain(model, *args).rewrites)
 
 
 def test_a_small_product_is_fused_instead():
     report = gnnopt.explain(Layer(PROGRAMS["sum"], w=(4, 4)), random_graph(), randn(30, 4))
-    assert not any("pieces" in rewrite.rule for rewrite in report.rewrites)
+    assert not any(rewrite.kind is RewriteKind.SUBGRAPHS for rewrite in report.rewrites)
 
 
 def test_first_and_second_derivatives_with_dropout():

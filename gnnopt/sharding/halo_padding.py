@@ -4,7 +4,7 @@
     p = join(x, halo);  y = own(relu(to_nodes(s, to_edges(s, p, "src") * to_edges(s, p, "dst"), "dst")))
 
 The kernels are then those of a whole graph, and give `p` one gradient where there were two to add. No edge leads to
-the halo, so the rows that this adds to a result are a *margin*, which is dropped. That pays while the halo is small.
+the halo, so the rows that this adds to a result are padding, which is dropped. That pays while the halo is small.
 """
 
 import dataclasses
@@ -30,21 +30,21 @@ _FINITE = {
     *(getattr(aten, x) for x in ("add", "sub", "mul", "sum", "mean", "relu", "leaky_relu", "elu", "gelu", "silu")),
     *(aten.tanh, aten.sigmoid, aten.alias, aten.detach),
 }
-"""They and their derivatives are finite everywhere, so the margin adds exact zeros to a parameter's gradient."""
+"""They and their derivatives are finite everywhere, so the padding adds exact zeros to a parameter's gradient."""
 
 
-def add_margins(p: Placement, joined: dict[Node, Node], derived: set[Node], join: Callable[[Node], Node]) -> None:
+def pad_to_halo(p: Placement, joined: dict[Node, Node], derived: set[Node], join: Callable[[Node], Node]) -> None:
     """`joined` has each value that is at hand with its halo's rows. `join` gives those of a derived one."""
     if not p.expect(lambda call: call.part.has_small_halo):
         return
-    margins = _Margins(p, joined, derived, join)
+    padder = _Padder(p, joined, derived, join)
     for graph in {x.node: x for x in p.placed.values() if isinstance(x, LocalGraph)}.values():
         read = [x.args[1] for x in graph.node.users if calls(x, ops.to_edges) and x.args[2] == "dst"]
         is_usual = [(end.layout, end.has_halo) for end in graph.ends.values()] == [(NODES, True), (NODES, False)]
-        if is_usual and any(x not in derived and margins.is_at_hand(x) for x in read):
-            margins.squares[graph.node] = margins.square(graph)
-    if margins.squares:
-        margins.run()
+        if is_usual and any(x not in derived and padder.is_at_hand(x) for x in read):
+            padder.squares[graph.node] = padder.square(graph)
+    if padder.squares:
+        padder.run()
 
 
 def _own_nodes(call: ShardedCall) -> Structure:
@@ -52,7 +52,7 @@ def _own_nodes(call: ShardedCall) -> Structure:
     return part.cache.get("own nodes", lambda: Structure([], [], *[len(part.ids["nodes"])] * 2))
 
 
-class _Margins:
+class _Padder:
     def __init__(
         self, p: Placement, joined: dict[Node, Node], derived: set[Node], join: Callable[[Node], Node]
     ) -> None:
@@ -84,9 +84,9 @@ class _Margins:
             with program.replacing(node):
                 if (is_on_edges or (is_computed and calls(node, *ops.GRAPH_OPS))) and node.args[0] in self.squares:
                     self._move(node)
-                elif is_computed and self._may_take_margin(node):
+                elif is_computed and self._may_be_padded(node):
                     wide = self._again(node, lambda x: self.join(x) if x in self.derived else x.args[1])
-                    self._drop_margin(node, wide)
+                    self._drop_padding(node, wide)
         # Work on a rank's own rows is fused on a graph that has just those.
         counts = dict.fromkeys(("src", "dst"), value(p.count(NODES)))
         p.input(_own_nodes, SymbolicEdges(counts, program.new_size(2), bipartite=False), "ids")
@@ -94,17 +94,17 @@ class _Margins:
     def _move(self, node: Node) -> None:
         node.update_arg(0, self.squares[node.args[0]])
         if calls(node, ops.to_edges) and node.args[2] == "dst":
-            node.update_arg(1, self._with_margin(node.args[1]))
+            node.update_arg(1, self._padded(node.args[1]))
         elif calls(node, ops.to_nodes) and node.args[2] == "dst":
-            self._drop_margin(node, self.p.emit(ops.to_nodes, *node.args))
+            self._drop_padding(node, self.p.emit(ops.to_nodes, *node.args))
 
-    def _may_take_margin(self, node: Node) -> bool:
+    def _may_be_padded(self, node: Node) -> bool:
         if getattr(node.target, "overloadpacket", node.target) not in _FINITE:
             return False
         operands = [x for x in row_operands(node) or () if x not in self.derived]
         return bool(operands) and all(calls(x, collectives.own) and len(x.users) == 1 for x in operands)
 
-    def _drop_margin(self, node: Node, wide: Node) -> None:
+    def _drop_padding(self, node: Node, wide: Node) -> None:
         own = self.p.emit_on_part(value(node), collectives.own, wide)
         node.replace_all_uses_with(own)
         self.p.program.graph.erase_node(node)
@@ -115,11 +115,11 @@ class _Margins:
         return self.p.on_rows(x, WITH_HALO, {y: widened(y) for y in row_operands(x) or ()})
 
     @shallow
-    def _with_margin(self, x: Node) -> Node:
+    def _padded(self, x: Node) -> Node:
         if x in self.joined or x in self.derived:
             return self.join(x)
         if calls(x, collectives.own):
             return x.args[1]
         if self.is_at_hand(x):
-            return self._again(x, self._with_margin)
+            return self._again(x, self._padded)
         return self.p.emit_on_part(self.p.resized(value(x), 0, self.p.count(WITH_HALO)), collectives.padded, x)

@@ -11,66 +11,66 @@ from gnnopt.sharding.collectives import boundary, crosses, row_bytes, start, swa
 from gnnopt.sharding.part import Part
 
 
-class Flight:
+class Transfer:
     def __init__(self, part: Part, is_fresh: bool) -> None:
         self.part, self.is_fresh, self.mark = part, is_fresh, 0
-        self._arrivals: list[Callable[[], Tensor]] = []
+        self._pending: list[Callable[[], Tensor]] = []
 
-    def depart(self, wait: Callable[[], Tensor]) -> None:
-        self._arrivals[:] = [wait]
+    def begin(self, wait: Callable[[], Tensor]) -> None:
+        self._pending[:] = [wait]
 
-    def arrive(self) -> Tensor | None:
-        return self._arrivals.pop()() if self._arrivals else None
+    def wait(self) -> Tensor | None:
+        return self._pending.pop()() if self._pending else None
 
 
 class _Send(torch.autograd.Function):
     """Gives its operand back, and a token that makes autograd run `_Receive`'s backward first."""
 
     @staticmethod
-    def forward(ctx: Any, flight: Flight, x: Tensor) -> tuple[Tensor, Tensor]:
-        flight.depart(start(flight.part, boundary(flight.part, x), is_return=False))
-        ctx.flight, ctx.shape, flight.mark = flight, x.shape, flight.part.ranks.meetings
+    def forward(ctx: Any, transfer: Transfer, x: Tensor) -> tuple[Tensor, Tensor]:
+        transfer.begin(start(transfer.part, boundary(transfer.part, x), is_return=False))
+        ctx.transfer, ctx.shape, transfer.mark = transfer, x.shape, transfer.part.ranks.meetings
         ctx.set_materialize_grads(False)
         return x.view_as(x), x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        if (returned := ctx.flight.arrive()) is None:
+        if (returned := ctx.transfer.wait()) is None:
             return None, gradient
-        places = ctx.flight.part.on("boundary", returned.device)
+        places = ctx.transfer.part.on("boundary", returned.device)
         if gradient is None:
             gradient = returned.new_zeros(ctx.shape)
         elif torch.is_grad_enabled():
             return None, gradient.index_add(0, places, returned)
-        elif not ctx.flight.is_fresh:
+        elif not ctx.transfer.is_fresh:
             gradient = empty(ctx.shape, gradient.dtype, gradient.device).copy_(gradient)
         return None, gradient.index_add_(0, places, returned)
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flight: Flight, token: Tensor) -> Any:
-        ctx.flight = flight
-        return flight.arrive()
+    def forward(ctx: Any, transfer: Transfer, token: Tensor) -> Any:
+        ctx.transfer = transfer
+        return transfer.wait()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        flight = ctx.flight
+        transfer = ctx.transfer
         if torch.is_grad_enabled():
-            returned = swap(flight.part, gradient, is_return=True, mark=flight.mark)
-            flight.depart(lambda: returned)
+            returned = swap(transfer.part, gradient, is_return=True, mark=transfer.mark)
+            transfer.begin(lambda: returned)
         else:
-            flight.depart(start(flight.part, gradient, is_return=True, mark=flight.mark))
+            transfer.begin(start(transfer.part, gradient, is_return=True, mark=transfer.mark))
         return None, gradient.new_empty(0)
 
 
 @crosses("halo rows", lambda part, x, _: sum(part.sent) * row_bytes(x))
-def send(part: Part, x: Tensor, is_fresh: bool) -> tuple[Tensor, tuple[Flight, Tensor]]:
+def send(part: Part, x: Tensor, is_fresh: bool) -> tuple[Tensor, tuple[Transfer, Tensor]]:
     """`is_fresh` says that nothing else will hold the gradient of the first result, which may then be added to."""
-    own, token = _Send.apply(flight := Flight(part, is_fresh), x)
-    return own, (flight, token)
+    own, token = _Send.apply(transfer := Transfer(part, is_fresh), x)
+    return own, (transfer, token)
 
 
-def receive(sent: tuple[Flight, Tensor]) -> Tensor:
+def receive(sent: tuple[Transfer, Tensor]) -> Tensor:
     """The halo's rows."""
     return _Receive.apply(*sent)
