@@ -17,9 +17,10 @@ from gnnopt.deploy.decoding import RECORDS, Place
 from gnnopt.graph.structure import SIDES, Structure
 from gnnopt.ir import ops
 from gnnopt.ir.coefficients import Coefficients
-from gnnopt.ir.piecewise import Piecewise
+from gnnopt.ir.info import info
 from gnnopt.ir.recipe import Derived, Recipe
 from gnnopt.ir.recursion import closure
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.quant.integer_op import IntegerOp
 from gnnopt.runtime.executable import Runnable
 from gnnopt.runtime.fused import Fused, Plan
@@ -130,11 +131,11 @@ class Encoder:
         steps = []
         for node in nodes:
             target = runnable.fused.get(node.target, node.target)
-            if isinstance(target, Piecewise):
+            if isinstance(target, SubgraphLoop):
                 fields = target.operands, target.results, target.side, target.whole_rows, target.width
                 target = Form("piecewise", runnable.bodies[target], *fields)
             elif target is ops.check:
-                target = Form("check", os.path.basename(node.meta["where"]))
+                target = Form("check", os.path.basename(info(node).where))
             args, kwargs = fx.map_arg((node.args, node.kwargs), places.__getitem__)
             steps.append([target, list(args), kwargs])
         return Form("program", len(inputs), steps, fx.map_arg(graph.output_node().args[0], places.__getitem__))

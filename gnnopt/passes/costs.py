@@ -24,5 +24,5 @@ def pays(program: Program, work: list[Node]) -> bool:
     if not value(work[0]).is_cpu or sum(OPERATOR + numbers(node) for node in work) >= REGION:
         return True
     note = f"{len(work)} operator{'s' * (len(work) > 1)} left to torch, which is faster on so few numbers"
-    program.rewrites.append(("fuse", note, work[0].meta.get("where", "")))
+    program.note_rewrite("fuse", note, work[0])
     return False

@@ -35,6 +35,7 @@ from gnnopt.ir.program import (
     value,
 )
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rowwise import is_pointwise
 
 aten = torch.ops.aten
@@ -76,7 +77,7 @@ def skip_padding(program: Program, probe: Probe) -> None:
                 continue
         if node in taken:
             node.replace_all_uses_with(taken[node])
-            program.rewrites.append(("reorder", "only the real rows of a padded batch", node.meta.get("where", "")))
+            program.note_rewrite("reorder", "only the real rows of a padded batch", node, RewriteKind.PADDING_SKIPPED)
     program.may_not_suit |= bool(taken)
     sort_nodes(program.graph)
     program.prune()

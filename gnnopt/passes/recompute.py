@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Program
 from gnnopt.ir.region import FREE, ROOTS, Region
 from gnnopt.ir.values import Op, Value
@@ -15,11 +16,11 @@ _KEPT_DEPTH = 96
 def recompute(program: Program) -> None:
     for node in program.graph.nodes:
         if isinstance(node.target, Region):
-            node.target.policy = keep_roots if node.meta.get("is_unrolled") else keep_checkpoints
+            node.target.policy = keep_roots if info(node).is_unrolled else keep_checkpoints
 
 
 def keep_roots(region: Region, needed: Sequence[Value]) -> list[Value]:
-    """For a region of strands, each of which is smaller than its operands, though together they are far larger."""
+    """For an unrolled region. Each component is smaller than its operands, though together they are far larger."""
     roots = {x for x in V.walk(needed) if _is_root(x)}
     return [x for x in V.walk(needed, roots) if x in roots]
 

@@ -25,8 +25,8 @@ from torch import Tensor
 
 from gnnopt.compat import script
 from gnnopt.plan.decoding import Kinds
-from gnnopt.plan.encoding import Form, Unstorable
-from gnnopt.plan.terms import Term, calling, evaluator
+from gnnopt.plan.encoding import Form
+from gnnopt.plan.terms import Term, calling
 
 _KEYS = type({}.keys())
 _ALWAYS_THERE = ("gnnopt", "numpy", "torch", *sys.stdlib_module_names)
@@ -76,16 +76,21 @@ def _of_code(code: CodeType, file: str) -> str:
         _of_code(x, file) if type(x) is CodeType else sorted(map(repr, x)) if type(x) is frozenset else x
         for x in code.co_consts
     ]
-    parts = "code names varnames freevars cellvars flags argcount posonlyargcount kwonlyargcount qualname exceptiontable"
+    parts = (
+        "code names varnames freevars cellvars flags argcount posonlyargcount kwonlyargcount qualname exceptiontable"
+    )
     place = [file, code.co_firstlineno, code.co_linetable] if _is_lasting(file) else None
     return digest([constants, place, *(getattr(code, f"co_{name}") for name in parts.split())])
 
 
 @functools.cache
 def _is_lasting(file: str) -> bool:
-    return not file.startswith("<") and not Path(file).name.partition(".py")[0].rpartition("_")[0].endswith(
-        ("_propagate", "_edge_updater")
-    ) and "_propagate_" not in file and "_edge_updater_" not in file
+    return (
+        not file.startswith("<")
+        and not Path(file).name.partition(".py")[0].rpartition("_")[0].endswith(("_propagate", "_edge_updater"))
+        and "_propagate_" not in file
+        and "_edge_updater_" not in file
+    )
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """A template as a tree over a fixed set of operators, so that nothing which is stored is Python text.
 
-    "{0}.shape[{1}] == 2"   <->   ["eq", ["item", ["attribute", 0, "shape"], 1], ["constant", 2]]
+"{0}.shape[{1}] == 2"   <->   ["eq", ["item", ["attribute", 0, "shape"], 1], ["constant", 2]]
 """
 
 import ast

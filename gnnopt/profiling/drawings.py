@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.piecewise import Piecewise
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
 from gnnopt.passes import PASSES
 from gnnopt.profiling.explain import Reporter
@@ -99,7 +100,7 @@ class _Drawing:
     def _visit(self, program: Program, places: dict[Node, Any]) -> None:
         def add(node: Node, name: str, inputs: Iterable[int | None]) -> int:
             domain, sizes = program.domain(node), shape(node) if is_tensor(node) else ()
-            return self._add(name, domain, sizes[domain is not Domain.NONE :], node.meta.get("where", ""), inputs)
+            return self._add(name, domain, sizes[domain is not Domain.NONE :], info(node).where, inputs)
 
         for node in program.graph.nodes:
             if node.op != "call_function":
@@ -108,19 +109,19 @@ class _Drawing:
             for x in node.all_input_nodes:
                 if x not in places and x.op == "placeholder" and program.rows(x):
                     places[x] = add(x, "input", ())
-            if isinstance(node.target, Region | Piecewise):
+            if isinstance(node.target, Region | SubgraphLoop):
                 places[node] = self._group(node, [places.get(x) for x in node.args])
             elif calls(node, operator.getitem) and isinstance(places.get(node.args[0]), list):
                 places[node] = places[node.args[0]][node.args[1]]
-            elif is_tensor(node) or isinstance(node.meta.get("val"), tuple | list):
+            elif is_tensor(node) or isinstance(info(node).value, tuple | list):
                 places[node] = add(node, op_name(node), map(places.get, node.all_input_nodes))
 
     def _group(self, call: Node, operands: list[int | None]) -> list[int | None]:
         """Draws a box with its contents, and returns the places of its results."""
         work, head = call.target, len(self.operators)
         self.operators.append(DrawnOperator("", "none", "", ""))
-        if isinstance(work, Piecewise):
-            title, body = "run over pieces of the graph", work.program.graph
+        if isinstance(work, SubgraphLoop):
+            title, body = "run on one subgraph at a time", work.program.graph
             places: dict[Any, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
             self._visit(work.program, places)
             results: Any = body.output_node().args[0]
@@ -133,5 +134,5 @@ class _Drawing:
                 elif x not in places:
                     places[x] = self._add(x.op.value, x.domain, x.shape, "", [places[y] for y in x.args])
         inside = len(self.operators) - head - 1
-        self.operators[head] = DrawnOperator(title, "none", "", call.meta.get("where", ""), heads=inside)
+        self.operators[head] = DrawnOperator(title, "none", "", info(call).where, heads=inside)
         return [places.get(x) for x in results]

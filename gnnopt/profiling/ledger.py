@@ -4,7 +4,6 @@ A layer is a module that passes messages, itself or through a child. What its ot
 is what a library does inside it, as PyG's aggregations do. The model itself has the rest.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,9 +14,11 @@ from gnnopt.capture.location import Caller
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.piecewise import Piecewise
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, value
 from gnnopt.ir.region import Region
+from gnnopt.ir.rewrites import RewriteKind
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.profiling import work
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Cost
@@ -25,20 +26,20 @@ from gnnopt.profiling.screen import MODEL, LayerSummary, short
 from gnnopt.profiling.work import Work
 from gnnopt.runtime.executable import Runnable
 
-_PLAIN_WORDS = {
-    "hoist_rowwise|group_terms|extract_own_terms": "moved work from edges to nodes",
-    "project_first|project_last|sum_columns_first": "narrowed the messages",
-    "a loop over": "rolled the loop over relations into one sum",
-    "a typed product": "multiplied each pair of type and node once",
-    "only the rows that are used": "skipped rows that are not used",
-    "only the real rows": "skipped padding",
-    "small contractions": "wrote out small contractions",
-    "batch statistics": "split batch norm so that it fuses",
-    r"\d+ slices": "joined slices",
-    ".* over pieces": "ran the work on edges in pieces of the graph",
-    ".* in integers": "computed in integers",
+_SUMMARIES = {
+    RewriteKind.HOISTED: "moved work from edges to nodes",
+    RewriteKind.NARROWED: "narrowed the messages",
+    RewriteKind.RELATIONS_ROLLED: "rolled the loop over relations into one sum",
+    RewriteKind.TYPED_PAIRS: "multiplied each pair of type and node once",
+    RewriteKind.USED_ROWS: "skipped rows that are not used",
+    RewriteKind.PADDING_SKIPPED: "skipped padding",
+    RewriteKind.UNROLLED: "wrote out small contractions",
+    RewriteKind.BATCH_NORM_SPLIT: "split batch norm so that it fuses",
+    RewriteKind.SLICES_JOINED: "joined slices",
+    RewriteKind.SUBGRAPHS: "ran the work on edges one subgraph at a time",
+    RewriteKind.QUANTISED: "computed in integers",
 }
-"""For the rewrites that a user would care about, by how their notes begin."""
+"""For the rewrites that a user would care about."""
 _FUSED, _FUSED_OTHER = "fused message passing into kernels", "fused dense work"
 _RECOMPUTED = "left edge values for backward to recompute"
 
@@ -65,7 +66,7 @@ class Ledger:
     def note_program(self, captured: Program) -> None:
         for node in captured.graph.nodes:
             if calls(node, *ops.GRAPH_OPS) and not value(node.args[0]).is_table:
-                self._note_layer(node.meta.get("where", ""))
+                self._note_layer(info(node).where)
 
     def _note_layer(self, where: str) -> None:
         self._passing[_modules(where)] = where
@@ -90,19 +91,19 @@ class Ledger:
         key = where, _modules(where), reason
         self._problems[key] = where, reason, is_loss or (key in self._problems and self._problems[key][2])
 
-    def note_step(self, runnable: Runnable, node: Node, args: Any, result: Any, pieces: float) -> None:
+    def note_step(self, runnable: Runnable, node: Node, args: Any, result: Any, subgraphs: float) -> None:
         step = work.describe(runnable, node)
         cost = work.counted_cost(node, step, args, result)
-        self._steps.append((step, cost * (pieces or 1)))
+        self._steps.append((step, cost * (subgraphs or 1)))
         if step.kind == "kernel":
-            self.fused_multiply_adds += work.multiply_adds(node, args[0]) * (pieces or 1)
+            self.fused_multiply_adds += work.multiply_adds(node, args[0]) * (subgraphs or 1)
             self._done += [(step.where, _FUSED if work.passes_messages(node) else _FUSED_OTHER)]
         elif isinstance(node.target, Region) and not runnable.refusals:
             self.note_problem(
                 step.where, self._why_no_kernels or "the reference back end has no kernels", is_loss=False
             )
-        is_group = isinstance(node.target, Region | Piecewise)
-        if not pieces and (cost or is_group):
+        is_group = isinstance(node.target, Region | SubgraphLoop)
+        if not subgraphs and (cost or is_group):
             ends = {x.args[1]: x for x in node.users} if is_group else {0: node}
             for i, x in enumerate(pytree.tree_leaves(result)):
                 if isinstance(x, Tensor) and i in ends and work.is_on_edges(runnable.program, ends[i]):
@@ -123,9 +124,9 @@ class Ledger:
 
     def summaries(self, report: Report) -> list[LayerSummary]:
         self._find_layers()
-        notes = [(x.where, y) for x in report.rewrites for start, y in _PLAIN_WORDS.items() if re.match(start, x.rule)]
+        notes = [(x.where, _SUMMARIES[x.kind]) for x in report.rewrites if x.kind in _SUMMARIES]
         notes += [(x.where, _RECOMPUTED) for x in report.recomputed if x.domain is Domain.EDGE]
-        order = [*_PLAIN_WORDS.values(), _FUSED, _FUSED_OTHER, _RECOMPUTED]
+        order = [*_SUMMARIES.values(), _FUSED, _FUSED_OTHER, _RECOMPUTED]
         done, edge_bytes = self._by_layer(notes + self._done), self._by_layer(self._edge_bytes)
         steps = self._by_layer((step.where, (step, cost)) for step, cost in self._steps)
         problems = self._by_layer((problem[0], problem) for problem in self._problems.values())

@@ -11,6 +11,7 @@ from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import without_autocast, without_dispatch_modes
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Source
+from gnnopt.ir.info import info
 from gnnopt.ir.program import calls, is_tensor, value
 from gnnopt.kernels.memory import ROOMY
 from gnnopt.log import timed
@@ -35,7 +36,7 @@ _UNCHECKPOINTED = "Its function is compiled with the rest, so backward may keep 
 
 class _Form(NamedTuple):
     is_reordered: bool
-    in_pieces: bool
+    on_subgraphs: bool
 
 
 class _Built(NamedTuple):
@@ -72,7 +73,7 @@ class Sharded:
                 place_exchanges(placement)
             # The exchanges now have their order, and two of one shape could be mistaken for each other.
             compare_programs(placement.program, call.part.ranks)
-            limits = self._backend.limits if self._backend and not form.in_pieces else NO_PRODUCTS
+            limits = self._backend.limits if self._backend and not form.on_subgraphs else NO_PRODUCTS
             program = optimise(placement.program, set(self._passes) - {"reorder"}, limits)
             wait_late(program)
             program.may_not_suit = whole.may_not_suit
@@ -99,7 +100,7 @@ class Sharded:
             try:
                 built, outputs = self._run(call, run or Runnable.run_protected)
             except ops.CheckFailed:
-                lines = (x.meta["where"] for x in self.trace.program.graph.nodes if calls(x, ops.check))
+                lines = (info(x).where for x in self.trace.program.graph.nodes if calls(x, ops.check))
                 raise RuntimeError(f"{' or '.join(dict.fromkeys(lines))}: the model's own check has failed") from None
         for output, split in zip(outputs, built.results, strict=True):
             if split:

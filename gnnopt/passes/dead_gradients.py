@@ -8,23 +8,24 @@ The caller never sees `pos`. So a later backward pass, which is for the weights,
 from torch import Tensor
 
 from gnnopt.ir import gradients
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, closure, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import Role, has_role
 
 
-def mark_spent(program: Program) -> None:
+def mark_dead_gradients(program: Program) -> None:
     nodes = list(program.graph.nodes)
     if not (taken := [node for node in nodes if calls(node, gradients.gradient)]):
         return
-    given = [x for x in nodes if x.op == "placeholder" and isinstance(x.meta.get("val"), Tensor)]
+    given = [x for x in nodes if x.op == "placeholder" and isinstance(info(x).value, Tensor)]
     seen = {x for x in given if value(x).requires_grad} | set(program.graph.output_node().all_input_nodes)
     seen |= closure(seen, _receivers)
     tracked = {x for x in nodes if calls(x, gradients.track)}
     private = (tracked | closure(tracked, _receivers)) - seen
     last = taken[-1]
-    spent = [x for x in nodes if x in private and x < last and is_tensor(x) and any(map(_asks, x.users))]
-    last.args = (*last.args[:-1], spent)
+    dead = [x for x in nodes if x in private and x < last and is_tensor(x) and any(map(_asks, x.users))]
+    last.args = (*last.args[:-1], dead)
 
 
 def _receivers(node: Node) -> list[Node]:
