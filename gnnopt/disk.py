@@ -1,20 +1,23 @@
-"""The cache of built kernels and optimised programs: shared by processes, and safe to delete at any time."""
+"""The cache of built kernels and plans: shared by processes, and safe to delete at any time."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 MAX_BYTES = 128 * 2**20
 """Beyond this, the entries that have gone unused longest are deleted."""
-KERNEL, PROGRAM = ".so", ".program"
+KERNEL, PLAN = ".so", ".plan"
 DRAFT = ".gnnopt-"
 """Begins the name of a folder in which an output is being written."""
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_room: dict[tuple[Path, int], int] = {}
 
 
 def cache_directory() -> Path:
@@ -29,12 +32,24 @@ def key_for(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+@functools.cache
+def version() -> str:
+    """Of all that decides what gnnopt makes of a model."""
+    import numpy
+    import torch
+
+    files = sorted(x for x in Path(__file__).parent.rglob("*") if x.suffix in (".py", ".c", ".h"))
+    return key_for(
+        b"".join([*map(Path.read_bytes, files), f"{torch.__version__} {numpy.__version__} {sys.version}".encode()])
+    )
+
+
 def entries() -> dict[Path, int]:
     """The size of each entry, the most recently used first. Other files in the folder are not the cache's."""
     found: dict[Path, os.stat_result] = {}
     for path in cache_directory().glob("[0-9a-f]" * 32 + ".*"):
         with contextlib.suppress(FileNotFoundError):
-            found |= {path: path.stat()} if path.name[32:] in (KERNEL, PROGRAM) else {}
+            found |= {path: path.stat()} if path.name[32:] in (KERNEL, PLAN, ".program") else {}
     return {path: found[path].st_size for path in sorted(found, key=lambda path: -found[path].st_mtime_ns)}
 
 
@@ -132,6 +147,13 @@ def write(path: Path, content: bytes) -> None:
     """Atomically. A cache that cannot be written only costs time."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        shrink(MAX_BYTES - len(content) - _DIGEST_BYTES)
-        with drafted(path) as draft:
+        # Listing the cache costs more than a small entry does, so room is made for many at a time.
+        size = len(content) + _DIGEST_BYTES
+        if _room.get((path.parent, MAX_BYTES), 0) < size:
+            _room[path.parent, MAX_BYTES] = size + MAX_BYTES // 32
+            shrink(MAX_BYTES - size - MAX_BYTES // 32)
+        _room[path.parent, MAX_BYTES] -= size
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT) as folder:
+            (draft := Path(folder) / "draft").touch(0o600)
             draft.write_bytes(content + hashlib.sha256(content).digest())
+            draft.replace(path)

@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 import pytest
 import torch
@@ -41,9 +42,15 @@ def kernels_at_any_size(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_stored_programs(monkeypatch):
-    """Tests move the passes' thresholds, which the key of a stored program does not hold."""
-    monkeypatch.setattr("gnnopt.passes.stored.MIN_NODES", 2**30)
+def own_plans(monkeypatch):
+    """A test finds the plans that it has stored itself, since others move thresholds that no key holds."""
+    monkeypatch.setattr("gnnopt.disk.version", lambda salt=uuid.uuid4().hex: salt)
+
+
+@pytest.fixture
+def no_stored_plans(monkeypatch):
+    """For a test that compiles one model twice, and changes gnnopt itself in between."""
+    monkeypatch.setattr("gnnopt.disk.version", lambda: uuid.uuid4().hex)
 
 
 @pytest.fixture

@@ -7,9 +7,3 @@
 
 Python is interpreted (`interpreter`), and the tensor operators that it calls run on fake tensors (`recorder`).
 """
-
-import torch
-
-from gnnopt.capture.interpreter.script import NAMES
-
-NAMES["torch"] = torch

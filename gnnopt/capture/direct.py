@@ -9,9 +9,9 @@ from typing import Any
 
 from gnnopt.capture.interpreter import calls
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import BY_ID, Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised
-from gnnopt.capture.stretch import Caller, caller_at
+from gnnopt.plan.plan import Caller
 
 Around = Callable[[Caller, Any, tuple[Any, ...], dict[str, Any]], Any]
 """Has the caller call a function with arguments and keyword arguments."""
@@ -51,11 +51,10 @@ def real_call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 def call_directly(vm: Machine, around: Around, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    frame = vm.frames[-1]
     try:
-        result = around(caller_at(frame.code, frame.globals, frame.instruction.line), function, args, kwargs)
+        result = around(vm.frames[-1].line.caller(), function, args, kwargs)
     except BaseException as error:
         raise Raised(Ref(error)) from None
     finally:
         vm.reader.begin(None)
-    return result if vm.is_atom(type(result)) else Ref(result, key=(id(result),))
+    return result if vm.is_atom(type(result)) else Ref(result, key=(id(result), BY_ID))

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.capture.problems import Problem
 from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.derived import Recipes
 from gnnopt.ir.program import Program
+from gnnopt.plan.terms import Term
 
 if TYPE_CHECKING:
     from gnnopt.capture.tracer import Tracer
@@ -61,11 +62,10 @@ class FrontEnd:
         """Its objects that hold changes to the outside."""
         return []
 
-    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
+    def settle(self, builder: Builder, live: list[Any]) -> None:
         """Make those changes."""
-        return []
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         """How one of its own objects is made for real."""
         return None
 

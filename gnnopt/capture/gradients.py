@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.tensors import has_hooks, storage_of
 from gnnopt.ir import gradients, ops
-from gnnopt.ir.derived import Source
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, calls, closure, is_tensor, value
+from gnnopt.plan.terms import Term
 
 if TYPE_CHECKING:
     from gnnopt.capture.tracer import Tracer
@@ -29,14 +28,8 @@ if TYPE_CHECKING:
 DRIVES_AUTOGRAD = "the model drives autograd itself"
 
 
-class Tracked:
-    """The source of an input on which the model calls `requires_grad_()` before it uses it."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __call__(self, call: Call) -> Tensor:
-        return self.source(call).requires_grad_()
+TRACKED = "{0}.requires_grad_()"
+"""The source of an input on which the model calls that before it uses it."""
 
 
 def require_gradient(tracer: "Tracer", x: Any, requires_grad: Any = True) -> Any:
@@ -50,7 +43,7 @@ def require_gradient(tracer: "Tracer", x: Any, requires_grad: Any = True) -> Any
         if (ref := tracer.outside(x)) is not None:
             if node.op != "placeholder" or node.users or tracer.reader.expect("{0}.is_inference()", ref):
                 raise Unsupported(DRIVES_AUTOGRAD)
-            info(node).source = Tracked(info(node).source)
+            info(node).source = Term(TRACKED, (info(node).source,))
             recorder.written.setdefault(storage, tracer.site)
             tracer.state.defer(Tensor.requires_grad_, ref)
         else:

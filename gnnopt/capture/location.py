@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gnnopt.capture.interpreter.frames import Frame
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 
 _PACKAGE = Path(__file__).parent.parent
 _LAYER_LIBRARIES = ("dgl", "torch_geometric")

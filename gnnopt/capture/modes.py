@@ -19,6 +19,7 @@ from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.state import TorchDispatchMode, is_autocast_on
+from gnnopt.ir.coefficients import Literal
 
 aten = torch.ops.aten
 
@@ -216,7 +217,7 @@ class Operators(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             with recorder.paused():
                 result = func(*args)
-                recorder.record(_Literal(args[0]), ((), {}), result)
+                recorder.record(Literal(args[0]), ((), {}), result)
                 return result
         written = [a.name for a in schema_of(func).arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor):
@@ -247,15 +248,3 @@ class Operators(TorchDispatchMode):
             func is aten.slice.Tensor and any(type(x) is int and 0 < abs(x) < 2**62 for x in args[2:])
         ):
             self._recorder.sizes.require_several(args[0].shape[args[1]])
-
-
-class _Literal:
-    """A tensor that the model writes out in its forward."""
-
-    __name__ = "literal"
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-
-    def __call__(self) -> Tensor:
-        return self._tensor.clone()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gnnopt.capture.interpreter.operators import BINARY, IN_PLACE
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.compat.symbols import log2
 

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from gnnopt.capture.copies import Copies
 from gnnopt.capture.interpreter.budget import OPERATOR
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import CALL, Ref, source_of
+from gnnopt.capture.interpreter.reads import Ref, source_of
 from gnnopt.capture.interpreter.signals import Site, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.settings import Settings
@@ -34,6 +34,7 @@ from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, SymbolicEdges, arguments, is_static, value
 from gnnopt.ir.registry import Role, entry_of
 from gnnopt.ir.strides import Order, strides_for
+from gnnopt.plan.terms import CALL
 
 aten = torch.ops.aten
 

@@ -1,6 +1,6 @@
 """Traces one call from start to end, running each stretch as soon as it is complete.
 
-Stretches that the call has already been through are interpreted again from the values that it logged, and do nothing.
+Planes that the call has already been through are interpreted again from the values that it logged, and do nothing.
 So a trace can begin in mid-call, where a guard failed, and can start over when it learns something.
 """
 
@@ -18,8 +18,8 @@ from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.budget import BREAK
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.objects import Generator, Items
-from gnnopt.capture.interpreter.rebuild import Builder, Plan, Unbuildable, reachable
-from gnnopt.capture.interpreter.script import Call, Ref, Script
+from gnnopt.capture.interpreter.reads import Log, Ref
+from gnnopt.capture.interpreter.rebuild import Builder, Unbuildable, reachable
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Stop, Unsupported
 from gnnopt.capture.lessons import History, Lessons
 from gnnopt.capture.location import interpreted_line
@@ -27,7 +27,7 @@ from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.capture.outputs import hold_outputs, mark_branches
 from gnnopt.capture.problems import OverBudget, Problem, fault
 from gnnopt.capture.recorder import LOCK, Recorder
-from gnnopt.capture.stretch import Ending, Stretch, Trace, caller_at
+from gnnopt.capture.trace import Trace
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import without_dispatch_modes
@@ -35,6 +35,8 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
+from gnnopt.plan.plan import Ending, Line, Plan, Writes
+from gnnopt.plan.terms import Call, Term, calling
 
 MAX_BREAKS = 64
 _ANOTHER_PATH = "the call took another path when it was traced again"
@@ -60,7 +62,7 @@ class _FromRunning(BaseException):
     """Carries an exception past the handler that takes any other for a fault of the interpreter's."""
 
 
-def refuse_break(stretch: Stretch, is_kept: bool) -> NoReturn:
+def refuse_break(stretch: Plan, is_kept: bool) -> NoReturn:
     """A session's `run`, where the model must be captured whole."""
     assert stretch.stop is not None
     raise GiveUp(stretch.stop.problem)
@@ -70,9 +72,9 @@ def refuse_break(stretch: Stretch, is_kept: bool) -> NoReturn:
 class Session:
     request: Request
     call: Call
-    path: list[Stretch]
+    path: list[Plan]
     """Those that have run."""
-    run: Callable[[Stretch, bool], None]
+    run: Callable[[Plan, bool], None]
     """Runs a stretch that ends with an opaque call. The flag says whether it may be kept for later calls."""
     front_end: Callable[[Tracer], FrontEnd]
     nested: Callable[..., Any]
@@ -86,7 +88,7 @@ class Session:
     """Whether the next call can avoid that, with what the history has learnt."""
     settled: int = field(init=False)
 
-    def trace(self) -> Stretch:
+    def trace(self) -> Plan:
         """The last stretch, which has not run yet."""
         lessons, stop = Lessons(self.history), None
         self.settled = len(self.call.values)
@@ -131,9 +133,9 @@ class _Attempt(Tracer):
         replayed = self._session.path[self.stretch] if self.is_replaying else None
         self.reader.is_recording = self._session.is_recording or self.is_replaying
         self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self.logged else None
-        self.begin(replayed.script if replayed else None)
+        self.begin(replayed.known if replayed else None)
 
-    def to_the_end(self) -> Stretch:
+    def to_the_end(self) -> Plan:
         count, keywords = self._session.request
         self._begin()
         values = self.reader.call.values[: 1 + count + len(keywords)]
@@ -210,7 +212,7 @@ class _Attempt(Tracer):
             raise GiveUp(stop.problem)
         self.budget.work += BREAK
         stretch, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
-        if len(objects) != stretch.places:
+        if len(objects) != stretch.writes.places:
             raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
         if not self.is_replaying:
             try:
@@ -218,10 +220,10 @@ class _Attempt(Tracer):
             except Exception as error:
                 raise _FromRunning(error) from None
             # An iterator that the call consumed may have made opaque calls of its own.
-            stretch.first_place = len(session.call.values) - stretch.places - 2
+            stretch.first_place = len(session.call.values) - stretch.writes.places - 2
             session.path += [stretch] * session.is_recording
             session.settled = len(session.call.values)
-            self.reader.script = Script(session.settled)
+            self.reader.log = Log(session.settled)
             self._is_settled = not session.is_recording
             if len(session.path) == MAX_BREAKS and session.is_recording:
                 reason = f"it is interrupted over {MAX_BREAKS} times"
@@ -244,9 +246,9 @@ class _Attempt(Tracer):
             raise Raised(raised)
         return result
 
-    def _results(self, stretch: Stretch, path: str) -> Iterator[Ref]:
+    def _results(self, stretch: Plan, path: str) -> Iterator[Ref]:
         values = self.reader.call.values
-        for slot in range(stretch.first_place, stretch.first_place + stretch.places + 2):
+        for slot in range(stretch.first_place, stretch.first_place + stretch.writes.places + 2):
             if self.reader.is_recording:
                 yield Ref(values[slot], slot, path)
             else:
@@ -254,14 +256,15 @@ class _Attempt(Tracer):
                 yield Ref(values[slot], None, path)
                 values[slot] = None
 
-    def _end(self, ending: Ending, last: Any, stop: Stop | None) -> tuple[Stretch, list[Any]]:
+    def _end(self, ending: Ending, last: Any, stop: Stop | None) -> tuple[Plan, list[Any]]:
         """The stretch, and the object at each of its places."""
         builder = Builder(self, self._plan)
         try:
             live = self._reachable([last, self.state.effects, self.front_end.roots()])
-            effects = self.front_end.settle(builder, live)
-            effects += [builder.call(effect.function, *effect.args) for effect in self.state.effects]
-            plan = builder.plan(last)
+            self.front_end.settle(builder, live)
+            for effect in self.state.effects:
+                builder.do(builder.call(effect.function, *effect.args))
+            term = builder.plan(last)
             for x in live if stop else ():
                 if isinstance(x, FakeTensor):
                     builder.place(x)
@@ -280,25 +283,22 @@ class _Attempt(Tracer):
             )
         except Unsupported as refusal:
             self.restart_at(refusal.site, refusal.problem.at(self.where()))
-        stretch = Stretch(self.reader.script, trace, ending, effects, plan, places, len(builder.objects), stop)
+        writes = Writes(places, len(builder.objects), builder.steps, term)
+        plan = Plan(self.reader.log.checks(), writes, ending, sizes=self.sizes.free(), trace=trace)
+        plan.passes_messages = bool(trace and (trace.program.graphs or trace.uncompiled))
+        plan.saves_after_writing = self.recorder.saves_after_writing
         if stop:
-            frame = self.frames[-1] if self.frames else None
-            stretch.caller = (
-                caller_at(frame.code, frame.globals, frame.instruction.line)
-                if frame
-                else caller_at(_Attempt._end.__code__, {}, 1)
-            )
-        return stretch, builder.objects
+            plan.stop, plan.known = stop, self.reader.log.known
+            plan.line = self.frames[-1].line if self.frames else Line(__file__, "_end", 1, {})
+        return plan, builder.objects
 
-    def _plan(self, builder: Builder, x: Any) -> Plan | None:
+    def _plan(self, builder: Builder, x: Any) -> Term | None:
         if isinstance(x, FakeTensor) and self.outside(x) is None:
-            place = builder.place(x)
-            return lambda call, made: made[place]
+            return builder.made(x)
         if isinstance(x, SYMBOLIC):
-            source = self.sizes.source(expr_of(x))
-            return lambda call, made: source(call)
+            return self.sizes.source(expr_of(x))
         if isinstance(x, Items | Generator) and not self.reader.is_recording:
-            return lambda call, made: self._live(x)
+            return calling(self._live, x)
         return self.front_end.plan(builder, x)
 
     def _live(self, iterator: Any) -> Iterator[Any]:
@@ -330,8 +330,7 @@ class _Attempt(Tracer):
                         info(node).may_be_edited = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
             counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
-            facts = self.sizes.exact, recorder.copies.strides_show, recorder.saves_after_writing
-            trace = Trace(program, counts, uncompiled, *facts)
+            trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
                 raise GiveUp(Problem("the model gives different answers to the same question", self.where()))

@@ -5,7 +5,6 @@ branches on a size are answered from the real call and become guards, so `if g.n
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -13,12 +12,13 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Change, Ref, described, evaluator
+from gnnopt.capture.interpreter.reads import Ref, term_of
 from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.problems import InReducer
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
-from gnnopt.ir.derived import Source
+from gnnopt.plan.checks import Change
+from gnnopt.plan.terms import Formula, Term
 
 _FREE_A_SIZE = "Use it only in shapes and arithmetic, not to count the turns of a loop or the items of a list."
 _UNLIKELY_SIZE = 1009
@@ -31,9 +31,9 @@ def _template(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> str:
 
 
 @functools.lru_cache(4096)
-def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Callable[..., Any]:
+def formula(expr: sympy.Basic, symbols: tuple[sympy.Basic, ...]) -> Formula:
     """A symbolic size or condition as a function of the symbols' values."""
-    return evaluator(_template(sympy.sympify(expr), symbols), len(symbols))
+    return Formula(_template(sympy.sympify(expr), symbols), len(symbols))
 
 
 class Sizes(Symbols):
@@ -95,14 +95,11 @@ class Sizes(Symbols):
         symbols = tuple(sorted(expr.free_symbols, key=str))
         return _template(expr, symbols), *(self._refs[x] for x in symbols)
 
-    def source(self, expr: Any) -> Source:
+    def source(self, expr: Any) -> Term:
         symbols = tuple(sorted(sympy.sympify(expr).free_symbols, key=str))
         if not self._degrees.isdisjoint(symbols):
-            return lambda call: None  # It is rewritten away with the mailbox.
-        function, refs = formula(expr, symbols), [self._refs[x] for x in symbols]
-        slots: list[Any] = [ref.slot for ref in refs]
-        template = vars(function)["template"]
-        return described(lambda call: function(*[call.values[slot] for slot in slots]), template, *refs)
+            return term_of("None")  # It is rewritten away with the mailbox.
+        return term_of(formula(expr, symbols).template, *(self._refs[x] for x in symbols))
 
     def as_ref(self, size: Any) -> Ref:
         """For arithmetic that symbols cannot do."""
@@ -169,6 +166,10 @@ class Sizes(Symbols):
         else:
             self._relations += [sympy.Eq(x, self._value(x)) for x in orig_expr.free_symbols]
         return sympy.sympify(answer)
+
+    def free(self) -> list[tuple[int, int]]:
+        """The slot and the value of each size that has a symbol."""
+        return [(ref.slot, ref.value) for ref in self._refs.values() if ref.slot is not None]
 
     def _change(self, relation: Any) -> Change | str:
         is_fixed = isinstance(relation, sympy.Eq) and relation.lhs.is_Symbol and relation.rhs.is_number

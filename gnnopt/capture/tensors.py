@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gnnopt.capture.gradients import DRIVES_AUTOGRAD, require_gradient
 from gnnopt.capture.interpreter.calls import name_of
-from gnnopt.capture.interpreter.script import Ref, source_of
+from gnnopt.capture.interpreter.reads import Ref, source_of
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.capture.modes import Probability
 from gnnopt.capture.value_reads import real_number

@@ -20,7 +20,7 @@ from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
-from gnnopt.capture.interpreter.script import Call, Ref, Script
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
@@ -35,6 +35,7 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.log import logger
+from gnnopt.plan.terms import Call
 
 _ATOMS = (
     torch.dtype,
@@ -87,7 +88,7 @@ class Tracer(Machine, ABC):
         self.better_error: Exception | None = None
         self._model_packages = {"torch_geometric"}
 
-    def begin(self, replayed: Script | None) -> None:
+    def begin(self, replayed: dict[Any, Any] | None) -> None:
         self.tick = 0
         self.reader.begin(replayed)
         self.state.begin()
@@ -120,6 +121,11 @@ class Tracer(Machine, ABC):
             result = self.front_end.follow(function, args, kwargs)
             return numbers.follow(self, function, args, kwargs) if result is MISSING else result
         target = function.value if isinstance(function, Ref) else function
+        if target is getattr and type(_value(args[0])) in FILLED_ON_USE and type(name := args[1]) is str:
+            if self.type_of(args[0]) and self.reader.expect(
+                "hasattr({0}, {1})", args[0], name
+            ):  # Its first use is then like any later one.
+                return self.reader.read("getattr({0}, {1})", args[0], name)
         if target is checkpoint:
             self.pin(function)
             return self.call(self.constant(self.nested), *args, **kwargs)
@@ -148,10 +154,6 @@ class Tracer(Machine, ABC):
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))
         if not self.reader.is_recording and self.frames and module != "contextlib" and code.co_name[0] != "<":
             raise Unsupported("the rest of the call is not recorded")
-        if code.co_name == "__getattr__" and args and self.type_of(args[0]) in FILLED_ON_USE:
-            owner, name = self.pin(args[0]), self.pin(args[1])
-            if name not in vars(owner) and hasattr(owner, name) and name in vars(owner):
-                raise Restart  # An operator's first use is then read like any later one.
         if module == "torch.autograd.function" and code.co_name == "apply":
             raise Unsupported(_OWN_BACKWARD)
         if (module, code.co_name) == ("torch.autograd", "grad"):

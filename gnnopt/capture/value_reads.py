@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.capture.interpreter.bytecode import truth_that_avoids_raising
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.problems import ReadsValue
 from gnnopt.capture.recorder import Recorder

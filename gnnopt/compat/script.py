@@ -1,5 +1,6 @@
 """TorchScript's objects and its graphs."""
 
+import re
 from typing import Any
 
 import torch
@@ -55,6 +56,14 @@ def is_weight(module: Any, name: str) -> bool:
 def has_method(module: Any, name: str) -> bool:
     native = vars(vars(module).get("_actual_script_module", module)).get("_c")
     return native is not None and native._has_method(name)
+
+
+def described(function: Any) -> list[str]:
+    """All that decides what it computes, but not where its source was."""
+    graph = function.inlined_graph
+    constants = (x.output().toIValue() for x in graph.findAllNodes("prim::Constant"))
+    tensors = [str(x.tolist()) for x in constants if isinstance(x, torch.Tensor)]
+    return [re.sub(r"___torch_mangle_\d+\.| #.*", "", str(x)) for x in (graph, function.schema)] + tensors
 
 
 def types_tested(node: Any) -> list[Any]:

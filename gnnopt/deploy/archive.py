@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from gnnopt.disk import drafted
+from gnnopt.plan import operators
+from gnnopt.plan.decoding import TENSORS
 
-FORMAT = 2
+FORMAT = operators.VERSION
 MANIFEST = "gnnopt.json"
-WEIGHTS = "tensors/"
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError)
 
@@ -22,7 +23,7 @@ def packed(manifest: dict[str, Any], entries: Mapping[str, bytes]) -> bytes:
     first = json.dumps({"format": FORMAT, **manifest, "entries": sorted(entries)}, indent=1).encode()
     with zipfile.ZipFile(stream := io.BytesIO(), "w") as file:
         for name, content in {MANIFEST: first, **entries}.items():
-            method = zipfile.ZIP_STORED if name.startswith(WEIGHTS) else zipfile.ZIP_DEFLATED
+            method = zipfile.ZIP_STORED if name.startswith(TENSORS) else zipfile.ZIP_DEFLATED
             file.writestr(zipfile.ZipInfo(name), content, method)
     return stream.getvalue()
 
@@ -39,9 +40,7 @@ def unpacked(stream: IO[bytes], name: object) -> tuple[dict[str, Any], dict[str,
         with zipfile.ZipFile(stream) as file:
             manifest = json.loads(file.read(MANIFEST))
             if manifest["format"] <= FORMAT:
-                entries = {name: file.read(name) for name in manifest["entries"]}
-                # A program that took differences about a centre loses digits, and the file has another.
-                return manifest, {k: x for k, x in entries.items() if k[-5:] != ".json" or b"ops.centre" not in x}
+                return manifest, {name: file.read(name) for name in manifest["entries"]}
     except _DAMAGE as error:
         raise ValueError(f"{name} is truncated or damaged, or was not written by gnnopt.export") from error
     raise ValueError(f"{name} was saved in format {manifest['format']}; upgrade gnnopt to load it")

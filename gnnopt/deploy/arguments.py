@@ -9,7 +9,7 @@ What does not come from the arguments is a constant. Guards on what the loader s
 who needs a gradient, are left out.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from types import FunctionType, MethodWrapperType
 from typing import Any
@@ -18,12 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gnnopt.capture.gradients import Tracked
-from gnnopt.capture.interpreter.script import CALL, Call, Slot, Step
+from gnnopt.capture.gradients import TRACKED
 from gnnopt.deploy import binding
-from gnnopt.deploy.binding import ARGUMENTS, DEVICE, Line, Read
+from gnnopt.deploy.binding import ARGUMENTS, DEVICE
 from gnnopt.graph.kinds import is_graph, topology_of
 from gnnopt.ir.recipe import Derived, Source
+from gnnopt.plan.checks import Step, Test
+from gnnopt.plan.terms import CALL, Call, Slot, Term, calling
 
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 _NUMBERS = (bool, int, float, complex, str, bytes)
@@ -54,7 +55,7 @@ class Arguments:
 
     def _translate(self, steps: Sequence[Step]) -> bool:
         """Returns whether it must start again."""
-        self.names, self._lines = {self._root: "the arguments"}, list[Line]()
+        self.names, self._lines = {self._root: "the arguments"}, list[Step]()
         self._owners: dict[int, int] = {}
         """For an object that is read by its attributes, and for each of its private parts: that object."""
         self._attributes: set[int] = set()
@@ -62,7 +63,7 @@ class Arguments:
         self._known: dict[int, list[str]] = {}
         """The attributes that an object has in the example, or that are read of it."""
         for step in filter(self._depends, steps):
-            owner = next((self._owners[x] for x in self._slots(step) if x in self._owners), None)
+            owner = next((self._owners[x] for x in self.slots_of(step.term) if x in self._owners), None)
             if owner is None:
                 self._lines += self._guard(step) if step.slot is None else self._read(step, step.slot)
             elif not self._inside(step, owner):
@@ -70,55 +71,48 @@ class Arguments:
                 return True
         return False
 
-    def _slots(self, step: Step | Read) -> Iterator[int]:
-        for x in step.operands:
-            if type(x) is Slot:
-                yield x.number
-            elif isinstance(x, Derived):
-                yield from self.slots_of(x)
-
-    def slots_of(self, source: Source) -> list[int]:
-        if isinstance(source, Derived):
-            return [slot for x in source.sources.values() for slot in self.slots_of(x)]
-        source = source.source if isinstance(source, Tracked) else source
-        return list(self._slots(source if isinstance(source, Read) else vars(source)["step"]))
+    def slots_of(self, x: Any) -> list[int]:
+        """Those that a term or a source reads."""
+        parts = x.operands if type(x) is Term else x.sources.values() if isinstance(x, Derived) else ()
+        return [x.number] if type(x) is Slot else [slot for part in parts for slot in self.slots_of(part)]
 
     def _depends(self, step: Step) -> bool:
-        return any(slot in self.names for slot in self._slots(step))
+        return any(slot in self.names for slot in self.slots_of(step.term))
 
-    def source(self, source: Source) -> Source:
-        """The same, from the slots that the lines fill."""
+    def source(self, source: Any) -> Source:
+        """The same, from the slots that the steps fill."""
         if isinstance(source, Derived):
             return Derived(None, source.wanted, {slot: self.source(x) for slot, x in source.sources.items()})
-        step = vars(source.source if isinstance(source, Tracked) else source)["step"]
-        return self._plain(step.template, *step.operands)
+        if source.template == TRACKED:
+            return self.source(source.operands[0])
+        return self._plain(source.template, *source.operands)
 
-    def _plain(self, template: str, *operands: Any) -> Read:
-        return Read(template, [self._operand(x) for x in operands])
+    def _plain(self, template: str, *operands: Any) -> Term:
+        return Term(template, [self._operand(x) for x in operands])
 
     def _operand(self, x: Any) -> Any:
         if type(x) is not Slot or x is DEVICE:
             return self.source(x) if isinstance(x, Derived) else x
         return ARGUMENTS if x.number == self._root else x if x.number in self.names else self._values[x.number]
 
-    def _calling(self, function: Any, *operands: Any) -> Read:
-        return self._plain(f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(operands)))})", function, *operands)
+    def _calling(self, function: Any, *operands: Any) -> Term:
+        return calling(function, *map(self._operand, operands))
 
     def _spelt(self, step: Step) -> str:
         def spell(x: Any) -> str:
             x = self._operand(x)
             return self.names[x.number] if type(x) is Slot else binding.title(x) if callable(x) else repr(x)
 
-        if step.operands[0] == Slot(self._root):
-            return self._argument_names[step.operands[1]]
-        if any(x is CALL for x in step.operands):
-            return step.about or "a size that the graph decides"
-        if step.operands[0] is topology_of:
-            return spell(step.operands[1])
-        return _OF_GRAPHS.get(step.template, step.template).format(*map(spell, step.operands))
+        if step.term.operands[0] == Slot(self._root):
+            return self._argument_names[step.term.operands[1]]
+        if any(x is CALL for x in step.term.operands):
+            return step.name or "a size that the graph decides"
+        if step.term.operands[0] is topology_of:
+            return spell(step.term.operands[1])
+        return _OF_GRAPHS.get(step.term.template, step.term.template).format(*map(spell, step.term.operands))
 
-    def _read(self, step: Step, slot: int) -> list[Line]:
-        template, operands, value = step.template, step.operands, self._values[slot]
+    def _read(self, step: Step, slot: int) -> list[Step]:
+        template, operands, value = step.term.template, step.term.operands, self._values[slot]
         read, name = self._plain(template, *operands), self._spelt(step)
         if template == "{1}({0})" and isinstance(operands[1], MethodWrapperType):
             attribute = _field_name(self._values[operands[0].number], operands[1])
@@ -131,15 +125,15 @@ class Arguments:
         elif template == "{0}[{1}]" and getattr(operands[0], "number", None) in self._attributes:
             name = f"{self.names[operands[0].number].removesuffix('.__dict__')}.{self._operand(operands[1])}"
         self._note(slot, name, is_given=template.endswith(("{0}[{1}]", "__getitem__({0}, {1})", "{1}({0})")))
-        return [Line(read, slot, None, name)]
+        return [_line(read, slot, None, name)]
 
     def _note(self, slot: int, name: str, *, is_given: bool) -> None:
         value, self.names[slot] = self._values[slot], name
         if is_given and not (isinstance(value, _LEAVES + _CONTAINERS) or is_graph(value) or slot in self._whole):
             self._owners[slot] = slot
 
-    def _guard(self, step: Step) -> list[Line]:
-        template, operands, answer = step.template, step.operands, step.answer
+    def _guard(self, step: Step) -> list[Step]:
+        template, operands, answer = step.term.template, step.term.operands, step.answer
         first, check = operands[0], getattr(operands[0], "__name__", "")
         is_absent = answer is False and (template == "{1} in {0}.__dict__" or template in _HAS)
         if type(first) is Slot and first.number == self._root:
@@ -154,49 +148,49 @@ class Arguments:
             return []
         if check == "order_of":
             read = self._plain("{0}({1}) == {2}", *operands, answer)
-            return [Line(read, None, True, f"{self.names[operands[1].number]} lies in memory as the example does")]
+            return [_line(read, None, True, f"{self.names[operands[1].number]} lies in memory as the example does")]
         if check == "_signature":
             answer = binding.types_of(self._values[operands[1].number])
             name = f"the kind of {self.names[operands[1].number]}"
-            return [Line(self._calling(binding.types_of, operands[1]), None, answer, name)]
+            return [_line(self._calling(binding.types_of, operands[1]), None, answer, name)]
         if check == "_keys":
             kind, name = tuple if operands[1] not in (set, frozenset) else sorted, self.names[operands[2].number]
-            return [Line(self._calling(kind, operands[2]), None, kind(answer), f"the list of the keys of {name}")]
+            return [_line(self._calling(kind, operands[2]), None, kind(answer), f"the list of the keys of {name}")]
         read = self._plain(template, *operands)
         if template == "{0} is {1}":
             return self._identity(step)
         if template == "{0}" and isinstance(answer, _TITLED):
             read, answer = self._calling(binding.title, first), binding.title(answer)
-        return [Line(read, None, answer, self._spelt(step))]
+        return [_line(read, None, answer, self._spelt(step))]
 
-    def _identity(self, step: Step) -> list[Line]:
+    def _identity(self, step: Step) -> list[Step]:
         """The loader takes its arguments to be apart from each other and from the model's own objects."""
-        read, name = self._plain(step.template, *step.operands), self._spelt(step)
+        read, name = self._plain(step.term.template, *step.term.operands), self._spelt(step)
         constants = [x for x in read.operands if type(x) is not Slot]
         if constants and isinstance(constants[0], _TITLED):
-            (given,) = (x for x in step.operands if type(x) is Slot and x.number in self.names)
+            (given,) = (x for x in step.term.operands if type(x) is Slot and x.number in self.names)
             read = self._plain("{0}({1}) == {2}", binding.title, given, binding.title(constants[0]))
         elif not (constants and isinstance(constants[0], (*_NUMBERS, torch.dtype, type(None)))):
-            read = self._calling(binding.are_same, *step.operands)
-            return [Line(read, None, True, name)] if step.answer else []
-        return [Line(read, None, step.answer, name)]
+            read = self._calling(binding.are_same, *step.term.operands)
+            return [_line(read, None, True, name)] if step.answer else []
+        return [_line(read, None, step.answer, name)]
 
-    def _kind(self, x: Slot, kind: type) -> Line:
+    def _kind(self, x: Slot, kind: type) -> Step:
         name = self.names[x.number]
         if issubclass(kind, Tensor):
-            return Line(self._calling(binding.tensor, x, DEVICE), x.number, None, name)
+            return _line(self._calling(binding.tensor, x, DEVICE), x.number, None, name)
         if is_graph(self._values[x.number]):
-            return Line(self._calling(binding.graph, x, True), x.number, None, name)
+            return _line(self._calling(binding.graph, x), x.number, None, name)
         if base := next((base for base in _NUMBERS + _CONTAINERS if issubclass(kind, base)), None):
-            return Line(self._calling(binding.converted, x, base), x.number, None, name)
-        return Line(self._plain("{0}(type({1}))", binding.title, x), None, binding.title(kind), f"the class of {name}")
+            return _line(self._calling(binding.converted, x, base), x.number, None, name)
+        return _line(self._plain("{0}(type({1}))", binding.title, x), None, binding.title(kind), f"the class of {name}")
 
     def _inside(self, step: Step, owner: int) -> bool:
         """A step within an object. Returns whether that can still be read by its attributes."""
-        whole, title, operands = self._values[owner], self.names[owner], step.operands
+        whole, title, operands = self._values[owner], self.names[owner], step.term.operands
         known = self._known.setdefault(owner, binding.fields(whole))
         key = operands[-1] if isinstance(operands[-1], str) else ""
-        key = _field_name(self._values[operands[0].number], operands[1]) if step.template == "{1}({0})" else key
+        key = _field_name(self._values[operands[0].number], operands[1]) if step.term.template == "{1}({0})" else key
         if step.slot is not None:
             value = self._values[step.slot]
             name = next((x for x in [key.lstrip("_")] if x and _field(whole, x) is value and value is not whole), None)
@@ -206,30 +200,35 @@ class Arguments:
             known.append(name)
             self._note(step.slot, f"{title}.{name}", is_given=True)
             self._lines.append(
-                Line(self._calling(binding.field, Slot(owner), name), step.slot, None, self.names[step.slot])
+                _line(self._calling(binding.field, Slot(owner), name), step.slot, None, self.names[step.slot])
             )
-        elif step.template in _HAS:
+        elif step.term.template in _HAS:
             if key and not key.startswith("_") and (_field(whole, key) is not None) == step.answer:
                 read = self._plain("{0}({1}, {2}) is None", binding.field, Slot(owner), key)
-                self._lines.append(Line(read, None, not step.answer, f"{title}.{key} is None"))
+                self._lines.append(_line(read, None, not step.answer, f"{title}.{key} is None"))
         elif getattr(operands[0], "__name__", "") == "_keys":
             read = self._calling(binding.further_fields, Slot(owner), known)
-            self._lines.append(Line(read, None, [], f"the list of what {title} holds beyond the example"))
-        elif step.template == "{0} is {1}" and Slot(owner) == operands[0] and operands[1] is None:
-            self._lines.append(Line(self._plain(step.template, *operands), None, step.answer, f"{title} is None"))
+            self._lines.append(_line(read, None, [], f"the list of what {title} holds beyond the example"))
+        elif step.term.template == "{0} is {1}" and Slot(owner) == operands[0] and operands[1] is None:
+            self._lines.append(_line(self._plain(step.term.template, *operands), None, step.answer, f"{title} is None"))
         else:
-            return step.template in ("type({0})", "{0} is {1}")
+            return step.term.template in ("type({0})", "{0} is {1}")
         return True
 
-    def lines(self, wanted: Sequence[Source]) -> list[Line]:
+    def lines(self, wanted: Sequence[Any]) -> list[Step]:
         """The guards, and the reads that they or these sources need."""
         needed, kept = {slot for source in wanted for slot in self.slots_of(source)}, []
         for line in reversed(self._lines):
-            slots = list(self._slots(line.read))
+            slots = self.slots_of(line.term)
             if line.slot is None or line.slot in needed or line.slot in slots:
                 needed.update(slots)
                 kept.append(line)
         return kept[::-1]
+
+
+def _line(term: Term, slot: int | None, answer: Any, name: str) -> Step:
+    """A read into `slot`, or with none a guard. Its name is as the user would write it."""
+    return Step(term, Test.LIKE, answer, name) if slot is None else Step(term, Test.READ, slot, name)
 
 
 def _field(x: Any, name: str) -> Any:

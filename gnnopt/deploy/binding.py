@@ -1,72 +1,59 @@
 """Takes a call's arguments apart as the model did, and checks that they are of the kind that it was exported for."""
 
+import functools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.interpreter.script import CALL, Call, Slot, evaluator
 from gnnopt.graph.graph import Graph
 from gnnopt.graph.kinds import is_graph
 from gnnopt.graph.structure import IdOutOfRange
+from gnnopt.plan.checks import Miss, Step
+from gnnopt.plan.terms import Slot, Term, calling
 
 ARGUMENTS, DEVICE = Slot(0), Slot(1)
 ONE_GRAPH = "one node type and one edge type"
-
-
-class Read:
-    def __init__(self, template: str, operands: Sequence[Any]) -> None:
-        self.template, self.operands = template, operands
-
-    def __call__(self, call: Call) -> Any:
-        given = [call.values[x.number] if type(x) is Slot else call if x is CALL else x for x in self.operands]
-        return evaluator(self.template, len(given))(*given)
-
-
-class Line(NamedTuple):
-    """A read into `slot`, or with none a guard."""
-
-    read: Read
-    slot: int | None
-    answer: Any
-    name: str
-    """Of what it reads, as the user would write it."""
 
 
 class Mismatch(TypeError):
     """Its text follows the argument's name."""
 
 
-def bind(lines: Iterable[Line], call: Call) -> None:
-    for read, slot, answer, name in lines:
-        try:
-            found = read(call)
-        except IdOutOfRange:
-            raise
-        except Mismatch as error:
-            raise TypeError(f"{name} {error}") from None
-        except (LookupError, AttributeError) as error:
-            raise ValueError(f"the model reads {name}, which this call does not have") from error
-        if slot is not None:
-            call.values[slot] = found
-        elif found != answer and repr(found) != repr(answer):
-            raise ValueError(_difference(lines, call, read, name, found, answer))
+def explained(miss: Miss, steps: Sequence[Step]) -> Exception:
+    """Why a call is not of the kind that the model was exported for."""
+    step, name = miss.step, miss.step.name
+    if isinstance(miss.error, Mismatch):
+        return TypeError(f"{name} {miss.error}")
+    if isinstance(miss.error, LookupError | AttributeError) and not isinstance(miss.error, IdOutOfRange):
+        return ValueError(f"the model reads {name}, which this call does not have")
+    if miss.error:
+        return miss.error
+    if not isinstance(step.answer, bool) or step.term.template == "{0}":
+        return ValueError(f"{name} is {miss.found!r}, but the model was exported with {step.answer!r}")
+    names = {x.slot: x.name for x in steps}
+    slots = [x.number for x in step.term.operands if type(x) is Slot]
+    sizes = [f"{names[x]} is {miss.values[x]!r}" for x in slots if isinstance(miss.values[x], numbers.Number)]
+    here = f"here {' and '.join(sizes)}" if sizes else f"here it is {str(miss.found).lower()}"
+    return ValueError(f"the model was exported for calls where `{name}` is {str(step.answer).lower()}, and {here}")
 
 
-def _difference(lines: Iterable[Line], call: Call, read: Read, name: str, found: Any, answer: Any) -> str:
-    if not isinstance(answer, bool) or read.template == "{0}":
-        return f"{name} is {found!r}, but the model was exported with {answer!r}"
-    names = {line.slot: line.name for line in lines}
-    slots = [x.number for x in read.operands if type(x) is Slot]
-    sizes = [f"{names[x]} is {call.values[x]!r}" for x in slots if isinstance(call.values[x], numbers.Number)]
-    here = f"here {' and '.join(sizes)}" if sizes else f"here it is {str(found).lower()}"
-    return f"the model was exported for calls where `{name}` is {str(answer).lower()}, and {here}"
+def term_for(x: Any) -> Any:
+    """What makes a container of terms and constants afresh."""
+    if type(x) is dict:
+        return calling(dict, term_for([*x.items()]))
+    if type(x) not in (tuple, list):
+        return x
+    items = "".join(f"{{{i}}}, " for i in range(len(x)))
+    return Term(f"({items})" if type(x) is tuple else f"[{items}]", [*map(term_for, x)])
 
 
-# What lines call
+# What a file's terms call
 
 
 def tensor(x: Any, device: torch.device) -> Tensor:
@@ -78,11 +65,9 @@ def tensor(x: Any, device: torch.device) -> Tensor:
     return x.detach() if x.requires_grad else x
 
 
-def graph(x: Any, may_be_batch: bool) -> Any:
+def graph(x: Any) -> Any:
     if not is_graph(x):
         raise Mismatch(f"must be a gnnopt.Graph or a DGLGraph, not {type(x).__name__}")
-    if not may_be_batch and x.batch_size > 1:
-        raise Mismatch("is a batch, and the model was exported with a gnnopt.Graph, which is one graph")
     return x
 
 
@@ -131,3 +116,26 @@ def further_fields(x: Any, known: list[str]) -> list[str]:
 
 def are_same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
+
+
+def input(x: Any, needs_gradient: bool, is_copied: bool) -> Any:
+    """As a program takes it. One that the program writes to is copied, if it is the caller's."""
+    if isinstance(x, Tensor) and x.is_floating_point() and x.is_inference():
+        x = x.clone()
+    x = x.detach().requires_grad_() if needs_gradient else x
+    return x.clone() if is_copied else x
+
+
+def updated(given: Mapping[Any, Any], changes: dict[Any, Any]) -> dict[Any, Any]:
+    """A dictionary that the model was given, and returns with more in it."""
+    return {**given, **changes}
+
+
+def record(name: str, items: dict[str, Any], is_tuple: bool) -> Any:
+    """An instance of a class of the model's, which is not in the file."""
+    return (_named_tuple(name, tuple(items)) if is_tuple else SimpleNamespace)(**items)
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return namedtuple(name, fields)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gnnopt import disk
 from gnnopt.compat.operators import attention_on_cpu
-from gnnopt.deploy import machines, names
+from gnnopt.deploy import machines
 from gnnopt.deploy.capturing import Captured, spare_inputs
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.graph.structure import Side, Structure
@@ -26,12 +26,12 @@ from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.toolchain import HEADERS, Toolchain, find_toolchain
 from gnnopt.kernels.sequence import Launcher
 from gnnopt.log import note_progress
+from gnnopt.plan.programs import Variant
 from gnnopt.quant.cpu import integer
 from gnnopt.quant.integer_op import IntegerOp
 from gnnopt.runtime import backends
 from gnnopt.runtime.executable import Executable, Runnable
 from gnnopt.runtime.fused import Fused
-from gnnopt.runtime.variants import Variant
 
 _CPU = torch.device("cpu")
 _NO_COMPILER = {width: Toolchain((), width, "") for width in machines.VECTOR_BYTES}
@@ -59,7 +59,7 @@ class _Rehearsal(backends.Backend):
 
 
 _REHEARSED: dict[Any, Callable[..., Any]] = {
-    gradients.gradient: names.last_gradient,
+    gradients.gradient: gradients.last_gradient,
     ops.check: lambda condition, expected: None,
     ops.if_zero: lambda x, number: x,
 }

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.interpreter.script import Call, Slot
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
-from gnnopt.capture.stretch import Stretch, Trace
+from gnnopt.capture.trace import Trace
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.modules import without_checkpoint
-from gnnopt.deploy import binding, names
+from gnnopt.deploy import binding
 from gnnopt.deploy.arguments import Arguments
 from gnnopt.deploy.results import result_of
 from gnnopt.errors import CaptureError
@@ -28,6 +27,8 @@ from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.runner import Runner
+from gnnopt.plan.plan import Plan, Writes
+from gnnopt.plan.terms import Call
 from gnnopt.runtime import messages
 from gnnopt.runtime.rewritten import Rewritten
 from gnnopt.runtime.spare import Copier
@@ -45,7 +46,7 @@ class Captured:
     trace: Trace
     call: Call
     arguments: Arguments
-    result: Any
+    result: Writes
     takes_gradients: bool
     where: str
 
@@ -108,7 +109,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         if rewrite:
             with LOCK:
                 rewrite(trace.program, call, [])
-        arguments = Arguments(stretch.script.steps, call, argument_names, strides_show=trace.strides_show)
+        arguments = Arguments(stretch.checks.steps, call, argument_names, strides_show=trace.strides_show)
         used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(info(node).source)}
         with torch.set_grad_enabled(takes_gradients):
             outputs = _run(trace.program, call)
@@ -154,7 +155,7 @@ def _run(program: Program, call: Call) -> list[Any]:
         if calls(node, gradients.gradient):
             node.update_arg(3, False)  # Nobody trains on a file's forces.
     try:
-        return Runner(program.graph, {gradients.gradient: names.last_gradient})(spare_inputs(program, call))
+        return Runner(program.graph, {gradients.gradient: gradients.last_gradient})(spare_inputs(program, call))
     except ops.CheckFailed:
         raise ValueError("the model itself raises an error on the example") from None
 
@@ -165,7 +166,7 @@ def _new_call(function: Any, args: tuple[Any, ...]) -> Call:
     return call
 
 
-def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Stretch, Call, bool]:
+def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
     """The stretch, its call, and whether it needs autograd."""
     try:
         return _freest(function, args, where, may_take_gradients)
@@ -178,7 +179,7 @@ def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradien
     return _freest(function, args, where, may_take_gradients)
 
 
-def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Stretch, Call, bool]:
+def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
     for fixed_kinds in _FIXED_KINDS:
         for takes_gradients in (False, True)[: 1 + may_take_gradients]:
             (call := _new_call(function, args)).fixed_kinds = fixed_kinds
@@ -201,24 +202,14 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
     raise refusal(*cause)
 
 
-def _changed(stretch: Stretch, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
+def _changed(stretch: Plan, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
     """What the call has left different for the next."""
     again = _new_call(function, args)
-    if miss := stretch.script.miss(again):
-        return miss[1].what
+    if miss := stretch.checks.miss(again):
+        return miss.change.what
     for slot in sorted(constants):
         if not _is_same(call.values[slot], again.values[slot]):
-            return (
-                next(
-                    (
-                        x.about
-                        for x in stretch.script.steps
-                        if x.about and type(x.operands[0]) is Slot and x.operands[0].number == slot
-                    ),
-                    "",
-                )
-                or "its own state"
-            )
+            return next((x.name for x in stretch.checks.steps if x.slot == slot), "") or "its own state"
     return ""
 
 

@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.compat.state import without_autocast
-from gnnopt.deploy import archive, binding, patterns
-from gnnopt.deploy.decoding import Decoder, Input
+from gnnopt.deploy import archive, binding
+from gnnopt.deploy.contents import kinds_for
 from gnnopt.deploy.default_dtype import with_default_dtype
 from gnnopt.deploy.machines import Machine, machine_for
+from gnnopt.deploy.migration import Format1
 from gnnopt.graph.structure import IdOutOfRange
-from gnnopt.ir.ops import Unsuited
+from gnnopt.ir import gradients
 from gnnopt.kernels.sequence import may_wait
+from gnnopt.plan.decoding import Decoder
+from gnnopt.plan.plan import Plan
+from gnnopt.plan.programs import Programs, Routine, Run, Variant
+from gnnopt.plan.terms import Call
 from gnnopt.runtime.probation import DIFFERED, KernelFailed, Probation
-from gnnopt.runtime.variants import snapshot, variant_for
 
 _OUT_OF_RANGE = ("out of range", "out of bounds", "must be smaller than num_classes", "must be non-negative")
 """How torch's operators speak of a wrong id."""
@@ -37,17 +40,62 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
     return Loaded(*archive.read(path))
 
 
+class _Programs(Programs):
+    """Each variant is read when it is first needed. One that the file lacks gives way to the next plainer."""
+
+    def __init__(self, decoder: Decoder, machine: Machine, limits: dict[str, Any] | None, counts: Any) -> None:
+        self._decoder, self._machine, self._routines = decoder, machine, dict[str, Routine]()
+        self._probation, self._tried = Probation(machine.device), set[Routine]()
+        if limits:
+            self.edge_counts, self.need_edges = counts, limits["need edges"]
+            self.most_edges = limits["most edges"] or math.inf
+
+    def variant(self, name: Variant, call: Call) -> Routine:
+        if name not in self._routines:
+            choices = [f"{self._machine.back_end}/{x}.json" for x in (name, "in_order") if name != "captured"]
+            entry = next(filter(self._decoder.entries.__contains__, choices), "captured.json")
+            self._routines[name] = routine = self._decoder.document(entry)
+            routine.may_stop |= self._machine.back_end == "triton"
+        return self._routines[name]
+
+    def __call__(self, call: Call, run: Run | None = None) -> Sequence[Any]:
+        if self._machine.back_end != "triton":
+            return super().__call__(call)
+        kernels = partial(super().__call__, run=partial(self._run_after_trial, call))
+        return self._probation.run(kernels, partial(self.run_variant, "captured"), call)
+
+    def _run_after_trial(self, call: Call, routine: Routine, inputs: list[Any]) -> Sequence[Any]:
+        """A file holds no regions to try one by one, so the caller's own arguments serve, and no verdict is stored."""
+        is_due = self._probation.has_trials and routine not in self._tried and may_wait(self._machine.device)
+        if is_due and sum(count(call) for count in self.edge_counts) <= _MOST_TRIED_EDGES:
+            for ours, theirs in zip(*(_aside(x, call) for x in (routine, self.variant("captured", call))), strict=True):
+                if isinstance(ours, Tensor) and ours.is_floating_point() and ours.numel():
+                    slack = 1e-4 + 0.05 * float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
+                    if not torch.allclose(ours, theirs, 0, slack, equal_nan=True):
+                        raise KernelFailed(DIFFERED)
+            self._tried.add(routine)
+        return routine.run(inputs)
+
+
+def _aside(routine: Routine, call: Call) -> Sequence[Any]:
+    """A run that leaves the model's state and the generators as they were."""
+    inputs = [x.clone() if isinstance(x, Tensor) else x for x in routine.inputs(call)]
+    with contextlib.ExitStack() as undoing:
+        undoing.callback(routine.snapshot(inputs))
+        return routine.run(inputs)
+
+
 class Loaded:
     """Is called as the model was, on graphs of any size. It changes no argument, and its results need no gradient."""
 
     def __init__(self, manifest: dict[str, Any], entries: Mapping[str, bytes], machine: Machine | None = None) -> None:
         self._manifest, self._entries = manifest, entries
-        self._machine = machine or machine_for(entries, manifest["back ends"], torch.device("cpu"))
-        self._decoder, self._programs = Decoder(entries, self._machine), dict[str, Any]()
-        with torch.inference_mode(False):
-            self._lines, self._edge_counts, self._result, *settings = self._decoder.document("call.json")
-        self._slots, self._takes_gradients, self._default_dtype = settings
-        self._probation, self._tried = Probation(self._machine.device), set[str]()
+        self._machine = machine = machine or machine_for(entries, manifest["back ends"], torch.device("cpu"))
+        operators = machine.operators | {gradients.gradient: gradients.last_gradient}
+        decoder = (Format1 if manifest["format"] == 1 else Decoder)(entries, kinds_for(machine), operators)
+        checks, writes, counts, self._takes_gradients, self._default_dtype = decoder.document("plan.json")
+        self._programs = _Programs(decoder, machine, manifest["back ends"].get(machine.back_end), counts)
+        self._plan = Plan(checks, writes, programs=self._programs)
 
     def to(self, device: torch.device | str) -> "Loaded":
         """The same file on another device."""
@@ -66,7 +114,7 @@ class Loaded:
         if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
             given = ", ".join([f"{len(args)} by position", *kwargs])
             raise TypeError(f"the model was exported with the arguments ({', '.join(names)}), and was given {given}")
-        call = Call([(*args, *map(kwargs.get, names[len(args) :])), self._machine.device, *[None] * self._slots])
+        call = Call([(*args, *map(kwargs.get, names[len(args) :])), self._machine.device])
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._takes_gradients),
@@ -74,80 +122,26 @@ class Loaded:
             with_default_dtype(self._default_dtype),
         ):
             try:
-                binding.bind(self._lines, call)
-                outputs = [x.detach() if isinstance(x, Tensor) else x for x in self._run(call)]
+                if miss := self._plan.checks.miss(call, explained=True):
+                    call.values += map(miss.values.get, range(2, max(miss.values, default=0) + 1))
+                    raise binding.explained(miss, self._plan.checks.steps)
+                outputs = [x.detach() if isinstance(x, Tensor) else x for x in self._programs(call)]
             except (IndexError, RuntimeError) as error:
                 if not isinstance(error, IndexError) and not any(words in str(error) for words in _OUT_OF_RANGE):
                     raise
                 raise IdOutOfRange(f"{str(error).rstrip('.')}{self._ids(call)}") from None
-        return patterns.filled(self._result, call, outputs)
+        return self._plan.conclude(call, outputs)
 
     def _ids(self, call: Call) -> str:
-        given = {line.name: call.values[line.slot] for line in self._lines if line.slot}
+        given = {x.name: call.values[x.slot] for x in self._plan.checks.steps if x.slot and x.slot < len(call.values)}
         return "".join(
             f". {name} runs from {int(x.min())} to {int(x.max())}"
             for name, x in given.items()
             if isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64) and x.numel() and not x.is_sparse
         )
 
-    def _run(self, call: Call) -> Sequence[Any]:
-        if self._machine.back_end != "triton":
-            return self._run_kernels(call)
-        return self._probation.run(self._run_kernels, partial(self._run_program, "captured.json"), call)
-
-    def _run_kernels(self, call: Call) -> Sequence[Any]:
-        back_end, choices = self._machine.back_end, []
-        if limits := self._manifest["back ends"].get(back_end):
-            counts = [count(call) for count in self._edge_counts]
-            variant = variant_for(counts, limits["need edges"], limits["most edges"] or math.inf)
-            choices = [f"{back_end}/{name}.json" for name in (variant, "in_order") if variant != "captured"]
-        for name in filter(self._entries.__contains__, choices):
-            is_due = self._probation.has_trials and name not in self._tried and sum(counts) <= _MOST_TRIED_EDGES
-            try:
-                return (self._try if is_due and may_wait(self._machine.device) else self._run_program)(name, call)
-            except Unsuited:
-                continue
-        return self._run_program("captured.json", call)
-
-    def _try(self, name: str, call: Call) -> Sequence[Any]:
-        """A file holds no regions to try one by one, so the caller's own arguments serve, and no verdict is stored."""
-        outputs = self._run_program(name, call, is_undone=True)
-        for ours, theirs in zip(outputs, self._run_program("captured.json", call, is_undone=True), strict=True):
-            if isinstance(ours, Tensor) and ours.is_floating_point() and ours.numel():
-                slack = 1e-4 + 0.05 * float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
-                if not torch.allclose(ours, theirs, 0, slack, equal_nan=True):
-                    raise KernelFailed(DIFFERED)
-        self._tried.add(name)
-        return self._run_program(name, call)
-
-    def _run_program(self, name: str, call: Call, *, is_undone: bool = False) -> Sequence[Any]:
-        """A run that raises leaves the model's state as it was."""
-        if name not in self._programs:
-            self._programs[name] = self._decoder.document(name)
-        wanted, run, may_stop, draws = self._programs[name]
-        inputs = [x.source and _taken(x, call) for x in wanted]
-        inputs = [x.clone() if is_undone and isinstance(x, Tensor) else x for x in inputs]
-        if not may_stop and self._machine.back_end != "triton":
-            return run(inputs)
-        volatile = [tensor for x, tensor in zip(wanted, inputs, strict=True) if x.is_volatile]
-        with contextlib.ExitStack() as undoing:
-            undoing.callback(snapshot(volatile, [self._machine.device] * draws))
-            outputs = run(inputs)
-            if not is_undone:
-                undoing.pop_all()
-            return outputs
-
 
 def _restore(file: bytes, device: str) -> Loaded:
     """Pickles name this function. The file that they hold has the version."""
     loaded = Loaded(*archive.unpacked(io.BytesIO(file), "this pickled model"))
     return loaded if device == "cpu" else loaded.to(device)
-
-
-def _taken(wanted: Input, call: Call) -> Any:
-    assert wanted.source
-    x = wanted.source(call)
-    if isinstance(x, Tensor) and x.is_floating_point() and x.is_inference():
-        x = x.clone()
-    x = x.detach().requires_grad_() if wanted.needs_gradient else x
-    return x.clone() if wanted.is_copied else x

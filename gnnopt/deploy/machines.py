@@ -1,6 +1,5 @@
 """Where a file's kernels come from on this machine: its libraries, or its sources."""
 
-import ctypes
 import functools
 import platform
 import sys
@@ -18,7 +17,7 @@ from gnnopt.errors import FallbackWarning
 from gnnopt.graph.structure import Structure
 from gnnopt.kernels import sequence
 from gnnopt.kernels.cpu.cache import built, opened
-from gnnopt.kernels.cpu.calls import CpuLauncher
+from gnnopt.kernels.cpu.calls import Prebuilt
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.runtime import dense, probation
 
@@ -89,21 +88,12 @@ class _Cpu(Machine):
         self.operators = {target: partial(function, self.toolchain) for target, function in dense.OPERATORS.items()}
 
     def launcher(self, order: sequence.Sequence, kernels: Sequence[str]) -> sequence.Launcher:
-        return _CpuKernels(self, order, kernels)
+        return Prebuilt(order, self.toolchain, lambda: [*map(self.library, kernels)])
 
     def integers(self) -> Any:
         from gnnopt.quant.brought import brought_integers
 
         return brought_integers(self.toolchain)
-
-
-class _CpuKernels(CpuLauncher):
-    def __init__(self, machine: _Cpu, order: sequence.Sequence, names: Sequence[str]) -> None:
-        super().__init__(order, machine.device)
-        self._toolchain, self._library, self._names = machine.toolchain, machine.library, names
-
-    def libraries(self) -> list[ctypes.CDLL]:
-        return list(map(self._library, self._names))
 
 
 class Triton(Machine):

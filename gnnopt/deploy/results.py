@@ -1,4 +1,4 @@
-"""What the model returns, as a pattern whose tensors and sizes are filled in on each call."""
+"""What the model returns, as a term whose tensors and sizes are filled in on each call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Call, Slot
-from gnnopt.capture.stretch import Stretch
+from gnnopt.deploy import binding
 from gnnopt.deploy.arguments import Arguments
-from gnnopt.deploy.binding import Read
-from gnnopt.deploy.patterns import Output, Record, Updated
+from gnnopt.deploy.binding import term_for
+from gnnopt.plan.plan import Plan, Writes
+from gnnopt.plan.terms import Call, Made, Slot, Term, calling
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype)
 
@@ -23,8 +23,8 @@ class _Number:
 
 
 def result_of(
-    stretch: Stretch, call: Call, outputs: Sequence[Any], arguments: Arguments, refusal: Callable[[str], Exception]
-) -> Any:
+    stretch: Plan, call: Call, outputs: Sequence[Any], arguments: Arguments, refusal: Callable[[str], Exception]
+) -> Writes:
     """The call's effects happen too."""
     values: list[Any] = [
         _Number(slot) if slot in arguments.names and isinstance(x, int | float) else x
@@ -40,25 +40,28 @@ def result_of(
         if isinstance(x, _CONSTANTS):
             return x
         if id(x) in made:
-            return Output(made[id(x)])
+            return Made(made[id(x)])
         if slot is not None and isinstance(x, Tensor | _Number):
-            return Read("{0}", [Slot(slot)])
+            return Slot(slot)
         if slot in before and before[slot].keys() <= x.keys():
             changes = {key: pattern(y) for key, y in x.items() if y is not before[slot].get(key, before)}
-            return Updated(Read("{0}", [Slot(slot)]), changes)
+            return calling(binding.updated, Slot(slot), term_for(changes))
         if slot is not None:
             raise refusal(f"it returns {arguments.names[slot]} itself. Return the tensors that it adds")
         if isinstance(x, Tensor) and id(x) in held:
-            return Read("{0}.clone()", [x])
+            return Term("{0}.clone()", [x])
         if isinstance(x, Mapping):
             return {key: pattern(y) for key, y in x.items()}
         if names := isinstance(x, tuple) and getattr(x, "__match_args__", None):
-            return Record(type(x).__name__, dict(zip(names, map(pattern, x), strict=True)), True)
+            return calling(
+                binding.record, type(x).__name__, term_for(dict(zip(names, map(pattern, x), strict=True))), True
+            )
         if isinstance(x, tuple | list):
             return (tuple if isinstance(x, tuple) else list)(map(pattern, x))
         if hasattr(x, "__dataclass_fields__") or type(x).__name__ == "SimpleNamespace":
             names = getattr(x, "__dataclass_fields__", None) or vars(x)
-            return Record(type(x).__name__, {name: pattern(getattr(x, name)) for name in names}, False)
+            items = {name: pattern(getattr(x, name)) for name in names}
+            return calling(binding.record, type(x).__name__, term_for(items), False)
         kind = "sparse tensor" if isinstance(x, Tensor) and x.layout is not torch.strided else type(x).__name__
         raise refusal(f"it returns a {kind}, and a file can return tensors, numbers, and containers of these")
 
@@ -66,4 +69,4 @@ def result_of(
         result = stretch.conclude(Call(values), outputs)
     except TypeError as error:
         raise refusal("it returns or keeps a number that it computes from sizes. Make that a tensor") from error
-    return pattern(result)
+    return Writes(range(len(outputs)), len(outputs), [], term_for(pattern(result)))

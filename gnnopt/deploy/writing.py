@@ -1,5 +1,6 @@
 """`gnnopt.export`."""
 
+import dataclasses
 import inspect
 import math
 import os
@@ -12,18 +13,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from gnnopt.deploy import archive, building, capturing, patterns
+from gnnopt.deploy import archive, binding, building, capturing
 from gnnopt.deploy.capturing import Captured, refusal
-from gnnopt.deploy.decoding import Input
-from gnnopt.deploy.encoding import Encoder, Unstorable
 from gnnopt.deploy.loading import Loaded
 from gnnopt.errors import FallbackWarning
+from gnnopt.ir import ops
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node
+from gnnopt.kernels import sequence
 from gnnopt.log import showing_progress
+from gnnopt.plan.checks import Checks
+from gnnopt.plan.encoding import Encoder, Form, Unstorable
+from gnnopt.plan.programs import Input, Routine
+from gnnopt.plan.terms import CALL, Term, calling
+from gnnopt.quant.integer_op import IntegerOp
 from gnnopt.runtime import messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.executable import Runnable
+from gnnopt.runtime.fused import Fused, FusedDerivatives
 from gnnopt.runtime.module import check_callable, options_of, uncompiled
 from gnnopt.runtime.rewritten import Rewritten
 from gnnopt.runtime.spare import generators_restored
@@ -51,7 +58,12 @@ def export(model: Callable[..., Any], example_args: tuple[Any, ...], path: str |
             manifest, entries = _contents(captured, passes)
         except Unstorable as error:
             raise refusal(captured.where, f"a file cannot hold {error.args[0]}, which it needs") from None
-        manifest |= {"gnnopt": metadata.version("gnnopt"), "torch": str(torch.__version__), "arguments": names}
+        manifest |= {
+            "format": archive.FORMAT,
+            "gnnopt": metadata.version("gnnopt"),
+            "torch": str(torch.__version__),
+            "arguments": names,
+        }
         Loaded(manifest, entries)(*capturing.example(example_args))
     _warn_of_training(model, captured)
     archive.write(path, manifest, entries)
@@ -77,9 +89,37 @@ def _warn_of_training(model: Any, captured: Captured) -> None:
         warnings.warn(message, stacklevel=3)
 
 
+class _Encoder(Encoder):
+    records = Encoder.records | {kind: name for name, kind in sequence.RECORDS.items()}
+    code: Callable[[Fused], tuple[Any, Any]]
+    """Gives a region's launches and kernels."""
+
+    def other(self, x: Any) -> Form:
+        match x:
+            case torch.device(type="cpu"):
+                return Form("device")
+            case torch.device():
+                raise ValueError(f"the model has a tensor on {x}. Export from the CPU; the file runs anywhere")
+            case Fused():
+                return Form("kernels", list(x.output_types), *self.code(x), x.plans)
+            case FusedDerivatives():
+                return Form("derivatives", x.forward, x.num_outputs, x.differentiable, x.wanted, x.kept, x.backwards)
+            case IntegerOp():
+                fields = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+                return Form("integer op", fields, is_shared=True)
+            case Rewritten():
+                return Form("stages", *vars(type(x))["_tables"].fget(x), is_shared=True)
+        return super().other(x)
+
+    def target(self, node: Node, replacement: Any) -> Any:
+        if node.target is ops.check:
+            return Form("check", os.path.basename(info(node).where))
+        return replacement if isinstance(replacement, Fused) else super().target(node, replacement)
+
+
 def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, bytes]]:
-    trace, arguments, encoder = captured.trace, captured.arguments, Encoder()
-    wanted: list[Any] = list(patterns.reads(captured.result))
+    trace, arguments, encoder = captured.trace, captured.arguments, _Encoder()
+    wanted: list[Any] = [captured.result.last]
 
     def source(given: Any) -> Any:
         wanted.append(found := arguments.source(given))
@@ -87,14 +127,15 @@ def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, An
 
     def described(node: Node) -> Input:
         if not node.users:
-            return Input(None, False, False, False)
+            return Input(None)
         is_given = any(slot in arguments.names for slot in arguments.slots_of(info(node).source))
-        is_copied, is_volatile = is_given and capturing.is_written(node), info(node).is_volatile
-        return Input(source(info(node).source), capturing.needs_gradient(node), is_copied, is_volatile)
+        found = found if type(found := source(info(node).source)) is Term else calling(found, CALL)
+        flags = capturing.needs_gradient(node), is_given and capturing.is_written(node)
+        return Input(calling(binding.input, found, *flags), info(node).is_volatile)
 
     def write(name: str, runnable: Runnable, code: Any = None) -> None:
-        inputs = [described(node) for node in runnable.program.graph.find_nodes(op="placeholder")]
-        encoder.document(f"{name}.json", [inputs, runnable, runnable.may_stop, bool(runnable.generators)], code)
+        encoder.code, inputs = code, [*map(described, runnable.program.graph.find_nodes(op="placeholder"))]
+        encoder.document(f"{name}.json", Routine(inputs, runnable.run, runnable.may_stop, runnable.generators))
 
     write("captured", Runnable(trace.program, None))
     back_ends: dict[str, Any] = {}
@@ -116,6 +157,6 @@ def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, An
                 }
         sources.build()
     counts = [source(count) for count in trace.edge_counts]
-    settings = [len(captured.call.values), captured.takes_gradients, torch.get_default_dtype()]
-    encoder.document("call.json", [arguments.lines(wanted), counts, captured.result, *settings])
+    settings = captured.takes_gradients, torch.get_default_dtype()
+    encoder.document("plan.json", [Checks(2, arguments.lines(wanted)), captured.result, counts, *settings])
     return {"back ends": back_ends}, encoder.entries

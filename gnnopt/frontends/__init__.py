@@ -3,8 +3,8 @@
 from typing import Any
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
@@ -21,6 +21,7 @@ from gnnopt.frontends.layouts import flatten_rows
 from gnnopt.frontends.script.objects import Scripts
 from gnnopt.frontends.sparse.objects import SparseMatrices
 from gnnopt.ir.program import Program
+from gnnopt.plan.terms import Term
 
 
 class FrontEnds(FrontEnd):
@@ -59,10 +60,11 @@ class FrontEnds(FrontEnd):
     def roots(self) -> list[Any]:
         return [x for front_end in self._all for x in front_end.roots()]
 
-    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
-        return [plan for front_end in self._all for plan in front_end.settle(builder, live)]
+    def settle(self, builder: Builder, live: list[Any]) -> None:
+        for front_end in self._all:
+            front_end.settle(builder, live)
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         return self._first("plan", None, builder, x)
 
     def adopt(self, x: Any, ref: Ref) -> bool:

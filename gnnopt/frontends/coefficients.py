@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor, fx, nn
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.tensors import storage_of

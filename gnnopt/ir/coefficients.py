@@ -1,4 +1,4 @@
-"""A constant, mostly zero operand of a contraction, such as Clebsch-Gordan coefficients."""
+"""Tensors that a program holds: a mostly zero operand, such as Clebsch-Gordan coefficients, and a literal."""
 
 from torch import Tensor, fx
 
@@ -22,3 +22,15 @@ class Coefficients:
 
 def is_coefficients(node: fx.Node) -> bool:
     return isinstance(node.target, Coefficients)
+
+
+class Literal:
+    """A tensor that the model writes out in its forward."""
+
+    __name__ = "literal"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __call__(self) -> Tensor:
+        return self._tensor.clone()

@@ -41,3 +41,9 @@ def is_wanted(edge: tuple[Any, int]) -> bool:
     """During backward: whether anyone will see a gradient that is sent along one of `next_functions`."""
     step, number = edge
     return will_be_used(step) and (_DEAD, number) not in step.metadata
+
+
+def last_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Any], *_: Any) -> Any:
+    """Stands for `gradient`, of which nobody takes a gradient. Given seeds, torch would import SymPy."""
+    totals = [(y if seed is None else y * seed.detach()).sum() for y, seed in zip(outputs, seeds, strict=True)]
+    return torch.autograd.grad(totals, inputs, retain_graph=True, materialize_grads=True)

@@ -195,8 +195,6 @@ def dropout_scale(p: float) -> float:
 
 def held(x: Tensor, order: Order | None) -> Tensor:
     """The very tensor that the caller will hold, laid out as eager's is."""
-    if isinstance(order, bool):
-        order = () if order else None
     return x if order is None or is_fake(x) else in_order(x, order)
 
 

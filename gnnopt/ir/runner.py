@@ -22,11 +22,11 @@ class Runner:
         around: Callable[..., Any] | None = None,
     ) -> None:
         """If given, `around(node, function, *args, **kwargs)` makes each call."""
-        self.graph, self._replacements, self._around = graph, replacements, around
+        self.graph, self.replacements, self._around = graph, replacements or {}, around
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Any]], Any]:
-        graph, replacements, around = self.graph, self._replacements, self._around
+        graph, replacements, around = self.graph, self.replacements, self._around
         names = {node: f"v{i}" for i, node in enumerate(graph.nodes)}
         last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
         constants: dict[str, Any] = {}
@@ -43,7 +43,7 @@ class Runner:
 
         lines = [f"[{', '.join(names[node] for node in graph.nodes if node.op == 'placeholder')}] = inputs"]
         for node in (node for node in graph.nodes if node.op == "call_function"):
-            target = (replacements or {}).get(node.target, unwrapped(node.target))
+            target = replacements.get(node.target, unwrapped(node.target))
             target = functools.partial(around, node, target) if around else target
             operands = [*map(spell, node.args), *([f"**{spell(node.kwargs)}"] if node.kwargs else [])]
             lines.append(f"{names[node]} = {spell(target)}({', '.join(operands)})")

@@ -67,6 +67,7 @@ class TilesOrCsr:
     def __init__(self, region: Region, make_code: MakeCode, tiles: TileKernel | None, method: str) -> None:
         self._region, self._make_code, self._tiles, self._method = region, make_code, tiles, method
         self._whole = make_code(region)
+        self.sequence = self._whole.sequence
         self._values = V.walk(region.outputs)
         self._obstacles = {x: self._obstacle(x) for x in map(Product.match, self._values) if x}
         self._candidates = [product for product, obstacle in self._obstacles.items() if not obstacle]

@@ -55,6 +55,10 @@ class Sequence(NamedTuple):
     outputs: list[Result]
 
 
+RECORDS: dict[str, Any] = {"buffer": Buffer, "launch": Launch, "result": Result, "sequence": Sequence}
+"""By the names under which they are stored."""
+
+
 class Launcher(ABC):
     def __init__(self, sequence: Sequence, device: torch.device) -> None:
         self.sequence, self.device = sequence, device

@@ -17,7 +17,6 @@ from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.slices import join_slices
 from gnnopt.passes.statistics import split_batch_norms
-from gnnopt.passes.stored import remembered
 from gnnopt.passes.subgraphs import loop_over_subgraphs
 from gnnopt.passes.typed import multiply_pairs
 from gnnopt.passes.unroll import unroll_contractions
@@ -30,7 +29,7 @@ PASSES = ("reorder", "fuse", "recompute")
 
 
 def _probing_stages(probe: Probe | None) -> list[Stage]:
-    """These come first. They look at the first call's ids, so what they do is never cached."""
+    """These come first. They look at the first call's ids."""
 
     def real_rows(program: Program) -> None:
         if probe:
@@ -70,13 +69,9 @@ def optimise(
     *,
     probe: Probe | None = None,
     is_loop_body: bool = False,
-    is_stored: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
-    """`observe` sees the program as captured and after each stage, with the name of the stage's function.
-
-    With `is_stored`, the result may come from the cache on disk, and can then only be run.
-    """
+    """`observe` sees the program as captured and after each stage, with the name of the stage's function."""
     verify(captured, "capture")
     expected = signature(captured)
     program = captured.copy()
@@ -92,12 +87,9 @@ def optimise(
                 verify(program, name, expected)
                 observe(stage.__name__, program)
 
-    def finish() -> Program:
-        run(_stages(limits if "fuse" in passes else NO_PRODUCTS))
-        for node in program.graph.nodes:
-            if isinstance(node.target, SubgraphLoop):
-                node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_loop_body=True)
-        return program
-
     run(_probing_stages(probe))
-    return remembered(program, (sorted(passes), limits), finish) if is_stored else finish()
+    run(_stages(limits if "fuse" in passes else NO_PRODUCTS))
+    for node in program.graph.nodes:
+        if isinstance(node.target, SubgraphLoop):
+            node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_loop_body=True)
+    return program

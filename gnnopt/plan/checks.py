@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gnnopt.plan.terms import CALL, Call, Printer, Slot, Term
 
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
 
 
 class Change(NamedTuple):
@@ -135,7 +135,7 @@ class Checks:
                 continue
             line = f"if {_failure(printer, step, expression)}: raise {printer.constant(_Differs)}", position
             # A guard on a value takes the place of one on its type, unless that can be assigned.
-            if expression in typed and step.test != Test.LIKE and not type(step.answer).__flags__ & _HEAP_TYPE:
+            if expression in typed and step.test != Test.LIKE and not type(step.answer).__flags__ & HEAP_TYPE:
                 lines[typed.pop(expression)] = line
                 continue
             if step.term.template == "type({0})":

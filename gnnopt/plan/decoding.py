@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from gnnopt.graph.structure import Structure
 from gnnopt.ir.recipe import Derived, leaf, recipe
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.plan import operators
 from gnnopt.plan.checks import Checks, Step, Test
 from gnnopt.plan.plan import Writes
@@ -20,6 +21,7 @@ from gnnopt.plan.programs import Input, Routine
 from gnnopt.plan.syntax import template_of
 from gnnopt.plan.terms import CALL, Formula, Made, Slot, Term
 
+TENSORS = "tensors/"
 Kinds = dict[str, Callable[..., Any]]
 
 
@@ -40,6 +42,7 @@ RECORDS: dict[str, Any] = {
     "writes": Writes,
 }
 """Classes that are stored as their fields, in order."""
+_NO_PROGRAM: Any = None
 _KINDS: Kinds = RECORDS | {
     "0-d array": lambda dtype, item: np.array(item, dtype),
     "array": lambda dtype, items: np.array(items, dtype)[()],
@@ -60,6 +63,7 @@ _KINDS: Kinds = RECORDS | {
     "size": lambda *items: torch.Size(items),
     "slice": slice,
     "structure": Structure,
+    "subgraph loop": lambda body, *fields: partial(SubgraphLoop(_NO_PROGRAM, *fields).run, body),
     "term": Term,
     "test": Test,
     "tuple": lambda *items: items,
@@ -69,7 +73,7 @@ _KINDS: Kinds = RECORDS | {
 class Decoder:
     def __init__(self, entries: Mapping[str, bytes], kinds: Kinds, replacements: Mapping[Any, Any]) -> None:
         """`replacements` run in place of some of a program's operators."""
-        self._entries, self._replacements = entries, replacements
+        self.entries, self._replacements = entries, replacements
         self._tensors: dict[str, Tensor] = {}
         """Gains each when a document first names it."""
         self.kinds: Kinds = _KINDS | {"program": self.program, "tensor": self.tensor} | kinds
@@ -84,12 +88,12 @@ class Decoder:
 
         kinds = self.kinds | {"let": let, "again": shared.__getitem__}
         with torch.inference_mode(False):
-            return json.loads(self._entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
+            return json.loads(self.entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
 
     def tensor(self, entry: str, dtype: torch.dtype, shape: list[int], device: torch.device) -> Tensor:
         if entry not in self._tensors:
             x = torch.empty(shape, dtype=dtype, device="cpu")
-            x.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(self._entries[entry], np.uint8)
+            x.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(self.entries[entry], np.uint8)
             self._tensors[entry] = x.to(device)
         return self._tensors[entry]
 

@@ -2,25 +2,26 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
 from gnnopt.graph.structure import SIDES, Structure
-from gnnopt.ir.coefficients import Coefficients
+from gnnopt.ir.coefficients import Coefficients, Literal
 from gnnopt.ir.recipe import Derived, Recipe
 from gnnopt.ir.recursion import closure
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.plan import operators
 from gnnopt.plan.checks import Test
-from gnnopt.plan.decoding import RECORDS, Place
+from gnnopt.plan.decoding import RECORDS, TENSORS, Place
 from gnnopt.plan.programs import Routine
 from gnnopt.plan.syntax import tree_of
 from gnnopt.plan.terms import CALL, Formula, Term
 
-TENSORS = "tensors/"
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
@@ -35,10 +36,17 @@ class Form:
         self.kind, self.args, self.is_shared = kind, args, is_shared
 
 
+class Later:
+    """Is worked out when its turn to be written comes."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+
 class Encoder:
     """A subclass adds what only a file or only the cache can hold."""
 
-    records: dict[type, str] = {kind: name for name, kind in RECORDS.items()}
+    records: ClassVar[dict[type, str]] = {kind: name for name, kind in RECORDS.items()}
 
     def __init__(self) -> None:
         self.entries: dict[str, bytes] = {}
@@ -53,6 +61,8 @@ class Encoder:
     def _encoded(self, x: Any) -> Any:
         if type(x) in _PLAIN:
             return x
+        if type(x) is Later:
+            return self._encoded(x.function())
         if id(x) in self._shared:
             return {"again": [self._shared[id(x)][1]]}
         if type(form := x if type(x) is Form else self.form(x)) is list:
@@ -110,7 +120,7 @@ class Encoder:
                 return self._program(x)
         if x is CALL:
             return Form("call")
-        if kind is Coefficients or kind.__name__ == "_Literal":
+        if kind is Coefficients or kind is Literal:
             return Form("literal", x(), is_shared=True)
         if name := operators.name_of(x):
             return Form("named", name, is_shared=True)
@@ -121,6 +131,8 @@ class Encoder:
 
     def target(self, node: fx.Node, replacement: Any) -> Any:
         """What a step calls. `replacement` is what its runner calls instead, if anything."""
+        if isinstance(loop := node.target, SubgraphLoop):
+            return Form("subgraph loop", replacement.args[0], *fields_of(loop)[1:])
         return node.target
 
     def _unwritten(self, recipe: Recipe) -> list[Recipe]:

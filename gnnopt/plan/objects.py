@@ -13,24 +13,29 @@ import gc
 import hashlib
 import importlib
 import operator
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from gnnopt.compat import script
 from gnnopt.plan.decoding import Kinds
-from gnnopt.plan.encoding import Form
+from gnnopt.plan.encoding import Form, Later
 from gnnopt.plan.terms import Term, calling
 
 _KEYS = type({}.keys())
 _ALWAYS_THERE = ("gnnopt", "numpy", "torch", *sys.stdlib_module_names)
 _UNNAMED_TYPES = {id(x): name for name, x in vars(types).items() if isinstance(x, type)}
+_GENERATED = re.compile(r"^<|_(propagate|edge_updater)_\w+\.py$")
+"""Files whose names differ from process to process: fx's and PyG's."""
+_owners: WeakValueDictionary[int, type] = WeakValueDictionary()
 _BY_TEXT = (int, float, complex, str, bytes, range, types.UnionType)
 
 
@@ -71,7 +76,7 @@ def fingerprint(x: Any) -> str:
 
 @functools.lru_cache(8192)
 def _of_code(code: CodeType, file: str) -> str:
-    """Its lines count too, since messages name them. A file that is gone, such as PyG's generated ones, does not."""
+    """Its lines count too, since messages name them."""
     constants = [
         _of_code(x, file) if type(x) is CodeType else sorted(map(repr, x)) if type(x) is frozenset else x
         for x in code.co_consts
@@ -79,18 +84,8 @@ def _of_code(code: CodeType, file: str) -> str:
     parts = (
         "code names varnames freevars cellvars flags argcount posonlyargcount kwonlyargcount qualname exceptiontable"
     )
-    place = [file, code.co_firstlineno, code.co_linetable] if _is_lasting(file) else None
+    place = [file, code.co_firstlineno, code.co_linetable] if not _GENERATED.search(file) else None
     return digest([constants, place, *(getattr(code, f"co_{name}") for name in parts.split())])
-
-
-@functools.cache
-def _is_lasting(file: str) -> bool:
-    return (
-        not file.startswith("<")
-        and not Path(file).name.partition(".py")[0].rpartition("_")[0].endswith(("_propagate", "_edge_updater"))
-        and "_propagate_" not in file
-        and "_edge_updater_" not in file
-    )
 
 
 @functools.cache
@@ -122,21 +117,19 @@ def _neighbours(x: Any) -> Iterator[tuple[Any, Term]]:
 class Objects:
     """Those of a plan and of the plans before it in the call, numbered in the order in which they are first met."""
 
-    def __init__(self, before: "Objects | None" = None) -> None:
-        self._all: list[Any] = list(before._all) if before else []
+    def __init__(self, before: Iterable[Any] = ()) -> None:
+        self._all = list(before)
         self._numbers = {id(x): i for i, x in enumerate(self._all)}
         self._routes: dict[int, Term] = {}
-        self._owners: dict[int, type] = {}
-        """Of each class's namespace."""
         self._explored = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._all)
 
     def _add(self, x: Any) -> Any:
         self._numbers[id(x)] = len(self._all)
         self._all.append(x)
         return x
-
-    def with_id(self, number: int) -> Any:
-        return self._all[self._numbers[number]]
 
     # Writing
 
@@ -150,19 +143,17 @@ class Objects:
         """From the objects met so far, or from a module's name."""
         for known in self._all[self._explored :]:
             self._routes.update((id(y), term) for y, term in _neighbours(known) if id(y) not in self._routes)
-            for base in known.__mro__ if issubclass(type(known), type) else ():
-                self._owners[id(gc.get_referents(vars(base))[0])] = base
         self._explored, kind = len(self._all), type(x)
         if kind in (MappingProxyType, _KEYS):
             (table,) = gc.get_referents(x)
-            owner = self._owners.get(id(table)) or _class_of(table)
+            owner = _owners.get(id(table))
             whole = calling(vars, owner) if owner else table
-            return whole if kind is MappingProxyType else Term("{0}.keys()", (whole,))
+            return Term("{0}.keys()", (whole,)) if kind is _KEYS else whole if owner else None
         return self._routes.get(id(x)) or _by_name(x)
 
     def reached(self, term: Term, x: Any) -> Form:
         """The object counts as met once the term, with the objects in it, has been written."""
-        return Form("reached", term, _Late(self, x))
+        return Form("reached", term, Later(lambda: fingerprint(self._add(x))))
 
     # Reading
 
@@ -179,21 +170,15 @@ class Objects:
         }
 
 
-class _Late:
-    def __init__(self, objects: Objects, x: Any) -> None:
-        self._objects, self._x = objects, x
-
-    def __call__(self) -> str:
-        return fingerprint(self._objects._add(self._x))
-
-
 def imported(name: str) -> ModuleType:
     """Of the user's modules, only one that is loaded."""
     return importlib.import_module(name) if name.partition(".")[0] in _ALWAYS_THERE else sys.modules[name]
 
 
-def _class_of(table: dict[str, Any]) -> type | None:
-    return next((x for x in gc.get_referrers(table) if isinstance(x, type)), None)
+def namespace_of(kind: type) -> MappingProxyType[str, Any]:
+    """`vars(kind)`, which a stored plan can find again."""
+    _owners[id(gc.get_referents(table := vars(kind))[0])] = kind
+    return table
 
 
 def _by_name(x: Any) -> Term | None:

@@ -17,7 +17,7 @@ from gnnopt.ir.runner import Runner
 from gnnopt.plan.terms import CALL, Call, Printer, Term, calling
 
 Variant = Literal["usual", "large", "in_order", "captured"]
-"""A large graph's products run on a batch of edges at a time. "in_order" has no work moved, and "captured" no kernels."""
+"""A large graph's products run on subgraphs. "in_order" also has no work moved, and "captured" has no kernels."""
 
 
 class Input(NamedTuple):

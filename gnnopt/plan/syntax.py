@@ -40,12 +40,6 @@ def template_of(tree: Any) -> str:
     return _OPERAND.sub(r"{\1}", ast.unparse(_node(tree)).replace("{", "{{").replace("}", "}}"))
 
 
-@functools.lru_cache(4096)
-def canonical(template: str) -> str:
-    """As it is after being stored."""
-    return template_of(tree_of(template))
-
-
 def _tree(node: Any) -> Any:
     match node:
         case ast.Name(name) if found := _OPERAND.fullmatch(name):

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
@@ -17,6 +16,7 @@ from gnnopt.ir.region import FREE, Region, keep_everything
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
 from gnnopt.passes import PASSES
+from gnnopt.plan.terms import Call
 from gnnopt.profiling.explain import Reporter
 from gnnopt.runtime.executable import Executable
 
@@ -54,7 +54,7 @@ class DrawingReporter(Reporter):
         self._seen: set[Executable] = set()
 
     def execute(self, executable: Executable, call: Call) -> Any:
-        if executable not in self._seen and executable.runnable_for(call) is executable.optimised:
+        if executable not in self._seen and executable.choose(call) == "usual":
             self._seen.add(executable)
             if executable.trace.program.graphs and not executable.trace.exact:
                 self.parts.append(_pass_drawings(executable, call))

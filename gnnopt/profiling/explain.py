@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.location import noting_modules
 from gnnopt.capture.problems import Problem
 from gnnopt.compat.tensors import storage_of
@@ -22,6 +21,7 @@ from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
+from gnnopt.plan.terms import Call
 from gnnopt.profiling.ledger import Ledger
 from gnnopt.profiling.report import Aggregation, Exchange, Fallback, Floating, KernelInfo, Report, ValueInfo
 from gnnopt.profiling.stopwatch import Stopwatch

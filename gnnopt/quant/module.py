@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.errors import CaptureError
 from gnnopt.graph.kinds import is_graph
@@ -17,6 +16,7 @@ from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls
 from gnnopt.partition.batches import Batches, Encoding
+from gnnopt.plan.terms import Call
 from gnnopt.quant import rewrite, saved
 from gnnopt.quant.backends import integers_for
 from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, column_codes, inverse, pack

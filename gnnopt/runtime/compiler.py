@@ -13,14 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line, user_line
 from gnnopt.capture.problems import Fault, OperatorRaised, OverBudget, Problem, ProgramRaised, ReadsValue, Traced, fault
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
-from gnnopt.capture.stretch import Ending, Stretch
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.state import (
     RecomputationDone,
@@ -37,6 +35,8 @@ from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import CheckFailed
 from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger, showing_progress, timed
+from gnnopt.plan.plan import Ending, Plan
+from gnnopt.plan.terms import Call
 from gnnopt.runtime import backends, checking, messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.executable import Executable
@@ -44,15 +44,22 @@ from gnnopt.runtime.faces import Face, make_face, original
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.python import InPython, as_held
 from gnnopt.runtime.recordings import Recordings
+from gnnopt.runtime.store import NotStored, Store
 from gnnopt.runtime.watch import Watch
 
 _IN_PYTHON = "It runs eagerly, and its children are compiled one by one."
-_NOT_THE_MODELS = (IdOutOfRange, RecomputationDone, MemoryError, torch.OutOfMemoryError, CaptureError, Warning)
+_NOT_THE_MODELS = (
+    IdOutOfRange,
+    NotStored,
+    RecomputationDone,
+    MemoryError,
+    torch.OutOfMemoryError,
+    CaptureError,
+    Warning,
+)
 """Errors that running the model's own code again would not explain any better."""
 _STRICT_PATIENCE = 8
 """Whoever asks for `strict` would sooner wait."""
-_PLAIN = object()
-"""In place of an executable: the function passes no message, and is simply called."""
 
 
 class _Job(NamedTuple):
@@ -64,12 +71,12 @@ class _Job(NamedTuple):
     recordings: Recordings
     request: Request
     call: Call
-    path: list[Stretch]
+    path: list[Plan]
 
 
 class Compiler:
     only_runs = True
-    """Whether nobody looks into its optimised programs, so that they may come from the cache."""
+    """Whether nobody looks into its programs, so that plans may come from the cache."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -85,6 +92,8 @@ class Compiler:
         self._reported: set[tuple[str, str]] = set()
         self._checker = checking.Checker(options, Compiler) if options.check_every else None
         self._checkpoint = self.checkpoint
+        is_stored = self.only_runs and not (options.rewrite or options.inspect or options.check_every)
+        self._store = Store(options, self._backend_on, self._checkpoint) if is_stored else None
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if part := parts.among(function, args, kwargs):
@@ -105,20 +114,23 @@ class Compiler:
         call, path, problem = Call([function, *args, *kwargs.values()]), [], None
         call.eager_masks = eager_masks
         choices = recordings.roots.get(request, ())
-        try:
-            while stretch := recordings.find(choices, call):
-                if stretch.ending is not Ending.CALLS:
-                    recordings.served += 1
-                    if stretch.executable is _PLAIN:
-                        return self._run_as_held(function, args, kwargs)
-                    return stretch.conclude(call, self._compute(stretch, call))
-                around = self._in_python(call, watched=False) if stretch.is_left_to_python else None
-                stretch.conclude(call, self._compute(stretch, call), around)
-                path.append(stretch)
-                choices = stretch.following
-        except GiveUp as failure:
-            del call.values[stretch.script.first_slot :]  # type: ignore[union-attr]
-            problem = failure.problem
+        while plan := recordings.find(choices, call) or self._stored(recordings, request, call, path):
+            try:
+                outputs = self._compute(plan, call)
+            except (GiveUp, NotStored) as failure:
+                del call.values[plan.checks.first_slot :]
+                if isinstance(failure, GiveUp):
+                    problem = failure.problem
+                    break
+                choices = recordings.choices(request, path)
+                choices[:] = [x for x in choices if x is not plan]
+                continue
+            if plan.ending is not Ending.CALLS:
+                recordings.served += 1
+                return self._run_as_held(function, args, kwargs) if plan.is_plain else plan.conclude(call, outputs)
+            plan.conclude(call, outputs, self._in_python(call, watched=False) if _is_left_to_python(plan) else None)
+            path.append(plan)
+            choices = plan.following
         job = _Job(function, args, kwargs, recordings, request, call, path)
         if recordings.gave_up and not path and not problem and recordings.refusal(path, ""):
             return self._run_in_python(job, self._in_python(call, watched=False))
@@ -138,16 +150,33 @@ class Compiler:
             table.setdefault(key, Recordings(History(patience, self._over_budget)))
         return table[key]
 
-    def _compute(self, stretch: Stretch, call: Call) -> Sequence[Any]:
-        if stretch.executable is None:
+    def _stored(self, recordings: Recordings, request: Request, call: Call, path: list[Plan]) -> Plan | None:
+        if not self._store or call.eager_masks or recordings.gave_up or recordings.is_full(path):
+            return None
+        while plan := self._store.find(request, call, path, recordings.stored):
+            if not plan.checks.miss(call):
+                logger.info("found a plan for %s in the cache", messages.name_of(call.values[0]))
+                recordings.add(request, [*path, plan], len(path))
+                self._note(recordings, plan)
+                return plan
+        return None
+
+    def _note(self, recordings: Recordings, plan: Plan) -> None:
+        recordings.passes_messages |= plan.passes_messages
+        self._passes_messages |= plan.passes_messages
+        for problem, consequence in plan.losses:
+            self.fall_back(problem, consequence)
+
+    def _compute(self, stretch: Plan, call: Call) -> Sequence[Any]:
+        if stretch.programs is None:
             return ()
         try:
-            if not (stretch.trace and stretch.trace.saves_after_writing and has_saved_tensor_hooks()):
-                return self.execute(stretch.executable, call)
+            if not (stretch.saves_after_writing and has_saved_tensor_hooks()):
+                return self.execute(stretch.programs, call)
             with recomputing_to_the_end() as signals:
-                outputs = self.execute(stretch.executable, call)
+                outputs = self.execute(stretch.programs, call)
             if signals:
-                stretch.write(call, outputs)
+                stretch.writes.run(call, outputs)
                 raise signals[0]
             return outputs
         except _NOT_THE_MODELS:
@@ -159,7 +188,7 @@ class Compiler:
             problem = ProgramRaised("an operator raises") if is_the_models else fault(error)
             raise GiveUp(problem.at(user_line())) from error
 
-    def execute(self, executable: Executable, call: Call) -> Sequence[Any]:
+    def execute(self, executable: Any, call: Call) -> Sequence[Any]:
         return executable(call)
 
     # Capture
@@ -187,7 +216,7 @@ class Compiler:
                 problem = stop.problem
                 del job.call.values[session.settled :]
             else:
-                if last.executable is _PLAIN:
+                if last.is_plain:
                     return self._run_as_held(job.function, job.args, job.kwargs)
                 if problem := problem or session.gave_up:
                     self._give_up(recordings, problem, python, may_retry=session.may_retry)
@@ -202,7 +231,7 @@ class Compiler:
         self._give_up(recordings, problem, python)
         return result
 
-    def _record(self, job: _Job, session: Session) -> tuple[Stretch, Sequence[Any]]:
+    def _record(self, job: _Job, session: Session) -> tuple[Plan, Sequence[Any]]:
         """The last stretch, and what its program gives."""
         first_new, recordings, name = len(job.path), job.recordings, messages.name_of(job.function)
         if session.is_recording:
@@ -212,33 +241,35 @@ class Compiler:
         with showing_progress(name), without_full_collections():
             with timed("capture"):
                 last = session.trace()
-            if not job.path and not self.options.never_eager and not _passes_messages(last):
-                last.executable = _PLAIN
+            if not job.path and not self.options.never_eager and not last.passes_messages:
+                last.is_plain = True
             else:
                 self._compile(recordings, last, job.call, job.path)
                 outputs = self._compute(last, job.call)
         # A call that is at fault says nothing about the next.
         is_faulty = any(x.stop and isinstance(x.stop.problem, OperatorRaised) for x in job.path)
         if session.is_recording and (last.ending is Ending.RETURNS or not is_faulty):
-            recordings.add(job.request, [*job.path, last], first_new)
+            recordings.add(job.request, plans := [*job.path, last], first_new)
+            for i in range(first_new, len(plans)) if self._store and not job.call.eager_masks else ():
+                with timed("store"):
+                    recordings.stored |= {self._store.keep(job.request, job.function, plans[:i], plans[i]) or ""}
         return last, outputs
 
-    def _compile(self, recordings: Recordings, stretch: Stretch, call: Call, path: list[Stretch]) -> None:
+    def _compile(self, recordings: Recordings, stretch: Plan, call: Call, path: list[Plan]) -> None:
         if (trace := stretch.trace) is None:
             return
-        recordings.passes_messages |= _passes_messages(stretch)
-        self._passes_messages |= recordings.passes_messages
         tensors = [value(node) for node in trace.program.graph.nodes if is_tensor(node) and trace.program.rows(node)]
         with LOCK, without_dispatch_modes():
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
             backend = self.backend_for(tensors) if trace.program.graphs else None
-            is_stored = self.only_runs and not self.options.rewrite
-            stretch.executable = Executable(trace, self.options.passes, backend, call, is_stored=is_stored)
-        for problem in stretch.executable.uncompiled:
-            self.fall_back(problem, "That part runs in plain torch.")
+            stretch.programs = programs = Executable(
+                trace, self.options.passes, backend, call, is_stored=bool(self._store)
+            )
+        stretch.losses = [(problem, "That part runs in plain torch.") for problem in programs.uncompiled]
+        self._note(recordings, stretch)
 
-    def _run_new(self, job: _Job, python: InPython, stretch: Stretch, is_kept: bool) -> None:
+    def _run_new(self, job: _Job, python: InPython, stretch: Plan, is_kept: bool) -> None:
         """A stretch that ends with an opaque call, which is watched in case it passes messages."""
         assert stretch.stop is not None
         problem, call = stretch.stop.problem, job.call
@@ -253,7 +284,7 @@ class Compiler:
         def watched(caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
             if function is self._checkpoint:
                 return caller(function, args, kwargs)
-            around = InPython(self._run_for(call), self.held, watch) if stretch.is_left_to_python else watch.run
+            around = InPython(self._run_for(call), self.held, watch) if _is_left_to_python(stretch) else watch.run
             return around(caller, function, args, kwargs)
 
         stretch.conclude(call, outputs, watched)
@@ -263,7 +294,8 @@ class Compiler:
         logger.info("%s: a call is made outside the compiled code: %s", problem.where, problem.reason)
         self.note_break(problem)
         if watch.saw_messages and call.values[-1] is None:
-            self.fall_back(problem, "The message passing in that call runs eagerly.")
+            stretch.losses.append(loss := (problem, "The message passing in that call runs eagerly."))
+            self.fall_back(*loss)
 
     def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
         """For work that needs the whole model as one program, which is not run."""
@@ -272,7 +304,9 @@ class Compiler:
         recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))
         call = Call([function, *args, *kwargs.values()])
 
-        if not (last := recordings.find([x for x in recordings.roots.get(request, ()) if x.stop is None], call)):
+        if not (
+            last := recordings.find([x for x in recordings.roots.get(request, ()) if x.trace and not x.stop], call)
+        ):
             history = replace(recordings.history, patience=math.inf, in_python={})
             try:
                 last = Session(request, call, [], refuse_break, FrontEnds, self._checkpoint, history).trace()
@@ -283,16 +317,19 @@ class Compiler:
                     with messages.explained(args, kwargs):
                         function(*args, **kwargs)
                 raise CaptureError(f"{problem}. The whole model must be captured for this") from None
-            if _passes_messages(last):
+            if last.passes_messages:
                 self._compile(recordings, last, call, [])
                 recordings.add(request, [last], 0)
-        if not _passes_messages(last):
+        if not last.passes_messages:
             raise CaptureError(f"{definition_line(function)}: it passes no message")
-        return last.executable, call
+        assert isinstance(last.programs, Executable)
+        return last.programs, call
 
     def backend_for(self, tensors: list[Tensor]) -> backends.Backend | None:
+        return self._backend_on(next((x.device for x in tensors if not x.is_cpu), torch.device("cpu")))
+
+    def _backend_on(self, device: torch.device) -> backends.Backend | None:
         try:
-            device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
             return backends.select(self.options.backend, device)
         except backends.NoKernels as error:
             reason, cure = error.args
@@ -362,5 +399,6 @@ class Compiler:
             warnings.warn_explicit(f"{problem}. {consequence} {problem.cure}".strip(), FallbackWarning, *place)
 
 
-def _passes_messages(stretch: Stretch) -> bool:
-    return stretch.trace is not None and bool(stretch.trace.program.graphs or stretch.trace.uncompiled)
+def _is_left_to_python(plan: Plan) -> bool:
+    """Whether its opaque call is of a function that ran out of budget, whose children are still compiled."""
+    return plan.stop is not None and isinstance(plan.stop.problem, OverBudget)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from gnnopt.capture.interpreter.script import Call
 from gnnopt.ir.program import Program
 from gnnopt.passes import PASSES
+from gnnopt.plan.terms import Call
 from gnnopt.runtime import backends
 
 

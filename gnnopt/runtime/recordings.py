@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gnnopt.capture.interpreter.budget import LIMIT
-from gnnopt.capture.interpreter.script import Call, Change
 from gnnopt.capture.lessons import History
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.session import Request
-from gnnopt.capture.stretch import Stretch
+from gnnopt.plan.checks import Change
+from gnnopt.plan.plan import Plan
+from gnnopt.plan.terms import Call
 
 MAX_CAPTURES = 16
 MAX_BRANCHES = 48
@@ -21,7 +22,7 @@ _ARGUMENTS = Change("the arguments")
 @dataclass
 class Recordings:
     history: History
-    roots: dict[Request, list[Stretch]] = field(default_factory=dict)
+    roots: dict[Request, list[Plan]] = field(default_factory=dict)
     captures: int = 0
     branches: int = 0
     served: int = 0
@@ -31,22 +32,27 @@ class Recordings:
     """Why calls that no single stretch serves run as Python."""
     change: Change = _ARGUMENTS
     """What failed the guards that got furthest, the last time that none held."""
+    stored: set[str] = field(default_factory=set)
+    """The names of the plans in the cache that need not be looked at."""
     _changes: set[Change] = field(default_factory=set)
     _debt: float = 0
     """The work of all captures but the first, less what calls have repaid."""
     _last_work: int = 0
     _refused: Problem | None = None
 
-    def find(self, choices: Sequence[Stretch], call: Call) -> Stretch | None:
+    def find(self, choices: Sequence[Plan], call: Call) -> Plan | None:
         misses = []
         for stretch in choices:
-            if (miss := stretch.script.miss(call)) is None:
+            if (miss := stretch.checks.miss(call)) is None:
                 return stretch
             misses.append(miss)
-        self.change = max(reversed(misses), key=lambda miss: miss[0])[1] if misses else _ARGUMENTS
+        self.change = max(reversed(misses), key=lambda miss: miss.position).change if misses else _ARGUMENTS
         return None
 
-    def refusal(self, path: Sequence[Stretch], where: str) -> Problem | None:
+    def is_full(self, path: Sequence[Plan]) -> bool:
+        return self.branches >= MAX_BRANCHES if path else self.captures >= MAX_CAPTURES
+
+    def refusal(self, path: Sequence[Plan], where: str) -> Problem | None:
         """Why there must be no capture now. One for a new kind of change is free, and others must be paid for."""
         if self.gave_up and (self.gave_up is not self._refused or not self.served):
             return self.gave_up
@@ -54,7 +60,7 @@ class Recordings:
         # A size that is fixed has no gain to show for its first capture either.
         debt = self._debt + self._last_work * (self.change.is_size and self.captures + self.branches == 1) - repaid
         is_in_debt = debt > LIMIT * self.history.patience and (self.change.is_size or self.change in self._changes)
-        if not is_in_debt and (self.branches < MAX_BRANCHES if path else self.captures < MAX_CAPTURES):
+        if not is_in_debt and not self.is_full(path):
             self.gave_up = None
             return None
         count = self.captures + self.branches
@@ -63,9 +69,12 @@ class Recordings:
         self._refused = self._refused or Problem(reason, where, self.change.cure)
         return self._refused
 
-    def add(self, request: Request, path: Sequence[Stretch], first_new: int) -> None:
+    def choices(self, request: Request, path: Sequence[Plan]) -> list[Plan]:
+        return path[-1].following if path else self.roots.setdefault(request, [])
+
+    def add(self, request: Request, path: Sequence[Plan], first_new: int) -> None:
         for position, stretch in list(enumerate(path))[first_new:]:
-            (path[position - 1].following if position else self.roots.setdefault(request, [])).append(stretch)
+            self.choices(request, path[:position]).append(stretch)
         self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
         self._debt += self.history.work * bool(self.captures)
         self.captures, self.branches = self.captures + (not first_new), self.branches + bool(first_new)

@@ -16,7 +16,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
 from gnnopt.runtime import backends
-from gnnopt.runtime.fused import Fused
+from gnnopt.runtime.fused import Fused, fused
 
 
 def spmm_on(
@@ -76,7 +76,7 @@ def _fused(
     region.input_types, region.output_types = list(given), [dtype]
     if reason := chosen.refusal(region):
         raise backends.NoKernels(reason, "")
-    return Fused(region, chosen)
+    return fused(region, chosen)
 
 
 def _plain(graph: Structure, method: str, x: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line, user_line
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
-from gnnopt.capture.stretch import Stretch
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.state import is_traced, is_transforming
 from gnnopt.errors import CaptureError
 from gnnopt.log import showing_progress, timed
+from gnnopt.plan.plan import Plan
 from gnnopt.runtime import messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.compiler import Compiler
@@ -37,7 +37,7 @@ def run(part: Part, compiler: Compiler, function: Callable[..., Any], args: Any,
                 with showing_progress(messages.name_of(function)), without_full_collections():
                     stretch = _capture(compiler, recordings, request, call)
                 recordings.add(key, [stretch], 0)
-            return stretch.conclude(call, compiler.execute(stretch.executable, call) if stretch.executable else ())
+            return stretch.conclude(call, compiler.execute(stretch.programs, call) if stretch.programs else ())
         except GiveUp as stop:
             raise CaptureError(f"{stop.problem}. This cannot run on a shard") from stop.__cause__
         except Interrupted as carried:
@@ -53,7 +53,7 @@ def _check_settings(compiler: Compiler) -> None:
         raise GiveUp(Problem("a torch.func transform, forward-mode differentiation or a tracer is active", user_line()))
 
 
-def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Stretch:
+def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Plan:
     where = definition_line(call.values[0])
     recordings.history.patience, recordings.history.in_python = math.inf, {}
     if problem := recordings.refusal([], where):
@@ -63,7 +63,7 @@ def _capture(compiler: Compiler, recordings: Recordings, request: Request, call:
             stretch = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.history).trace()
         compare_programs(stretch.trace.program if stretch.trace else None, call.part.ranks)
         if stretch.trace is not None:
-            stretch.executable = Sharded(stretch.trace, compiler, call)
+            stretch.programs = Sharded(stretch.trace, compiler, call)
     except BaseException as stop:
         if isinstance(stop, Uninitialised):
             raise GiveUp(

@@ -1,14 +1,14 @@
 """The whole graph's trace, as programs over this rank's rows. All ranks choose the same one for a call."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gnnopt.capture.recorder import LOCK
-from gnnopt.capture.stretch import Trace
-from gnnopt.compat.state import without_autocast, without_dispatch_modes
+from gnnopt.capture.trace import Trace
+from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.ir import ops
 from gnnopt.ir.derived import Source
 from gnnopt.ir.info import info
@@ -18,6 +18,7 @@ from gnnopt.log import timed
 from gnnopt.passes import optimise
 from gnnopt.passes.products import NO_PRODUCTS
 from gnnopt.passes.reorder import reorder
+from gnnopt.plan.programs import Programs, Run, Variant
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import MAX_PASSED_ON, Runnable
@@ -45,7 +46,7 @@ class _Built(NamedTuple):
     results: list[Split | None]
 
 
-class Sharded:
+class Sharded(Programs):
     def __init__(self, trace: Trace, compiler: Compiler, call: ShardedCall) -> None:
         self.trace, self._compiler, self._passes = trace, compiler, compiler.options.passes
         self._doing = f"runs the program {mark_of(trace.program):016x} with the passes {self._passes}"
@@ -54,6 +55,8 @@ class Sharded:
         self._generators = {x.device for x in tensors} if any(map(is_random, trace.program.graph.nodes)) else set()
         self._whole = WholeInputs(trace.program, call)
         self._built: dict[_Form, list[_Built]] = {}
+        self._results: list[Split | None] = []
+        """How those of the variant that was last chosen are split."""
 
     def _build(self, form: _Form, call: ShardedCall) -> _Built:
         for built in self._built.setdefault(form, []):
@@ -83,42 +86,33 @@ class Sharded:
         self._built[form].append(built := _Built(placement.conditions, runnable, results))
         return built
 
-    def _choose(self, call: ShardedCall) -> _Built:
-        counts, part = [count(call) for count in self.trace.edge_counts], call.part
+    def variant(self, name: Variant, call: Any) -> Runnable:
         # Moving work to nodes assumes that some edge exists.
-        is_reordered = "reorder" in self._passes and all(counts) and not self.trace.exact
-        built = self._build(_Form(is_reordered, False), call)
-        most = max(counts, default=0) * max(part.lengths["edges"]) // max(part.num_edges, 1)
-        is_large = "recompute" in self._passes and most * built.runnable.program.passed_on > MAX_PASSED_ON
-        return self._build(_Form(is_reordered, True), call) if is_large else built
+        may_reorder = name != "in_order" and "reorder" in self._passes and not self.trace.exact
+        is_reordered = may_reorder and all(count(call) for count in self.trace.edge_counts)
+        _, runnable, self._results = self._build(_Form(is_reordered, name != "usual"), call)
+        return runnable
 
-    def __call__(self, call: ShardedCall, run: Callable[[Runnable, list[Any]], Any] | None = None) -> Sequence[Any]:
+    def choose(self, call: Any) -> Variant:
+        edges, part = max((count(call) for count in self.trace.edge_counts), default=0), call.part
+        most = edges * max(part.lengths["edges"]) // max(part.num_edges, 1)
+        is_large = "recompute" in self._passes and most * self.variant("usual", call).program.passed_on > MAX_PASSED_ON
+        return "large" if is_large else "usual"
+
+    def __call__(self, call: Any, run: Run | None = None) -> Sequence[Any]:
         self._whole.compare(call, self._doing)
         ROOMY.clear()  # The caller may hold those tensors, and edit them.
-        # The program holds the casts that autocast made during the trace.
-        with without_autocast(), _own_generators(self._generators, call.part.ranks.rank):
+        with _own_generators(self._generators, call.part.ranks.rank):
             try:
-                built, outputs = self._run(call, run or Runnable.run_protected)
+                outputs = super().__call__(call, run)
             except ops.CheckFailed:
                 lines = (info(x).where for x in self.trace.program.graph.nodes if calls(x, ops.check))
                 raise RuntimeError(f"{' or '.join(dict.fromkeys(lines))}: the model's own check has failed") from None
-        for output, split in zip(outputs, built.results, strict=True):
+        for output, split in zip(outputs, self._results, strict=True):
             if split:
                 axis, rows = split
                 call.part.results[output] = axis, rows if isinstance(rows, str) else (call.part.ranks.meetings, rows)
         return outputs
-
-    def _run(self, call: ShardedCall, run: Callable[[Runnable, list[Any]], Any]) -> tuple[_Built, Sequence[Any]]:
-        runnable = (built := self._choose(call)).runnable
-        inputs = runnable.inputs(call)
-        undo = runnable.snapshot(inputs) if runnable.may_stop else None
-        try:
-            return built, run(runnable, inputs)
-        except ops.Unsuited:
-            assert undo is not None
-            undo()
-        runnable = (built := self._build(_Form(False, True), call)).runnable
-        return built, run(runnable, runnable.inputs(call))
 
 
 @contextlib.contextmanager

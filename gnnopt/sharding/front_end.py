@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from gnnopt.capture.interpreter.script import CALL, Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.tracer import Tracer
@@ -18,6 +18,7 @@ from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.derived import Recipe, Recipes, Source
 from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.program import Node, Program
+from gnnopt.plan.terms import CALL
 from gnnopt.sharding.derived import SharedRecipes, operands_of, steps_of
 from gnnopt.sharding.holders import ShardedDGLGraph, ShardedGraph, ShardedIndex
 from gnnopt.sharding.inputs import ShardedCall

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Call
+from gnnopt.plan.terms import Call
 from gnnopt.sharding.part import Part
 from gnnopt.sharding.ranks import MAX_NUMBERS, RanksError
 

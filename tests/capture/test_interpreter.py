@@ -20,9 +20,11 @@ from collections.abc import Mapping, Sequence
 import pytest
 
 from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.rebuild import Builder
-from gnnopt.capture.interpreter.script import Call, Ref
 from gnnopt.capture.interpreter.signals import Raised, Restart
+from gnnopt.plan.plan import Plan, Writes
+from gnnopt.plan.terms import Call
 
 
 class Pure(Machine):
@@ -42,12 +44,14 @@ class Recorded:
         except Restart:
             pytest.fail(str(vm.stop))
         builder = Builder(vm, lambda builder, x: None)
-        self.plans = [*(builder.call(x.function, *x.args) for x in vm.state.effects), builder.plan(result)]
-        self.script, self.places = vm.reader.script, len(builder.objects)
+        for effect in vm.state.effects:
+            builder.do(builder.call(effect.function, *effect.args))
+        last = builder.plan(result)
+        self.plan = Plan(vm.reader.log.checks(), Writes([], len(builder.objects), builder.steps, last))
 
     def __call__(self, function, *args):
-        call, made = Call([function, *args]), [None] * self.places
-        return MISS if self.script.miss(call) else [plan(call, made) for plan in self.plans][-1]
+        call = Call([function, *args])
+        return MISS if self.plan.checks.miss(call) else self.plan.conclude(call, [])
 
 
 MISS = object()

@@ -10,7 +10,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.objects import Generator, Super
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def read_field(vm: "Machine", field: Any, instance: Any) -> Any:
     if (ref := vm.outside(instance)) is None:
         return vm.native(field.__get__, instance)
     try:
-        return vm.reader.read("{1}({0})", ref, field.__get__, key=(id(field), ref.key))
+        return vm.reader.read("{1}({0})", ref, field.__get__, key=(key_of(field), ref.key))
     except Exception:
         raise Unsupported("a field is empty") from None
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gnnopt.capture.interpreter import attributes, containers, functions, operators
 from gnnopt.capture.interpreter.frames import Frame, obstacle
 from gnnopt.capture.interpreter.objects import Generator
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.objects import Items, View
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:
@@ -84,6 +84,10 @@ def call_method(vm: "Machine", owner: Any, name: str, args: tuple[Any, ...], kwa
             raise Unsupported(f"a {owner.__name__} from outside is changed")
         container = vm.state.snapshot(ref, owner)
         owner = type(container)
+    if owner in SETS and name in ("__iter__", "pop", "__repr__") and len(members := [*owner.__iter__(container)]) > 1:
+        # Their order follows from their hashes, which another process may not share.
+        for member in (x for x in members if type(x) is not int):
+            vm.reader.expect("{0}({1})", hash, member)
     if name in ("__iter__", "__reversed__"):
         return Items(getattr(owner, name)(container))
     if name in _BLIND:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.bytecode import Instruction, decode, needed_variables
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Site
+from gnnopt.plan.plan import Line
 
 if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
@@ -86,6 +87,10 @@ class Frame:
     @property
     def instruction(self) -> Instruction:
         return self._instructions[self.place]
+
+    @property
+    def line(self) -> Line:
+        return Line(self.code.co_filename, self.code.co_name, self.instruction.line, self.globals)
 
     def contents(self) -> Iterator[Any]:
         """All that it may yet use. `super()` reads the first variable without an instruction for it."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import attributes, primitives
 from gnnopt.capture.interpreter.objects import Items
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _import(vm: "Machine", name: str, names: Any = None, own: Any = None, member
     """Importing happens once in any case, so it is done now."""
     name, members, level = vm.pin(name), vm.plain(members), vm.pin(level)
     try:
-        module = __import__(name, names.value if isinstance(names, Ref) else None, None, members or (), level)
+        module = vm.reader.once("{0}({1}, {2}, None, {3}, {4})", __import__, name, names, members or (), level)
     except Exception:
         raise Unsupported(f"importing {name} fails") from None
     if (found := vm.state.lookup(vm.namespace(sys.modules), getattr(module, "__name__", ""))) is MISSING:
@@ -213,7 +213,7 @@ MODELS: dict[Any, Callable[..., Any]] = {
     vars: _vars,
     globals: lambda vm: vm.namespace(vm.frames[-1].globals),
     callable: lambda vm, x: vm.class_attribute(vm.type_of(x), "__call__") is not MISSING,
-    hash: lambda vm, x: hash(vm.as_key(x)),
+    hash: lambda vm, x: vm.reader.expect("{0}({1})", hash, vm.as_key(x)),
     __import__: _import,
     slice: lambda vm, *args: slice(*args),
     range: lambda vm, *args: vm.native(range, *map(vm.index, args)),

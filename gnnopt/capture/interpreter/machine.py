@@ -13,10 +13,12 @@ from gnnopt.capture.interpreter import attributes, calls, containers, plain
 from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
-from gnnopt.capture.interpreter.script import Call, Reader, Ref
+from gnnopt.capture.interpreter.reads import Reader, Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
 from gnnopt.capture.interpreter.state import State
 from gnnopt.capture.problems import OverBudget, Problem
+from gnnopt.plan.objects import namespace_of
+from gnnopt.plan.terms import Call
 
 T = TypeVar("T")
 
@@ -173,8 +175,8 @@ class Machine(ABC):
     def namespace(self, owner: Any) -> Ref:
         """Of a class; or a module's dictionary."""
         if id(owner) not in self._namespaces:
-            table, path = (vars(owner), f"{owner.__name__}.") if isinstance(owner, type) else (owner, "")
-            self._namespaces[id(owner)] = owner, (ref := Ref(table, None, path, key=("namespace", id(owner))))
+            table, path = (namespace_of(owner), f"{owner.__name__}.") if isinstance(owner, type) else (owner, "")
+            self._namespaces[id(owner)] = owner, (ref := Ref(table, None, path, key=("namespace", key_of(owner))))
             self.state.key_views[id(ref)] = table.keys()
         return self._namespaces[id(owner)][1]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised
 
 if TYPE_CHECKING:

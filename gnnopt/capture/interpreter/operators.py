@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.attributes import bind
 from gnnopt.capture.interpreter.objects import Generator, Items
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import containers
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""What a stretch hands to the outside: a plan for making each private object afresh on every call."""
+"""What a plan hands to the outside: the terms that make each private object afresh on every call."""
 
 import functools
 import gc
@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any
 from gnnopt.capture.interpreter import attributes, calls, containers
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.objects import Super, View
-from gnnopt.capture.interpreter.script import Call, Ref, source_of
+from gnnopt.capture.interpreter.reads import Ref, source_of
+from gnnopt.plan.terms import Made, Term, calling
 
 if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
-
-Plan = Callable[[Call, list[Any]], Any]
-"""Takes the call, and a list with a place for each object that has an identity."""
 
 
 class Unbuildable(Exception):
@@ -27,12 +25,13 @@ class Unbuildable(Exception):
 
 
 class Builder:
-    """Plans must run in the order in which they were made."""
+    """Each object becomes a term, or a place that an earlier step has filled."""
 
-    def __init__(self, vm: "Machine", special: Callable[["Builder", Any], Plan | None]) -> None:
+    def __init__(self, vm: "Machine", special: Callable[["Builder", Any], Term | None]) -> None:
         self._vm, self._special = vm, special
         self.objects: list[Any] = []
         """Each at its place."""
+        self.steps: list[tuple[int | None, Term]] = []
         self._places: dict[int, int] = {}
 
     def place(self, x: Any) -> int:
@@ -41,37 +40,35 @@ class Builder:
             self.objects.append(x)
         return self._places[id(x)]
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Plan:
-        plans = [self.plan(x) for x in args]
-        return lambda call, made: function(*[plan(call, made) for plan in plans])
+    def made(self, x: Any) -> Term:
+        return Term("{0}", (Made(self.place(x)),))
 
-    def once(self, x: Any, make: Callable[[], Plan], fill: Callable[[], Iterable[Plan]] = tuple) -> Plan:
+    def call(self, function: Callable[..., Any], *args: Any) -> Term:
+        return calling(function, *map(self.plan, args))
+
+    def do(self, term: Term) -> None:
+        self.steps.append((None, term))
+
+    def once(self, x: Any, make: Callable[[], Term], fill: Callable[[], Iterable[Term]] = tuple) -> Term:
         """The object exists before it is filled, so that it may hold itself."""
         first = make()
-        place, steps = self.place(x), list(fill())
+        self.steps.append((self.place(x), first))
+        for step in fill():
+            self.do(step)
+        return self.made(x)
 
-        def plan(call: Call, made: list[Any]) -> Any:
-            made[place] = first(call, made)
-            for step in steps:
-                step(call, made)
-            return made[place]
-
-        return plan
-
-    def plan(self, x: Any) -> Plan:
+    def plan(self, x: Any) -> Term:
         if id(x) in self._places:
-            place = self._places[id(x)]
-            return lambda call, made: made[place]
-        if (plan := self._special(self, x)) is not None:
-            return plan
+            return self.made(x)
+        if (term := self._special(self, x)) is not None:
+            return term
         if (ref := self._vm.outside(x)) is not None:
-            source = source_of(ref)
-            return lambda call, made: source(call)
+            return source_of(ref)
         kind = type(x)
         if self._vm.is_atom(kind) or calls.is_native(x) or kind is types.CodeType:
-            return lambda call, made: x
+            return Term("{0}", (x,))
         if kind is tuple:
-            return self.call(_tuple, *x)
+            return Term(f"({''.join(f'{{{i}}}, ' for i in range(len(x)))})", [*map(self.plan, x)])
         if kind is slice:
             return self.call(slice, x.start, x.stop, x.step)
         if kind is MethodType:
@@ -81,7 +78,7 @@ class Builder:
         if kind is Super:
             return self.call(super, x.after, x.instance)
         if kind is functools.partial:
-            return self.call(lambda function, args, named: kind(function, *args, **named), x.func, x.args, x.keywords)
+            return self.call(_partial, x.func, x.args, x.keywords)
         if kind is CellType:
             return self.once(
                 x,
@@ -96,16 +93,16 @@ class Builder:
             return self.once(x, lambda: self._new(x), lambda: self._contents(x))
         raise Unbuildable(x)
 
-    def _function(self, x: FunctionType) -> Plan:
-        make = functools.partial(FunctionType, x.__code__, x.__globals__, x.__name__)
-        cells = [self.once(cell, lambda: self.call(CellType)) for cell in x.__closure__ or () if self._is_new(cell)]
-        fresh = self.objects[len(self.objects) - len(cells) :]
+    def _function(self, x: FunctionType) -> Term:
+        fresh = [cell for cell in x.__closure__ or () if self._is_new(cell)]
+        for cell in fresh:
+            self.once(cell, lambda: self.call(CellType))
 
-        def first() -> Plan:
-            function = self.call(make, x.__defaults__, x.__closure__)
-            return lambda call, made: ([cell(call, made) for cell in cells], function(call, made))[1]
+        def first() -> Term:
+            parts = self.plan(x.__defaults__), self.plan(x.__closure__)
+            return calling(FunctionType, x.__code__, x.__globals__, x.__name__, *parts)
 
-        def fill() -> Iterator[Plan]:
+        def fill() -> Iterator[Term]:
             yield from (self.call(setattr, cell, "cell_contents", y) for cell in fresh for y in gc.get_referents(cell))
             yield from (
                 self.call(setattr, x, name, y) for name, y in {"__kwdefaults__": x.__kwdefaults__, **vars(x)}.items()
@@ -116,7 +113,7 @@ class Builder:
     def _is_new(self, x: Any) -> bool:
         return id(x) not in self._places and self._vm.outside(x) is None
 
-    def _new(self, x: Any) -> Plan:
+    def _new(self, x: Any) -> Term:
         kind: Any = type(x)
         base: Any = next(
             base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
@@ -124,10 +121,10 @@ class Builder:
         if isinstance(x, tuple | frozenset):
             return self.call(base.__new__, kind, tuple(containers.storage_type(kind).__iter__(x)))
         if isinstance(x, BaseException):
-            return self.call(lambda *args: _error(base, kind, args), *x.args)
-        return self.call(functools.partial(deque, maxlen=x.maxlen)) if kind is deque else self.call(base.__new__, kind)
+            return self.call(_error, base, kind, x.args)
+        return self.call(deque, (), x.maxlen) if kind is deque else self.call(base.__new__, kind)
 
-    def _contents(self, x: Any) -> Iterator[Plan]:
+    def _contents(self, x: Any) -> Iterator[Term]:
         kind, storage = type(x), containers.storage_type(type(x))
         if storage in (dict, defaultdict, OrderedDict):
             base: Any = OrderedDict if storage is OrderedDict else dict
@@ -145,8 +142,8 @@ class Builder:
                 yield self.call(field.__set__, x, field.__get__(x))
 
 
-def _tuple(*items: Any) -> tuple[Any, ...]:
-    return items
+def _partial(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return functools.partial(function, *args, **kwargs)
 
 
 def _error(base: Any, kind: type, args: tuple[Any, ...]) -> BaseException:

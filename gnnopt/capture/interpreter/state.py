@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gnnopt.capture.interpreter.script import Ref, change_of_keys
+from gnnopt.capture.interpreter.reads import Ref, change_of_keys
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.symbols import assume
 from gnnopt.graph.devices import kept_on

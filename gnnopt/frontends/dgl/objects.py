@@ -16,8 +16,8 @@ from typing import Any
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter import primitives
 from gnnopt.capture.interpreter.objects import Items
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 from gnnopt.capture.tracer import Tracer
 from gnnopt.frontends.dgl import features
@@ -27,6 +27,7 @@ from gnnopt.frontends.dgl.stand_in import TABLES, StandIn, SymbolicCount, frame_
 from gnnopt.graph.graph import Count, Graph
 from gnnopt.graph.messages import Batch, Lazy
 from gnnopt.graph.schema import ByType, View
+from gnnopt.plan.terms import Term, calling
 
 _OWN = (StandIn, Features, Lazy, Batch, View, ByType)
 _PROTOCOLS = (operator.getitem, operator.setitem, operator.delitem, operator.contains, len, iter, bool)
@@ -254,25 +255,21 @@ class Graphs(FrontEnd):
     def roots(self) -> list[Any]:
         return [link.graph for link in self._links]
 
-    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
+    def settle(self, builder: Builder, live: list[Any]) -> None:
         frames = [x for x in live if isinstance(x, Features)]
         # Copies are made first, since they must not see what is then written to their originals.
-        plans = [
+        for x in (x for x in frames if not x.is_real):
             builder.once(x, partial(builder.call, features.copy_of, x.base, x.is_empty))
-            for x in frames
-            if not x.is_real
-        ]
         for x in (x for x in frames if x.writes):
-            plans.append(builder.call(features.write, x, dict(x.writes)))
+            builder.do(builder.call(features.write, x, dict(x.writes)))
             x.writes = {} if x.is_real else x.writes
         for link in (
             link for link in self._links if list(map(id, link.installed)) != list(map(id, _frames(link.graph)))
         ):
-            plans.append(builder.call(_install, link.real, *(list(getattr(link.graph, x)) for x in TABLES)))
+            builder.do(builder.call(_install, link.real, *(list(getattr(link.graph, x)) for x in TABLES)))
             link.installed = _frames(link.graph)
-        return plans
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         if isinstance(x, Features):
             return builder.plan(x.base)
         if isinstance(x, _Callback):
@@ -290,11 +287,10 @@ class Graphs(FrontEnd):
         if link := next((link for link in self._links if link.graph is x), None):
             return builder.plan(link.real)
 
-        def make() -> Plan:
+        def make() -> Term:
             frames = (list(getattr(x, table)) for table in TABLES)
-            return builder.call(lambda real, *tables: _install(_view(real, steps), *tables), x._real, *frames)
+            return calling(_install, calling(_view, builder.plan(x._real), x._steps), *map(builder.plan, frames))
 
-        steps = x._steps
         return builder.once(x, make)
 
     def adopt(self, x: Any, ref: Ref) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Ref, source_of
+from gnnopt.capture.interpreter.reads import Ref, source_of
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer

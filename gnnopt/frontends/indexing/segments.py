@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.operators import PACKETS, coo_to_csr

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.operators import is_tensor_function
 from gnnopt.compat.tensors import make_wrapper, pytree
+from gnnopt.plan.terms import Term
 
 _MODULES = ("torch_geometric.edge_index", "torch_geometric.index")
 _IDS = "_data"
@@ -127,7 +128,7 @@ class WrappedIds(FrontEnd):
                 raise Unsupported(f"a {type(copy).__name__} is changed in place")
         return next((x for x, copy, _ in copies if copy is result), result)
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         if not _is_wrapper(type(x)) or self.tracer.outside(x) is not None:
             return None
         return builder.once(x, lambda: builder.call(_wrapping, type(x), dict(vars(x))))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised
 from gnnopt.compat import script
 from gnnopt.compat.modules import BUFFERS

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat import script
@@ -57,7 +57,7 @@ def call_script(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     graph, parameters = function.inlined_graph, function.schema.arguments
     given = [*args]
     if hasattr(function, "owner"):
-        given.insert(0, Ref(function.owner, None, "the scripted module", key=("owner", id(function))))
+        given.insert(0, tracer.reader.read("{0}.owner", function, path="the scripted module"))
     named = dict(kwargs)
     for parameter in parameters[len(given) :]:
         if parameter.name not in named and not parameter.has_default_value():

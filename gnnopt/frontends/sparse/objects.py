@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.operators import is_tensor_function
 from gnnopt.compat.sparse import hides_its_gradient, parts_of
 from gnnopt.frontends.sparse.matrix import COO, CSC, CSR, Matrix
 from gnnopt.frontends.sparse.operators import CONSTRUCTORS, FIELDS, FUNCTIONS, require
+from gnnopt.plan.terms import Term
 
 
 def _built(layout: torch.layout, shape: Any, is_coalesced: bool, *parts: Any) -> Tensor:
@@ -111,7 +112,7 @@ class SparseMatrices(FrontEnd):
         matrix.is_raw = whole is ref
         return matrix
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         if type(x) is not Matrix or self.tracer.outside(x) is not None:
             return None
         if x.is_used and x.values.requires_grad and x.site is not None and x.site.stretch == self.tracer.stretch:

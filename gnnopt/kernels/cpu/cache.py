@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -63,12 +63,24 @@ def call(function: Any, *args: int | np.ndarray | Tensor) -> int:
     return function(*map(ctypes.c_int64, words))
 
 
+def key_of(toolchain: Toolchain, source: str) -> str:
+    return disk.key_for((toolchain.fingerprint + source).encode())
+
+
+def cached_libraries(keys: Sequence[str]) -> list[ctypes.CDLL] | None:
+    """None unless all have been built."""
+    for key in keys:
+        if key not in _loaded and (library := _cached(key)):
+            _loaded[key] = library
+    return [_loaded[key] for key in keys] if all(key in _loaded for key in keys) else None
+
+
 def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL]:
     """A library for each source. Those not yet cached are built side by side, while later sources are still made."""
     keys, builds = [], {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for source in sources:
-            keys.append(key := disk.key_for((toolchain.fingerprint + source).encode()))
+            keys.append(key := key_of(toolchain, source))
             if key not in _loaded and key not in builds:
                 builds[key] = pool.submit(_load, toolchain, key, source)
         for done, (key, build) in enumerate(builds.items()):
@@ -99,11 +111,16 @@ def opened(content: bytes) -> ctypes.CDLL:
             raise ToolchainError(f"a built kernel cannot be loaded: {error}") from error
 
 
-def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
-    path = disk.cache_directory() / f"{key}{disk.KERNEL}"
+def _cached(key: str) -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
-        if disk.read(path):
+        if disk.read(path := disk.cache_directory() / f"{key}{disk.KERNEL}"):
             logger.debug("kernel cache hit: %s", key)
             return ctypes.CDLL(str(path))
+    return None
+
+
+def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
+    if library := _cached(key):
+        return library
     with timed(f"kernel cache miss: building {key}"):
         return opened(built(toolchain, source))

@@ -11,7 +11,7 @@ from torch import Tensor
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.cpu import edges, locality
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.sequence import Launcher
+from gnnopt.kernels.sequence import Launcher, Sequence
 
 _NO_EDGES = (0,) * 10
 
@@ -68,3 +68,14 @@ class CpuLauncher(Launcher):
             return (*work.counts, *(array.ctypes.data for array in adjacency), *work.addresses, order), work
 
         return graph.cache.get(("c", side, is_heavy), describe)[0]
+
+
+class Prebuilt(CpuLauncher):
+    """Kernels from the cache or from a file."""
+
+    def __init__(self, sequence: Sequence, toolchain: Toolchain, libraries: Callable[[], Any]) -> None:
+        super().__init__(sequence, torch.device("cpu"))
+        self._toolchain, self._libraries = toolchain, libraries
+
+    def libraries(self) -> list[ctypes.CDLL]:
+        return self._libraries()

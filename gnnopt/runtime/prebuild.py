@@ -21,12 +21,12 @@ def wanted_sources(program: Program, fused: Mapping[Region, Fused], inputs: Sequ
         if node.target in fused:
             wanted = tuple(x in varying for x in node.args[1:])
             if not any(wanted):
-                yield from fused[node.target].code.wanted()
+                yield from fused[node.target].wanted()
                 continue
             plan = fused[node.target].plan(wanted)
-            yield from plan.forward.code.wanted()
-            present = tuple(flag and i < plan.num_outputs for i, flag in enumerate(plan.training.differentiable))
-            yield from plan.backward(present)[0].code.wanted() if any(present) and not takes_gradients else ()
+            yield from plan.forward.wanted()
+            present = tuple(flag and i < plan.num_outputs for i, flag in enumerate(plan.differentiable))
+            yield from plan.backward(present)[0].wanted() if any(present) and not takes_gradients else ()
             varying.update(item for item in node.users if present[item.args[1]])
         elif calls(node, gradients.track) or (_passes_gradients(node) and not varying.isdisjoint(node.all_input_nodes)):
             varying.add(node)
