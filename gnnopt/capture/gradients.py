@@ -19,9 +19,10 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.tensors import has_hooks, storage_of
 from gnnopt.ir import gradients, ops
-from gnnopt.ir.derived import Source
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, calls, closure, is_tensor, value
+from gnnopt.ir.program import Node, calls, is_tensor, value
+from gnnopt.ir.recipe import Source
+from gnnopt.ir.recursion import closure
 
 if TYPE_CHECKING:
     from gnnopt.capture.tracer import Tracer

@@ -12,7 +12,8 @@ from gnnopt.capture.copies import order_of_fake
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info, set_info
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import entry_of
 
 aten = torch.ops.aten

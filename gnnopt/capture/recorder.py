@@ -29,9 +29,10 @@ from gnnopt.compat.symbols import example_of, expr_of
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.graph.devices import common_device
 from gnnopt.ir import ops
-from gnnopt.ir.derived import Recipe, Recipes, Source
+from gnnopt.ir.derived import Recipes
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, SymbolicEdges, arguments, is_static, value
+from gnnopt.ir.recipe import Recipe, Source
 from gnnopt.ir.registry import Role, entry_of
 from gnnopt.ir.strides import Order, strides_for
 

@@ -18,7 +18,7 @@ from gnnopt.capture.interpreter.signals import Restart, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.problems import InReducer
 from gnnopt.compat.symbols import Symbols, ToFloat, expr_of, python_source
-from gnnopt.ir.derived import Source
+from gnnopt.ir.recipe import Source
 
 _FREE_A_SIZE = "Use it only in shapes and arithmetic, not to count the turns of a loop or the items of a list."
 _UNLIKELY_SIZE = 1009

@@ -11,8 +11,8 @@ from gnnopt.capture.interpreter.rebuild import Plan
 from gnnopt.capture.interpreter.script import Call, Script
 from gnnopt.capture.interpreter.signals import Stop
 from gnnopt.capture.problems import OverBudget, Problem
-from gnnopt.ir.derived import Source
 from gnnopt.ir.program import Program
+from gnnopt.ir.recipe import Source
 
 Caller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Calls a function with arguments and keyword arguments."""

@@ -19,7 +19,7 @@ from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import assume_index
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
-from gnnopt.ir.derived import Recipe, recipe
+from gnnopt.ir.recipe import Recipe, recipe
 
 aten = torch.ops.aten
 

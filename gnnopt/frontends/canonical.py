@@ -17,7 +17,6 @@ from gnnopt.ir.program import (
     Program,
     arguments,
     calls,
-    closure,
     has_effect,
     is_static,
     is_tensor,
@@ -25,6 +24,7 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 
 aten = torch.ops.aten

@@ -16,7 +16,8 @@ from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.cache import cache_of, digest
 from gnnopt.ir.coefficients import MAX_TERMS, Coefficients, is_coefficients
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_static, is_tensor, shape, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
 

@@ -15,11 +15,7 @@ from torch import fx
 
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, has_effect, value
-from gnnopt.ir.recipe import Derived as Derived
-from gnnopt.ir.recipe import Recipe as Recipe
-from gnnopt.ir.recipe import Source as Source
-from gnnopt.ir.recipe import leaf
-from gnnopt.ir.recipe import recipe as recipe
+from gnnopt.ir.recipe import Derived, Recipe, Source, leaf, recipe
 from gnnopt.ir.registry import entry_of
 
 

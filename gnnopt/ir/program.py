@@ -18,7 +18,7 @@ from gnnopt.graph.structure import KEYS, Side
 from gnnopt.ir import ops, statistics
 from gnnopt.ir.domain import Domain, node_domain
 from gnnopt.ir.info import NodeInfo, info, set_info
-from gnnopt.ir.recursion import closure as closure
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.rewrites import Rewrite, RewriteKind
 
 # Annotated loosely because fx types every argument as a union of all that an argument can be.

@@ -20,7 +20,8 @@ from gnnopt.ir import ops
 from gnnopt.ir.info import info
 from gnnopt.ir.local import LocalOperator
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, calls, closure, op_name, value
+from gnnopt.ir.program import Node, Program, calls, op_name, value
+from gnnopt.ir.recursion import closure
 from gnnopt.passes import optimise
 from gnnopt.passes.fold import fold
 from gnnopt.runtime.compiler import Compiler

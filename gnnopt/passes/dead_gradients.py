@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gnnopt.ir import gradients
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, Program, calls, closure, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, is_tensor, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import Role, has_role
 

@@ -4,7 +4,8 @@ import torch
 
 from gnnopt.ir import ops
 from gnnopt.ir.info import NodeInfo, set_info
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.passes.fusable import fusable_type
 

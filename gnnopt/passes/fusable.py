@@ -9,7 +9,8 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.lowering import lower, streamed
-from gnnopt.ir.program import Node, Rows, calls, closure, is_static, is_tensor, shape, value
+from gnnopt.ir.program import Node, Rows, calls, is_static, is_tensor, shape, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import NotFusable, Role, entry_of, has_role
 from gnnopt.ir.rows import operand_rows
 from gnnopt.ir.values import Op, Value

@@ -11,7 +11,8 @@ import math
 from gnnopt.graph.structure import KEYS
 from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, closure, is_static, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, is_static, shape, sort_nodes, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.rows import assign_rows
 from gnnopt.passes import costs
 

@@ -16,7 +16,8 @@ from gnnopt.ir.coefficients import LEAST_CHANNELS, is_coefficients
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, closure, declared_rows, is_tensor, shape, value
+from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, is_tensor, shape, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.registry.products import MAX_FUSED_WEIGHT
 from gnnopt.ir.rows import assign_rows

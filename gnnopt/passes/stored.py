@@ -25,9 +25,10 @@ from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.symbols import expr_of
 from gnnopt.ir import values as V
-from gnnopt.ir.derived import Derived, Recipe, recipe
 from gnnopt.ir.info import NodeInfo, info, set_info
-from gnnopt.ir.program import Program, SymbolicEdges, closure, extent
+from gnnopt.ir.program import Program, SymbolicEdges, extent
+from gnnopt.ir.recipe import Derived, Recipe, recipe
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.log import logger

@@ -18,7 +18,8 @@ from gnnopt.ir import ops
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.lowering import streamed
-from gnnopt.ir.program import Node, Program, Rows, calls, closure, is_tensor, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, Rows, calls, is_tensor, shape, sort_nodes, value
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, entry_of, has_role
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rows import assign_rows, operand_rows

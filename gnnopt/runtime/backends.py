@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gnnopt.compat.operators import multiplies_on_tiles
 from gnnopt.errors import FallbackWarning
-from gnnopt.graph.devices import common_device as common_device
 from gnnopt.graph.operators import FLOATS
 from gnnopt.ir import hops
 from gnnopt.ir.region import Region

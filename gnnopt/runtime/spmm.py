@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.errors import FallbackWarning
+from gnnopt.graph.devices import common_device
 from gnnopt.graph.operators import FLOATS, accumulation_type
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.graph.tiles import decode
@@ -36,7 +37,7 @@ def spmm_on(
     if weight is not None:
         tensors.append(weight if weight.dim() == 1 else weight.reshape(-1))
         dtype = dtype if weight.dtype is dtype else torch.promote_types(dtype, weight.dtype)
-        device = device if weight.device == device else backends.common_device(tensors)
+        device = device if weight.device == device else common_device(tensors)
     wide = accumulation_type(dtype)
     try:
         fused = _fused(backend, device, method, width, dtype, *[tensor.dtype for tensor in tensors])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.compat.state import without_autocast
-from gnnopt.ir.derived import Recipe, Recipes, Source
-from gnnopt.ir.recipe import owner_of
+from gnnopt.ir.derived import Recipes
+from gnnopt.ir.recipe import Recipe, Source, owner_of
 from gnnopt.ir.recursion import closure
 from gnnopt.sharding.inputs import ShardedCall, uninterrupted
 from gnnopt.sharding.part import Part

@@ -16,8 +16,8 @@ import networkx as nx
 import torch
 
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, Program, calls, closure, has_effect, is_static, shape, sort_nodes, value
-from gnnopt.ir.recursion import shallow
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_static, shape, sort_nodes, value
+from gnnopt.ir.recursion import closure, shallow
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rowwise import row_operands
 from gnnopt.passes.fold import may_edit

@@ -10,9 +10,9 @@ from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.stretch import Trace
 from gnnopt.compat.state import without_autocast, without_dispatch_modes
 from gnnopt.ir import ops
-from gnnopt.ir.derived import Source
 from gnnopt.ir.info import info
 from gnnopt.ir.program import calls, is_tensor, value
+from gnnopt.ir.recipe import Source
 from gnnopt.kernels.memory import ROOMY
 from gnnopt.log import timed
 from gnnopt.passes import optimise

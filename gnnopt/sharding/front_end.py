@@ -15,9 +15,10 @@ from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.frontends import FrontEnds
 from gnnopt.graph.dgl_graphs import Topology
 from gnnopt.graph.kinds import topology_of
-from gnnopt.ir.derived import Recipe, Recipes, Source
+from gnnopt.ir.derived import Recipes
 from gnnopt.ir.info import NodeInfo, info, set_info
 from gnnopt.ir.program import Node, Program
+from gnnopt.ir.recipe import Recipe, Source
 from gnnopt.sharding.derived import SharedRecipes, operands_of, steps_of
 from gnnopt.sharding.holders import ShardedDGLGraph, ShardedGraph, ShardedIndex
 from gnnopt.sharding.inputs import ShardedCall

@@ -18,7 +18,8 @@ from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ids as id_ops
 from gnnopt.ir import ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_static, value
+from gnnopt.ir.program import Node, SymbolicEdges, calls, extent, is_static, value
+from gnnopt.ir.recursion import closure
 from gnnopt.sharding import collectives, totals
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.placement import EDGES, NODES, Layout, Placed, Placement

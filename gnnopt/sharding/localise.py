@@ -15,7 +15,8 @@ from gnnopt.frontends.indexing.accesses import match
 from gnnopt.graph.structure import SIDES
 from gnnopt.ir import gradients, ids, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, SymbolicEdges, calls, closure, extent, is_tensor, op_name, shape, value
+from gnnopt.ir.program import Node, SymbolicEdges, calls, extent, is_tensor, op_name, shape, value
+from gnnopt.ir.recursion import closure
 from gnnopt.sharding import collectives, graphs, indexing, runs
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.axes import NEW, RESHAPES, call_of, follows, is_random, result_shape

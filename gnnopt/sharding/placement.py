@@ -15,9 +15,9 @@ from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import pytree
 from gnnopt.ir import ops
-from gnnopt.ir.derived import Recipe, Source
 from gnnopt.ir.info import Derives, NodeInfo, info, set_info
 from gnnopt.ir.program import Node, Program, calls, extent, has_effect, is_tensor, op_name, shape, value
+from gnnopt.ir.recipe import Recipe, Source
 from gnnopt.ir.recursion import shallow
 from gnnopt.sharding import part as parts
 from gnnopt.sharding.axes import NEW, RESHAPES, SAME_NUMBERS, Axes, call_of, follows, is_random

@@ -27,14 +27,12 @@ from gnnopt.frontends.indexing.accesses import (
 )
 from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ids, ops
-from gnnopt.ir.derived import recipe
 from gnnopt.ir.info import info
 from gnnopt.ir.program import (
     Node,
     Program,
     SymbolicEdges,
     calls,
-    closure,
     extent,
     is_static,
     is_tensor,
@@ -43,6 +41,8 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.recipe import recipe
+from gnnopt.ir.recursion import closure
 
 aten = torch.ops.aten
 

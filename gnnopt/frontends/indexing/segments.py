@@ -19,7 +19,7 @@ from gnnopt.compat.operators import PACKETS, coo_to_csr
 from gnnopt.compat.symbols import assume
 from gnnopt.frontends.sparse.operators import REDUCTIONS, weighted_rows
 from gnnopt.ir import ids, ops
-from gnnopt.ir.derived import recipe
+from gnnopt.ir.recipe import recipe
 
 
 def _require(condition: Any) -> None:
