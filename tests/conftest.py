@@ -44,7 +44,8 @@ def kernels_at_any_size(monkeypatch):
 @pytest.fixture(autouse=True)
 def own_plans(monkeypatch):
     """A test finds the plans that it has stored itself, since others move thresholds that no key holds."""
-    monkeypatch.setattr("gnnopt.disk.version", lambda salt=uuid.uuid4().hex: salt)
+    salt = uuid.uuid4().hex
+    monkeypatch.setattr("gnnopt.disk.version", lambda: salt)
 
 
 @pytest.fixture

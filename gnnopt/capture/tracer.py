@@ -121,11 +121,9 @@ class Tracer(Machine, ABC):
             result = self.front_end.follow(function, args, kwargs)
             return numbers.follow(self, function, args, kwargs) if result is MISSING else result
         target = function.value if isinstance(function, Ref) else function
-        if target is getattr and type(_value(args[0])) in FILLED_ON_USE and type(name := args[1]) is str:
-            if self.type_of(args[0]) and self.reader.expect(
-                "hasattr({0}, {1})", args[0], name
-            ):  # Its first use is then like any later one.
-                return self.reader.read("getattr({0}, {1})", args[0], name)
+        is_lookup = target is getattr and type(_value(args[0])) in FILLED_ON_USE and type(args[1]) is str
+        if is_lookup and self.type_of(args[0]) and self.reader.expect("hasattr({0}, {1})", *args[:2]):
+            return self.reader.read("getattr({0}, {1})", *args[:2])  # An operator's first use is like any later one.
         if target is checkpoint:
             self.pin(function)
             return self.call(self.constant(self.nested), *args, **kwargs)

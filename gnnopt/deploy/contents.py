@@ -1,4 +1,4 @@
-"""What only an exported file holds beside a plan: its kernels, which nothing can derive again, and its integer stages."""
+"""What only an exported file holds beside a plan: its kernels, and its integer stages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from gnnopt.compat.tensors import pytree
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.ir.info import info
+from gnnopt.ir.local import LocalOperator
 from gnnopt.ir.program import Node, Program
-from gnnopt.partition.fields import LocalOperator, LocalProgram, localise
+from gnnopt.partition.fields import LocalProgram, localise
 from gnnopt.runtime.compiler import Compiler
 
 _ALIGNMENT = 16

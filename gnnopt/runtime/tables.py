@@ -1,4 +1,4 @@
-"""What has been worked out of a region, kept on disk: its derivatives' arguments, and each one's launches and libraries.
+"""What is known of a region, kept on disk: its derivatives' arguments, and each one's launches and libraries.
 
 So equal regions, in one model or in two processes, are differentiated, scheduled and printed once.
 """

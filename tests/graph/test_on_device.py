@@ -59,7 +59,7 @@ def test_a_device_builds_the_hosts_format_and_no_id_crosses(name):
         moved = src.to(FAR), dst.to(FAR)
         traffic.writes.clear()
         built = FORMATS[name](Structure(*moved, 150, 150), FAR)
-        assert max(traffic.reads) <= (32 if name == "pieces" else 4)
+        assert max(traffic.reads) <= (32 if name == "subgraphs" else 4)
         assert traffic.writes == []
         assert_close(on_host(built), expected)
     assert_close(

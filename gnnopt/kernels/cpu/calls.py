@@ -73,7 +73,7 @@ class CpuLauncher(Launcher):
 class Prebuilt(CpuLauncher):
     """Kernels from the cache or from a file."""
 
-    def __init__(self, sequence: Sequence, toolchain: Toolchain, libraries: Callable[[], Any]) -> None:
+    def __init__(self, sequence: Sequence, toolchain: Toolchain, libraries: Callable[[], list[ctypes.CDLL]]) -> None:
         super().__init__(sequence, torch.device("cpu"))
         self._toolchain, self._libraries = toolchain, libraries
 
