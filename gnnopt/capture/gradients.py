@@ -19,7 +19,7 @@ from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.tensors import has_hooks, storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, calls, closure, is_tensor, value
+from gnnopt.ir.program import Node, calls, is_tensor, value
 from gnnopt.ir.recursion import closure
 from gnnopt.plan.terms import Term
 
