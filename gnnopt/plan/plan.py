@@ -7,6 +7,8 @@ from enum import Enum, auto
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from gnnopt.plan.checks import Checks
 from gnnopt.plan.programs import Programs
 from gnnopt.plan.terms import Call, Printer
@@ -74,6 +76,8 @@ class Plan:
     ending: Ending = Ending.RETURNS
     programs: Programs | None = None
     """None if it computes no tensor."""
+    device: torch.device | None = None
+    """Where its graph operators run, if it has any."""
     is_plain: bool = False
     """Whether the function passes no message, and is simply called."""
     passes_messages: bool = False

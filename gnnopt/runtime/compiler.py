@@ -93,7 +93,7 @@ class Compiler:
         self._checker = checking.Checker(options, Compiler) if options.check_every else None
         self._checkpoint = self.checkpoint
         is_stored = self.only_runs and not (options.rewrite or options.inspect or options.check_every)
-        self._store = Store(options, self._backend_on, self._checkpoint) if is_stored else None
+        self._store = Store(options, self.backend_on, self._checkpoint) if is_stored else None
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if part := parts.among(function, args, kwargs):
@@ -262,7 +262,8 @@ class Compiler:
         with LOCK, without_dispatch_modes():
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
-            backend = self.backend_for(tensors) if trace.program.graphs else None
+            stretch.device = device_of(tensors) if trace.program.graphs else None
+            backend = self.backend_on(stretch.device) if stretch.device else None
             stretch.programs = programs = Executable(
                 trace, self.options.passes, backend, call, is_stored=bool(self._store)
             )
@@ -296,6 +297,8 @@ class Compiler:
         if watch.saw_messages and call.values[-1] is None:
             stretch.losses.append(loss := (problem, "The message passing in that call runs eagerly."))
             self.fall_back(*loss)
+        elif _is_left_to_python(stretch) and self._warn_of_budget(problem, watch) and not self.options.strict:
+            stretch.losses.append((problem, _IN_PYTHON))
 
     def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
         """For work that needs the whole model as one program, which is not run."""
@@ -325,10 +328,7 @@ class Compiler:
         assert isinstance(last.programs, Executable)
         return last.programs, call
 
-    def backend_for(self, tensors: list[Tensor]) -> backends.Backend | None:
-        return self._backend_on(next((x.device for x in tensors if not x.is_cpu), torch.device("cpu")))
-
-    def _backend_on(self, device: torch.device) -> backends.Backend | None:
+    def backend_on(self, device: torch.device) -> backends.Backend | None:
         try:
             return backends.select(self.options.backend, device)
         except backends.NoKernels as error:
@@ -369,15 +369,19 @@ class Compiler:
         if isinstance(problem, ProgramRaised):
             return  # Inside a `try` that is no fault, and it may not happen next time.
         recordings.forget_breaks()
-        if may_retry:
-            return
-        recordings.gave_up = problem
+        if not may_retry:
+            recordings.gave_up = problem
         if isinstance(problem, OverBudget) and not python.saw_messages:
             self.note_break(problem)
-            if self._passes_messages and self.only_runs:
-                self.warn(problem, _IN_PYTHON)
+            self._warn_of_budget(problem, python.watch)
         elif recordings.passes_messages or python.saw_messages or isinstance(problem, Fault):
             self.fall_back(problem, _IN_PYTHON)
+
+    def _warn_of_budget(self, problem: Problem, watch: Watch | None) -> bool:
+        """No message passing runs eagerly, but nothing is fused between the children that do it."""
+        if is_loss := bool(watch and watch.children and self._passes_messages and self.only_runs):
+            self.warn(problem, _IN_PYTHON)
+        return is_loss
 
     # Messages
 
@@ -402,3 +406,7 @@ class Compiler:
 def _is_left_to_python(plan: Plan) -> bool:
     """Whether its opaque call is of a function that ran out of budget, whose children are still compiled."""
     return plan.stop is not None and isinstance(plan.stop.problem, OverBudget)
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))

@@ -25,14 +25,14 @@ class InPython:
 
     def __init__(self, run: Run, held: Callable[[], nn.Module | None], watch: Watch | None) -> None:
         """`held` gives the compiled module that the user holds, if there is one."""
-        self.held, self._watch = held, watch
+        self.held, self.watch = held, watch
         self._run = _Run(functools.partial(watch.aside, run) if watch else run, self)
         self._faces: dict[int, nn.Module] = {}
 
     @property
     def saw_messages(self) -> bool:
         """Whether any were passed outside the compiled children."""
-        return self._watch is not None and self._watch.saw_messages
+        return self.watch is not None and self.watch.saw_messages
 
     def __call__(self, caller: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_users(function.__func__ if type(function) is MethodType else function):
@@ -43,7 +43,7 @@ class InPython:
             function = as_held(function, self.held())
         elif not issubclass(type(function.__self__), Face):
             function = MethodType(function.__func__, self.face(function.__self__))
-        watch = self._watch
+        watch = self.watch
         return original(watch.run(caller, function, args, kwargs) if watch else caller(function, args, kwargs))
 
     def face(self, x: Any) -> Any:

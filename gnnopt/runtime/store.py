@@ -114,8 +114,8 @@ class Store:
             raise Stale("sizes")
         plan = Plan(checks, known=dict(known), entry=entry, **fields)
         if limits:
-            device, kind, *limits = limits
-            if _kind_of(backend := device and self._backend_for(device)) != kind:
+            kind, *limits = limits
+            if _kind_of(backend := plan.device and self._backend_for(plan.device)) != kind:
                 raise Stale("the back end")
             plan.programs = _StoredPrograms(entry.name, backend, *limits)
         return plan
@@ -126,12 +126,9 @@ class Store:
             return None
         programs, encoder = plan.programs, _Encoder(objects := self._objects_after(path))
         assert programs is None or isinstance(programs, Executable)
-        if programs and programs.backend is None and programs.trace.program.graphs:
-            return None  # Its user is told so at each capture.
         fields = {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name not in _UNSTORED}
         known = Later(lambda: encoder.known(plan.known))
         limits = programs and [
-            programs.backend and programs.backend.device,
             _kind_of(programs.backend),
             *(list(programs.edge_counts), programs.need_edges, programs.most_edges),
         ]
@@ -191,6 +188,7 @@ _KINDS: Kinds = {
     "id": lambda x: (id(x), BY_ID),
     "importer": lambda: imported,
     "instance": operator.call,
+    "region in torch": lambda run: lambda *args: run(args),
     "partial": lambda function, args, kwargs: partial(function, *args, **kwargs),
 }
 
@@ -237,7 +235,7 @@ class _Encoder(Encoder):
         if isinstance(replacement, Fused):
             return Form("region", replacement.document, list(replacement.output_types))
         if isinstance(node.target, Region):
-            raise Unstorable("a region that has no kernels")
+            return Form("region in torch", node.target.reference)
         return super().target(node, replacement)
 
     def known(self, known: dict[Hashable, Any]) -> list[Any]:

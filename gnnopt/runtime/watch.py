@@ -24,13 +24,13 @@ class Watch(TorchDispatchMode):
         self.storages: set[int] = set()
         """Of all that was read, if that is asked for."""
         self._elsewhere, self._notes_storages = elsewhere, notes_storages
-        self._operators = self._children = 0
+        self._operators = self.children = 0
         self._gathered: set[int] = set()
         self._given: set[int] = set()
 
     @property
     def is_done(self) -> bool:
-        is_long = self._operators > _MAX_OPERATORS or self._children > _MAX_CHILDREN
+        is_long = self._operators > _MAX_OPERATORS or self.children > _MAX_CHILDREN
         return (self.saw_messages or is_long) and not self._notes_storages
 
     def run(self, caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ class Watch(TorchDispatchMode):
 
     def aside(self, run: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs a compiled child at full speed."""
-        self._children += (was_on := pop_mode(self))
+        was_on, self.children = pop_mode(self), self.children + 1
         try:
             return run(function, args, kwargs)
         finally:

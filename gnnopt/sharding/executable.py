@@ -20,7 +20,7 @@ from gnnopt.passes.products import NO_PRODUCTS
 from gnnopt.passes.reorder import reorder
 from gnnopt.plan.programs import Programs, Run, Variant
 from gnnopt.runtime.collector import without_full_collections
-from gnnopt.runtime.compiler import Compiler
+from gnnopt.runtime.compiler import Compiler, device_of
 from gnnopt.runtime.executable import MAX_PASSED_ON, Runnable
 from gnnopt.sharding.agreement import WholeInputs, compare_programs, mark_of
 from gnnopt.sharding.axes import is_random
@@ -51,7 +51,7 @@ class Sharded(Programs):
         self.trace, self._compiler, self._passes = trace, compiler, compiler.options.passes
         self._doing = f"runs the program {mark_of(trace.program):016x} with the passes {self._passes}"
         tensors = [value(x) for x in trace.program.graph.nodes if is_tensor(x)]
-        self._backend = compiler.backend_for(tensors)
+        self._backend = compiler.backend_on(device_of(tensors))
         self._generators = {x.device for x in tensors} if any(map(is_random, trace.program.graph.nodes)) else set()
         self._whole = WholeInputs(trace.program, call)
         self._built: dict[_Form, list[_Built]] = {}

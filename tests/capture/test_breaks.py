@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import gnnopt
 from gnnopt.capture import session
-from gnnopt.runtime import executable
+from gnnopt.ir import ops
 
 
 def inputs(nodes=20):
@@ -344,7 +344,7 @@ def test_ids_that_are_derived_before_an_opaque_call_are_sorted_once(monkeypatch)
 
     model, args, made = Plain(forward), inputs(), []
     compiled = assert_matches(model, *args)
-    monkeypatch.setattr(executable.ops.Structure, "__init__", lambda *args: made.append(args))
+    monkeypatch.setattr(ops.Structure, "__init__", lambda *args: made.append(args))
     assert_matches(model, *args, compiled=compiled)
     assert not made
 

@@ -16,7 +16,7 @@ from torch_geometric.nn.models import tgn
 import gnnopt
 from gnnopt.capture import session
 from gnnopt.capture.interpreter.budget import LIMIT
-from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.calls import CpuLauncher
 
 
 def inputs(nodes=20, edges=80):
@@ -41,8 +41,8 @@ def spent(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    done, launch = [], CpuCode.call
-    monkeypatch.setattr(CpuCode, "call", lambda *args: (done.append(1), launch(*args))[1])
+    done, launch = [], CpuLauncher.call
+    monkeypatch.setattr(CpuLauncher, "call", lambda *args: (done.append(1), launch(*args))[1])
     return done
 
 
@@ -108,7 +108,7 @@ def test_a_long_loop_is_found_out_early_and_its_children_stay_compiled(forward, 
 def test_only_the_function_with_the_loop_is_left_to_python():
     def count(x):
         total = 0
-        for i in range(20_000):
+        for i in range(30_000):
             total += i % 3
         return total
 

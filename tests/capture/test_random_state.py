@@ -230,8 +230,8 @@ class Model(nn.Module):
         return h
 
 
-def story(seed, wrap):
-    """All that can be observed of some calls, with changes between them."""
+def story(seed, wrap, *, starts_again=False):
+    """All that can be observed of some calls, with changes between them. It may compile anew for each call."""
     rng = random.Random(seed)
     torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
     world = types.SimpleNamespace(
@@ -250,7 +250,7 @@ def story(seed, wrap):
     world.steps = [(step, new_state()) for step in rng.sample(steps, len(steps))]
     function, seen, handles = wrap(world.model), [], []
     for _ in range(5):
-        nodes = rng.choice([6, 6, 9, 14])
+        nodes, function = rng.choice([6, 6, 9, 14]), wrap(world.model) if starts_again else function
         world.index, x = (
             torch.randint(nodes, (2, 3 * nodes)),
             torch.randn(nodes, 4, dtype=torch.float64).requires_grad_(),
@@ -298,3 +298,14 @@ def test_random_model(seed, monkeypatch):
     expected = story(seed, lambda model: model)
     found = story(seed, lambda model: gnnopt.compile(model, strict=True, backend=backend))
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_stored_plans_notice_every_change(seed, monkeypatch):
+    """Between two compilers, as between two processes, methods are replaced and state changes."""
+    for number in range(12):
+        monkeypatch.setenv(f"GNNOPT_TEST_{number}", "0")
+    expected = story(seed, lambda model: model)
+    for starts_again in (True, False):
+        found = story(seed, lambda x: gnnopt.compile(x, strict=True, backend="reference"), starts_again=starts_again)
+        torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7)

@@ -13,11 +13,12 @@ from helpers import DEVICE, WITHOUT_INTERPRETER, assert_close, output_of, start_
 from torch import nn
 
 import gnnopt
-from gnnopt.deploy import archive, machines, names
+from gnnopt.deploy import archive, machines
 from gnnopt.deploy.loading import Loaded
+from gnnopt.plan import operators
 
 FORMAT_1 = Path(__file__).with_name("format1")
-"""Files as that format's first commit wrote them, less their libraries; and their arguments, results and operators."""
+"""Files as that format's first commit wrote them, less their libraries; and their arguments and results."""
 
 
 class Forces(nn.Module):
@@ -71,7 +72,7 @@ def test_it_loads_with_no_compiler_library_or_source_on_each_instruction_set(sto
 def test_it_holds_only_data_sources_and_libraries(stored):
     with zipfile.ZipFile(stored[0]) as file:
         entries = file.namelist()
-        assert json.loads(file.read(entries[0]))["format"] == 1
+        assert json.loads(file.read(entries[0]))["format"] == 2
     assert {Path(x).suffix for x in entries} == {".json", ".c", ".h", ".so", ".py", ""}
     sets = {x.split("/")[2] for x in entries if x.endswith(".so")}
     assert sets == ({"avx512", "avx2", "sse2"} if platform.machine() == "x86_64" else {"neon"})
@@ -136,9 +137,25 @@ def test_a_file_of_format_1_gives_its_recorded_results(name):
     assert_close(found if name == "forces" else [found], expected)
 
 
-def test_the_operators_that_format_1_may_name_keep_their_arguments():
-    for name, parameters in json.loads((FORMAT_1 / "operators.json").read_text()).items():
-        assert list(inspect.signature(names.named(name)).parameters)[: len(parameters)] == parameters, name
+def test_the_operators_of_this_format_keep_their_arguments():
+    recorded = json.loads((FORMAT_1.with_name(f"format{operators.VERSION}") / "operators.json").read_text())
+    assert recorded.keys() == operators.TABLE.keys()
+    for name, parameters in recorded.items():
+        assert list(inspect.signature(operators.named(name)).parameters)[: len(parameters)] == parameters, name
+        assert operators.name_of(operators.named(name)) == name
+
+
+def test_it_holds_no_python_text_and_names_nothing_private(stored):
+    def strings(x, kind=None):
+        if isinstance(x, dict):
+            return [y for key, item in x.items() for y in strings(item, key)]
+        return [y for item in x for y in strings(item, kind)] if isinstance(x, list) else [(kind, x)]
+
+    entries = archive.read(stored[0])[1]
+    found = [x for name in entries if name.endswith(".json") for x in strings(json.loads(entries[name]))]
+    named = {x for kind, x in found if kind == "named"}
+    assert all(x in operators.TABLE or x.split(".")[0] in ("aten", "torch", "operator", "builtins") for x in named)
+    assert not [x for _, x in found if isinstance(x, str) and "{0}" in x]
 
 
 def test_an_export_keeps_a_private_file_private_and_a_link_a_link(tmp_path):

@@ -16,7 +16,7 @@ from torch_geometric.utils import dropout_edge
 import gnnopt
 from gnnopt.graph import structure
 from gnnopt.kernels.cpu import edges as native
-from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.calls import CpuLauncher
 
 
 def edges(nodes=20, count=90):
@@ -273,8 +273,8 @@ def test_a_size_passes_for_an_int(work):
 def test_as_a_backend_of_torch_compile(build, dynamic, monkeypatch):
     torch.compiler.reset()
     model = build(4, 3).double()
-    compiled, launches, launch = torch.compile(model, backend="gnnopt", dynamic=dynamic), [], CpuCode.call
-    monkeypatch.setattr(CpuCode, "call", lambda *args: (launches.append(1), launch(*args))[1])
+    compiled, launches, launch = torch.compile(model, backend="gnnopt", dynamic=dynamic), [], CpuLauncher.call
+    monkeypatch.setattr(CpuLauncher, "call", lambda *args: (launches.append(1), launch(*args))[1])
     for nodes in (20, 31):
         args = randn(nodes, 4), edges(nodes, 4 * nodes)
         launches.clear()

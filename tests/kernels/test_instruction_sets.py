@@ -18,6 +18,7 @@ from torch_geometric.utils import scatter, softmax
 import gnnopt
 from gnnopt.kernels.cpu import edges, toolchain
 from gnnopt.kernels.cpu.cache import source_for
+from gnnopt.kernels.cpu.calls import CpuLauncher
 from gnnopt.kernels.cpu.launch import CpuCode
 
 FLAGS = [*toolchain._FLAGS, f"-I{toolchain.HEADERS}"]
@@ -102,6 +103,6 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
             x[...], output = np.frombuffer(output[-x.nbytes :], x.dtype).reshape(x.shape), output[: -x.nbytes]
         ran.append(position)
 
-    monkeypatch.setattr(CpuCode, "call", call)
+    monkeypatch.setattr(CpuLauncher, "call", call)
     assert_matches_float64()
     assert len(ran) > 5

@@ -22,7 +22,7 @@ from torch import nn
 
 import gnnopt
 from gnnopt import Domain
-from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.calls import CpuLauncher
 
 
 def edge_mlp(self, x, index):
@@ -199,8 +199,10 @@ def test_a_product_is_taken_in_the_layer_that_uses_it():
 
 
 def test_a_gradient_for_features_alone_takes_none_for_matrices(monkeypatch):
-    sources, call = [], CpuCode.call
-    monkeypatch.setattr(CpuCode, "call", lambda self, i, *rest: (sources.append(self.sources[i]), call(self, i, *rest)))
+    sources, call = [], CpuLauncher.call
+    monkeypatch.setattr(
+        CpuLauncher, "call", lambda self, i, *rest: (sources.append(self.sources[i]), call(self, i, *rest))
+    )
     model, x, index = mlp_model(), randn(40, 24), edges()
     ours, theirs = (torch.autograd.grad(f(x, index).sum(), x) for f in (gnnopt.compile(model), model))
     assert_close(ours, theirs)

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import gnnopt
-from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.calls import CpuLauncher
 from gnnopt.runtime.module import options_of
 
 
@@ -27,8 +27,8 @@ def inputs(nodes=20, dtype=torch.float64):
 
 @pytest.fixture
 def launches(monkeypatch):
-    done, launch = [], CpuCode.call
-    monkeypatch.setattr(CpuCode, "call", lambda *args: (done.append(1), launch(*args))[1])
+    done, launch = [], CpuLauncher.call
+    monkeypatch.setattr(CpuLauncher, "call", lambda *args: (done.append(1), launch(*args))[1])
     return done
 
 
@@ -196,9 +196,9 @@ def test_a_check_names_the_first_module_that_differs(monkeypatch):
 
     block = Plain(lambda self, x, index: self.conv(x, index).relu(), conv=pyg.GCNConv(4, 5))
     model = Plain(forward, first=pyg.GCNConv(4, 4), block=block, last=pyg.GCNConv(5, 2))
-    compiled, launch, calls = gnnopt.compile(model, check_every=4), CpuCode.call, itertools.count()
+    compiled, launch, calls = gnnopt.compile(model, check_every=4), CpuLauncher.call, itertools.count()
     model.double()
-    monkeypatch.setattr(CpuCode, "call", spoil)
+    monkeypatch.setattr(CpuLauncher, "call", spoil)
     with torch.no_grad():
         for _ in range(3):
             compiled(*inputs())

@@ -7,7 +7,7 @@ from helpers import assert_close
 from torch.utils.data import DataLoader
 
 import gnnopt
-from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.calls import CpuLauncher
 
 lightning = pytest.importorskip("lightning")
 torchmetrics = pytest.importorskip("torchmetrics")
@@ -42,8 +42,8 @@ class Model(lightning.LightningModule):
 @pytest.mark.parametrize("metrics", [1, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_trainer_gets_eagers_weights_and_logs(metrics, monkeypatch, tmp_path):
     batches = [(torch.randn(n, 4), torch.randint(n, (2, 60)), torch.randn(n, 1)) for n in (20, 21, 22)]
-    launches, launch = [], CpuCode.call
-    monkeypatch.setattr(CpuCode, "call", lambda *args: (launches.append(1), launch(*args))[1])
+    launches, launch = [], CpuLauncher.call
+    monkeypatch.setattr(CpuLauncher, "call", lambda *args: (launches.append(1), launch(*args))[1])
 
     def trained(wrap):
         torch.manual_seed(0)
