@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from gnnopt.graph.structure import SIDES, Structure
 from gnnopt.ir.coefficients import Coefficients, Literal
@@ -80,13 +81,13 @@ class Encoder:
 
     def form(self, x: Any) -> Any:
         """A `Form`, or a list."""
-        if (kind := type(x)) is list:
-            return x
+        if (kind := type(x)) in (list, immutable_list):
+            return list(x)
         if kind in self.records:
             return Form(self.records[kind], *fields_of(x))
         if kind in (tuple, set, frozenset, torch.Size):
             return Form(kind.__name__.lower(), *x)
-        if kind is dict:
+        if kind in (dict, immutable_dict):
             return Form("dict", *map(list, x.items()))
         match x:
             case Term():
@@ -151,12 +152,7 @@ class Encoder:
         places: dict[fx.Node, Any] = {node: Place(i) for i, node in enumerate([*inputs, *nodes])}
 
         def linked(x: Any) -> Any:
-            """Without fx's own kinds of list and dictionary."""
-            if isinstance(x, list | tuple):
-                return (list if isinstance(x, list) else tuple)(map(linked, x))
-            if isinstance(x, dict):
-                return {key: linked(item) for key, item in x.items()}
-            return places[x] if isinstance(x, fx.Node) else x
+            return fx.map_arg(x, places.__getitem__)
 
         steps = [
             [self.target(x, runner.replacements.get(x.target)), linked(list(x.args)), linked(x.kwargs)] for x in nodes

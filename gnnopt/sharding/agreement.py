@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from gnnopt.capture.gradients import Tracked
+from gnnopt.capture.gradients import TRACKED
 from gnnopt.compat.operators import schema_of
 from gnnopt.graph.parts import Holder
 from gnnopt.ir.info import info
@@ -85,7 +85,7 @@ class WholeInputs:
         given = [x for x in program.graph.find_nodes(op="placeholder") if x.users]
         # Not through a source that does more than read.
         sources = [info(x).source for x in given if not isinstance(value(x), SymbolicEdges)]
-        self._sources = [x.source if isinstance(x, Tracked) else x for x in sources]
+        self._sources = [x.operands[0] if getattr(x, "template", "") == TRACKED else x for x in sources]
         self._names = [call.names.get(id(source(call)), "a number or a size") for source in self._sources]
 
     def compare(self, call: ShardedCall, doing: str) -> None:
