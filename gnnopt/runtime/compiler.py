@@ -153,13 +153,14 @@ class Compiler:
     def _stored(self, recordings: Recordings, request: Request, call: Call, path: list[Plan]) -> Plan | None:
         if not self._store or call.eager_masks or recordings.gave_up or recordings.is_full(path):
             return None
-        while plan := self._store.find(request, call, path, recordings.stored):
-            if not plan.checks.miss(call):
-                logger.info("found a plan for %s in the cache", messages.name_of(call.values[0]))
-                recordings.add(request, [*path, plan], len(path))
-                self._note(recordings, plan)
-                return plan
-        return None
+        with without_full_collections():
+            plans = iter(partial(self._store.find, request, call, path, recordings.stored), None)
+            plan = next((x for x in plans if not x.checks.miss(call)), None)
+        if plan:
+            logger.info("found a plan for %s in the cache", messages.name_of(call.values[0]))
+            recordings.add(request, [*path, plan], len(path))
+            self._note(recordings, plan)
+        return plan
 
     def _note(self, recordings: Recordings, plan: Plan) -> None:
         recordings.passes_messages |= plan.passes_messages
@@ -251,7 +252,7 @@ class Compiler:
         if session.is_recording and (last.ending is Ending.RETURNS or not is_faulty):
             recordings.add(job.request, plans := [*job.path, last], first_new)
             for i in range(first_new, len(plans)) if self._store and not job.call.eager_masks else ():
-                with timed("store"):
+                with timed("store"), without_full_collections():
                     recordings.stored |= {self._store.keep(job.request, job.function, plans[:i], plans[i]) or ""}
         return last, outputs
 
