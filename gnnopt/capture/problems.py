@@ -1,7 +1,7 @@
 """Why some of a model is not compiled. What follows from a problem is decided by its type, never by its words."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from gnnopt.log import logger
 
@@ -12,6 +12,7 @@ class Problem:
     where: str = ""
     """The user's file and line."""
     cure: str = "Move that out of the function that passes the messages."
+    calls_compiled_children: ClassVar[bool] = False
 
     def at(self, where: str) -> Self:
         """Unless it has a place already."""
@@ -41,6 +42,8 @@ class ProgramRaised(Problem):
 
 class OverBudget(Problem):
     """A function costs more to capture than it can repay."""
+
+    calls_compiled_children = True
 
 
 @dataclass(frozen=True)

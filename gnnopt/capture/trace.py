@@ -1,5 +1,6 @@
 """The tensor work of one plan, as capture leaves it for the passes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gnnopt.capture.problems import Problem
@@ -10,7 +11,7 @@ from gnnopt.ir.recipe import Source
 @dataclass
 class Trace:
     program: Program
-    edge_counts: list[Source]
+    edge_counts: Sequence[Source]
     """Of each graph that the program uses."""
     uncompiled: list[Problem]
     """Any message passing that no kernel will do."""

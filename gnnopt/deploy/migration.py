@@ -59,7 +59,7 @@ class Format1(Decoder):
             "piecewise": self.kinds["subgraph loop"],
             "read": lambda template, operands: Term(_checked(template), operands),
             "record": lambda name, items, is_tuple: calling(binding.record, name, binding.term_for(items), is_tuple),
-            "tensor": lambda *fields: self.tensor(*fields, self._device),
+            "tensor": lambda entry, dtype, shape: self.tensor(entry, dtype, shape, self._device),
             "updated": lambda given, changes: calling(binding.updated, given, binding.term_for(changes)),
         }
 

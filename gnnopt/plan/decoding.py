@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.graph.structure import Structure
+from gnnopt.ir.coefficients import Coefficients, Literal
 from gnnopt.ir.recipe import Derived, leaf, recipe
 from gnnopt.ir.runner import Runner
 from gnnopt.ir.subgraph_loop import SubgraphLoop
@@ -47,6 +48,7 @@ _KINDS: Kinds = RECORDS | {
     "0-d array": lambda dtype, item: np.array(item, dtype),
     "array": lambda dtype, items: np.array(items, dtype)[()],
     "call": lambda: CALL,
+    "coefficients": Coefficients,
     "complex": complex,
     "derived": lambda steps, wanted, sources: Derived(None, wanted, sources),
     "dict": lambda *pairs: dict(pairs),
@@ -54,7 +56,7 @@ _KINDS: Kinds = RECORDS | {
     "formula": Formula,
     "frozenset": lambda *items: frozenset(items),
     "leaf": leaf,
-    "literal": lambda tensor: partial(Tensor.clone, tensor),
+    "literal": Literal,
     "named": operators.named,
     "range": range,
     "recipe": lambda target, args, kwargs: recipe(target, *args, **kwargs),
@@ -76,7 +78,7 @@ class Decoder:
         self.entries, self._replacements = entries, replacements
         self._tensors: dict[str, Tensor] = {}
         """Gains each when a document first names it."""
-        self.kinds: Kinds = _KINDS | {"program": self.program, "tensor": self.tensor} | kinds
+        self.kinds: Kinds = {**_KINDS, "program": self.program, "tensor": self.tensor, **kinds}
 
     def document(self, name: str) -> Any:
         """Objects are made in the order in which they were written, each after its arguments."""
@@ -86,7 +88,7 @@ class Decoder:
             shared.append(x)
             return x
 
-        kinds = self.kinds | {"let": let, "again": shared.__getitem__}
+        kinds: Kinds = {**self.kinds, "let": let, "again": shared.__getitem__}
         with torch.inference_mode(False):
             return json.loads(self.entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
 

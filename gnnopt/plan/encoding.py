@@ -122,7 +122,7 @@ class Encoder:
         if x is CALL:
             return Form("call")
         if kind is Coefficients or kind is Literal:
-            return Form("literal", x(), is_shared=True)
+            return Form("literal" if kind is Literal else "coefficients", self._tensor(x()), is_shared=True)
         if name := operators.name_of(x):
             return Form("named", name, is_shared=True)
         return self.other(x)

@@ -30,7 +30,7 @@ from gnnopt.plan.decoding import Kinds
 from gnnopt.plan.encoding import Form, Later
 from gnnopt.plan.terms import Term, calling
 
-_KEYS = type({}.keys())
+_KEYS: Any = type({}.keys())
 _ALWAYS_THERE = ("gnnopt", "numpy", "torch", *sys.stdlib_module_names)
 _UNNAMED_TYPES = {id(x): name for name, x in vars(types).items() if isinstance(x, type)}
 _GENERATED = re.compile(r"^<|_(propagate|edge_updater)_\w+\.py$")
@@ -64,7 +64,9 @@ def fingerprint(x: Any) -> str:
     if issubclass(kind, ModuleType):
         own = x.__name__
     elif issubclass(kind, enum.Enum):
-        own = x.name, repr(x.value) if isinstance(x, _BY_TEXT) else None
+        own = x.name, repr(x.value) if issubclass(kind, _BY_TEXT) else None
+    elif kind is re.Pattern:
+        own = x.pattern, x.flags
     elif kind is frozenset:
         own = sorted(map(repr, x))
     elif issubclass(kind, (*_BY_TEXT, tuple)) or kind.__module__.partition(".")[0] in ("re", "numpy", "torch"):
@@ -184,11 +186,12 @@ def namespace_of(kind: type) -> MappingProxyType[str, Any]:
 def _by_name(x: Any) -> Term | None:
     kind = type(x)
     if issubclass(kind, ModuleType):
-        return calling(imported, x.__name__) if sys.modules.get(x.__name__) is x else None
+        return calling(imported, name) if sys.modules.get(name := vars(x).get("__name__", "")) is x else None
+    if x is sys.modules:
+        return calling(getattr, sys, "modules")
     if kind is dict:
-        module = sys if x is sys.modules else sys.modules.get(name) if type(name := x.get("__name__")) is str else None
-        is_its = module is not None and (x is sys.modules or vars(module) is x)
-        return calling(getattr, module, "modules" if x is sys.modules else "__dict__") if is_its else None
+        module = sys.modules.get(name) if type(name := x.get("__name__")) is str else None
+        return calling(getattr, module, "__dict__") if module and vars(module) is x else None
     if id(x) in _UNNAMED_TYPES:
         return calling(getattr, types, _UNNAMED_TYPES[id(x)])
     if issubclass(kind, enum.Enum):

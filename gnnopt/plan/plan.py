@@ -102,6 +102,11 @@ class Plan:
     entry: Any = None
     """Its place in the cache, if it has one."""
 
+    @property
+    def is_left_to_python(self) -> bool:
+        """Whether its opaque call is of a function that ran out of budget, whose children are still compiled."""
+        return self.stop is not None and self.stop.problem.calls_compiled_children
+
     @functools.cached_property
     def _caller(self) -> Caller:
         assert self.line is not None

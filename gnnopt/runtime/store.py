@@ -19,6 +19,7 @@ from torch import fx
 
 from gnnopt import disk
 from gnnopt.capture.interpreter.reads import BY_ID
+from gnnopt.graph.structure import Structure
 from gnnopt.ir.region import Region
 from gnnopt.log import logger
 from gnnopt.plan.checks import Step, Test
@@ -49,18 +50,20 @@ class _Entry(NamedTuple):
 
 
 class _StoredPrograms(Programs):
-    def __init__(self, name: str, backend: Backend | None, *limits: Any) -> None:
-        self._name, self._backend, self._variants = name, backend, dict[Variant, Routine]()
+    def __init__(self, entry: _Entry, backend: Backend | None, *limits: Any) -> None:
+        self._entry, self._backend, self._variants = entry, backend, dict[Variant, Routine]()
         self.edge_counts, self.need_edges, self.most_edges = limits
 
     def variant(self, name: Variant, call: Call) -> Routine:
         if name not in self._variants:
-            if not (entries := _read(_path(self._name, name))):
+            backend, objects = self._backend, Objects(self._entry.objects)
+            if not (entries := _read(_path(self._entry.name, name))):
                 raise NotStored
-            kinds = _KINDS | Objects().kinds(call) | {"region": partial(stored_region, self._backend)}
-            self._variants[name] = Decoder(entries, kinds, self._backend.operators if self._backend else {}).document(
-                ""
-            )
+            kinds: Kinds = {**_KINDS, **objects.kinds(call), "region": partial(stored_region, backend)}
+            try:
+                self._variants[name] = Decoder(entries, kinds, backend.operators if backend else {}).document("")
+            except Stale:
+                raise NotStored from None
         return self._variants[name]
 
 
@@ -115,9 +118,9 @@ class Store:
         plan = Plan(checks, known=dict(known), entry=entry, **fields)
         if limits:
             kind, *limits = limits
-            if _kind_of(backend := plan.device and self._backend_for(plan.device)) != kind:
+            if _kind_of(backend := self._backend_for(plan.device) if plan.device else None) != kind:
                 raise Stale("the back end")
-            plan.programs = _StoredPrograms(entry.name, backend, *limits)
+            plan.programs = _StoredPrograms(entry, backend, *limits)
         return plan
 
     def keep(self, request: Any, function: Any, path: Sequence[Plan], plan: Plan) -> str | None:
@@ -134,19 +137,19 @@ class Store:
         ]
         try:
             encoder.document("", [plan.checks, plan.sizes if programs else [], fields, known, limits])
-            name = _name(key, encoder.entries)
+            entry = _Entry(_name(key, encoder.entries), objects)
             for variant, routine in programs.variants.items() if programs else ():
-                _write_variant(name, variant, routine)
-        except (Unstorable, RecursionError) as error:
-            logger.info("the plan is kept in memory only: it holds %s", error)
+                _write_variant(entry, variant, routine)
+        except Exception as error:
+            logger.info("the plan is kept in memory only: %r", error, exc_info=not isinstance(error, Unstorable))
             return None
         if programs:
-            programs.on_new_variant = partial(_write_variant, name, may_fail=True)
+            programs.on_new_variant = partial(_write_variant, entry, may_fail=True)
         held = [_read(_path(key, place)) for place in range(_PLACES)]
         if encoder.entries not in held:
-            _write(_path(key, held.index(None) if None in held else int(name, 16) % _PLACES), encoder.entries)
-        plan.entry = _Entry(name, objects)
-        return name
+            _write(_path(key, held.index(None) if None in held else int(entry.name, 16) % _PLACES), encoder.entries)
+        plan.entry = entry
+        return entry.name
 
 
 def _kind_of(backend: Backend | None) -> str:
@@ -154,14 +157,14 @@ def _kind_of(backend: Backend | None) -> str:
     return repr(backend and (backend.toolchain is None, backend.limits))
 
 
-def _write_variant(name: str, variant: Variant, routine: Routine, *, may_fail: bool = False) -> None:
+def _write_variant(entry: _Entry, variant: Variant, routine: Routine, *, may_fail: bool = False) -> None:
     try:
-        (encoder := _Encoder(Objects())).document("", routine)
-    except (Unstorable, RecursionError):
+        (encoder := _Encoder(Objects(entry.objects))).document("", routine)
+    except Exception:
         if not may_fail:
             raise
     else:
-        _write(_path(name, variant), encoder.entries)
+        _write(_path(entry.name, variant), encoder.entries)
 
 
 def _name(key: str, entries: dict[str, bytes]) -> str:
@@ -207,6 +210,8 @@ class _Encoder(Encoder):
             return found
         if type(x) is Step and x.test in (Test.IS, Test.EQUALS) and not _is_data(x.answer):
             return Form("step", x.term, x.test, Later(lambda: objects.answer(x.term, x.answer)), x.about)
+        if issubclass(type(x), torch.Tensor | Structure):
+            raise Unstorable("a tensor or a graph that no guard finds")  # A copy would go stale.
         if type(x) is dict and (route := objects.route(x)):
             return objects.reached(route, x)
         return super().form(x)

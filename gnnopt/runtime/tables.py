@@ -15,7 +15,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
 from gnnopt.kernels.sequence import RECORDS
-from gnnopt.plan.decoding import Decoder
+from gnnopt.plan.decoding import Decoder, Kinds
 from gnnopt.plan.encoding import Encoder, Form, fields_of
 from gnnopt.runtime.backends import Backend
 
@@ -31,7 +31,7 @@ class _Encoder(Encoder):
         return Form("domain", x.value) if type(x) is Domain else super().form(x)
 
 
-_KINDS = RECORDS | {
+_KINDS: Kinds = RECORDS | {
     "domain": Domain,
     "value": lambda op, args, domain, shape, *rest: V.make(V.Op(op), args, Domain(domain), tuple(shape), *rest),
 }

@@ -120,6 +120,15 @@ def test_tied_weights_are_told_from_separate_ones(captures):
         assert_matches(model, *inputs())
 
 
+def test_a_weight_that_is_a_key_stays_the_live_one(captures):
+    def forward(self, x, index):
+        return sum(gather_and_sum(x * weight, index) * scale for weight, scale in {self.a: 2, self.b: 3}.items())
+
+    for expected in (1, 0):
+        assert_matches(Plain(forward, a=(8,), b=(8,)), *inputs())
+        assert captures() == expected
+
+
 def test_what_ran_eagerly_is_reported_again(captures):
     def forward(self, x, index):
         return torch.ones_like(x).index_reduce(0, index[1], x[index[0]], "prod")
