@@ -64,6 +64,8 @@ class Recorder:
         self.fake_mode = Fakes(self.sizes)
         self.recording = True
         self.mark: Any = None
+        self.callbacks = 0
+        """How many native calls on stand-ins are waiting for the model's code, as `update_all` does."""
         self._active: ExitStack | None = None
         self._lasting: dict[int, tuple[Any, Source]] = {}
         self._numbers = itertools.count()
@@ -90,6 +92,10 @@ class Recorder:
         self._size_nodes: dict[Any, Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
 
+    @property
+    def is_active(self) -> bool:
+        return self._active is not None
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Inside, operators are recorded. Fake tensors stay out of the caller's modes and saved-tensor hooks."""
@@ -113,9 +119,11 @@ class Recorder:
     def suspended(self) -> Iterator[None]:
         """For a return to the interpreter from code that runs while it is active."""
         self._leave()
+        self.callbacks += 1
         try:
             yield
         finally:
+            self.callbacks -= 1
             self._enter()
 
     def _enter(self) -> None:

@@ -86,6 +86,7 @@ class Session:
     gave_up: Problem | None = None
     may_retry: bool = False
     """Whether the next call can avoid that, with what the history has learnt."""
+    finishes_callbacks: bool = True
     settled: int = field(init=False)
 
     def trace(self) -> Plan:
@@ -105,9 +106,10 @@ class Session:
                 raise
             except (GiveUp, Unsupported, Exception) as error:
                 problem = error.problem if isinstance(error, GiveUp) else fault(error, attempt.last_line)
-                if not self.path or not self.is_recording:
+                if not self.path or not attempt.reader.is_recording or not self.finishes_callbacks:
                     raise GiveUp(problem) from error.__cause__ if isinstance(error, GiveUp) else error
-                self.is_recording, self.gave_up, stop = False, problem, None
+                self.finishes_callbacks = self.is_recording
+                self.is_recording, self.gave_up, stop = False, self.gave_up or problem, None
             finally:
                 self.history.work += attempt.budget.work - BREAK * min(attempt.stretch, attempt.logged)
                 lessons.wasted += attempt.budget.wasted(attempt.stretch)
@@ -121,6 +123,8 @@ class _Attempt(Tracer):
     def __init__(self, session: Session, lessons: Lessons, stop: Stop | None) -> None:
         super().__init__(session.call, lessons, session.front_end, session.nested)
         self._session, self.logged, self._first_stop = session, len(session.path), stop
+        self._operands: Any = None
+        """Of a call that is about to be made, and no longer on a frame's stack."""
         self._is_settled = False
         """Whether the outside has had all that the interpreter did to it, once nothing more is recorded."""
         self.entry = _Attempt.to_the_end.__code__
@@ -131,7 +135,9 @@ class _Attempt(Tracer):
 
     def _begin(self) -> None:
         replayed = self._session.path[self.stretch] if self.is_replaying else None
-        self.reader.is_recording = self._session.is_recording or self.is_replaying
+        # Native code that waits for a callback could only start again, and would repeat what the callback has done.
+        is_finishing = self._session.finishes_callbacks and bool(self.recorder.callbacks)
+        self.reader.is_recording = self._session.is_recording or self.is_replaying or is_finishing
         self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self.logged else None
         self.begin(replayed.known if replayed else None)
 
@@ -174,7 +180,7 @@ class _Attempt(Tracer):
 
     def check_budget(self) -> None:
         """The function to blame is the one that holds the loop. It is left to Python, and the rest stays compiled."""
-        if self.is_replaying or not self.reader.is_recording or not self.frames:
+        if self.is_replaying or not self._session.is_recording or not self.frames:
             return
         frames = (x for x in reversed(self.frames) if x.site and self.budget.is_mostly_since(x.first_work))
         frame = next((x for x in frames if not x.globals.get("__name__", "").startswith("torch.nn")), self.frames[0])
@@ -182,7 +188,7 @@ class _Attempt(Tracer):
 
     def note_fetched(self, item: Any) -> None:
         """A loop over batches would be captured anew for each number of them."""
-        is_limited = self.reader.is_recording and math.isfinite(self._session.history.patience)
+        is_limited = self._session.is_recording and math.isfinite(self._session.history.patience)
         if is_limited and not self.is_replaying and self.frames[-1].site and _holds_data(self, item):
             self._leave_to_python(self.frames[-1], "it loops over a loader", "")
 
@@ -198,6 +204,9 @@ class _Attempt(Tracer):
     # Opaque calls
 
     def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
+        if not self._session.is_recording and self.reader.is_recording and self._is_out_of_callbacks():
+            self._operands = function, args, kwargs
+            self._real(None)
         if not self.reader.is_recording and self.frames and (around := self._session.in_python):
             if (real := real_call(self, function, args, kwargs)) is not MISSING:
                 if self.state.effects or not self._is_settled:
@@ -205,6 +214,9 @@ class _Attempt(Tracer):
                 return call_directly(self, around, *real)
             self._is_settled &= not self.front_end.roots()
         return super().attempt(function, args, kwargs, follow)
+
+    def _is_out_of_callbacks(self) -> bool:
+        return not (self.is_replaying or self.recorder.callbacks or self.recorder.is_active)
 
     def call_for_real(self, stop: Stop, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self._session
@@ -221,7 +233,7 @@ class _Attempt(Tracer):
                 raise _FromRunning(error) from None
             # An iterator that the call consumed may have made opaque calls of its own.
             stretch.first_place = len(session.call.values) - stretch.writes.places - 2
-            session.path += [stretch] * session.is_recording
+            session.path += [stretch] * self.reader.is_recording
             session.settled = len(session.call.values)
             self.reader.log = Log(session.settled)
             self._is_settled = not session.is_recording
@@ -230,7 +242,7 @@ class _Attempt(Tracer):
                 session.is_recording, session.gave_up = False, replace(stop.problem, reason=reason)
         refs = list(self._results(stretch, f"the result of the call at {stop.problem.where}"))
         for x, ref in zip(objects, refs, strict=False):
-            if isinstance(x, FakeTensor) and session.is_recording:
+            if isinstance(x, FakeTensor) and self.reader.is_recording:
                 self.inputs.like[ref.slot] = x.shape
                 self.inputs.candidates += [size for size in x.shape if isinstance(size, torch.SymInt)]
             if not self.front_end.adopt(x, ref):
@@ -260,7 +272,7 @@ class _Attempt(Tracer):
         """The stretch, and the object at each of its places."""
         builder = Builder(self, self._plan)
         try:
-            live = self._reachable([last, self.state.effects, self.front_end.roots()])
+            live = self._reachable([last, self._operands, self.state.effects, self.front_end.roots()])
             self.front_end.settle(builder, live)
             for effect in self.state.effects:
                 builder.do(builder.call(effect.function, *effect.args))

@@ -185,6 +185,19 @@ def test_a_dgl_loader_in_a_local_scope_with_an_error_handled():
     assert len(both(Model, lambda model: model.infer(dgl.graph(tuple(inputs()[1]), num_nodes=20), randn(20, 4)))) == 1
 
 
+def test_giving_up_inside_a_message_function_repeats_nothing():
+    def forward(self, graph, x):
+        def message(edges):
+            self.drawn += [random.random() for _ in range(40)]
+            return {"m": edges.src["h"] * 2}
+
+        graph.ndata["h"] = x
+        graph.update_all(message, gnnopt.function.sum("m", "y"))
+        return graph.ndata["y"], len(self.drawn)
+
+    both(lambda: Plain(forward, drawn=[]), lambda model: model(gnnopt.Graph(*inputs()[1], 20), randn(20, 4)))
+
+
 def test_a_memory_kept_in_python_stops_being_captured(spent):
     def make():
         return tgn.TGNMemory(500, 2, 4, 4, tgn.IdentityMessage(2, 4, 4), tgn.LastAggregator())
