@@ -34,9 +34,9 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def kernels_at_any_size(monkeypatch):
-    """On graphs as small as tests have, work on nodes would otherwise be left to torch."""
+    """For tests of kernels on nodes. On graphs as small as tests have, the cost model leaves that work to torch."""
     monkeypatch.setattr("gnnopt.passes.costs.REGION", 0)
 
 

@@ -28,10 +28,10 @@ def _serve(rank, pipe, cache):
     os.environ.update(GNNOPT_CACHE_DIR=cache, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     warnings.simplefilter("error", gnnopt.FallbackWarning)
-    costs.REGION = 0
     joined = None
     while True:
-        group, (file, name), args = pipe.recv()
+        # The ranks follow the test, which may have asked for `kernels_at_any_size`.
+        group, costs.REGION, (file, name), args = pipe.recv()
         try:
             if group != joined:
                 if joined:
@@ -68,7 +68,7 @@ class Pool:
             self._group = self._folder / f"store{next(self._stores)}", size, timeout or PATIENCE
         waiting, results, failures = {pipe: i for i, (_, pipe) in enumerate(self._workers[:size])}, [None] * size, []
         for pipe in waiting:
-            pipe.send((self._group, (function.__code__.co_filename, function.__name__), args))
+            pipe.send((self._group, costs.REGION, (function.__code__.co_filename, function.__name__), args))
         # Once one has failed, the others may be waiting for it.
         while waiting and (ready := wait(list(waiting), 2 if failures else PATIENCE + 10)):
             for pipe in ready:

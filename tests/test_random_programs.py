@@ -115,6 +115,7 @@ def assert_as_accurate_in_float32(model, args, passes, exact):
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, 1090])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_random_program(seed, monkeypatch):
     monkeypatch.setattr("gnnopt.graph.tasks.TASK_EDGES", 8)
     monkeypatch.setattr("gnnopt.ir.subgraph_loop._NUMBERS", {"cpu": 1, "cuda": 1})

@@ -99,6 +99,7 @@ def test_only_what_later_kernels_add_up_is_rounded():
 
 @pytest.mark.parametrize("is_native", [False, True])
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_a_model_with_every_kind_of_product_is_as_accurate_as_eager(dtype, is_native, request, monkeypatch):
     def forward(self, x, index):
         h = self.hops(self.edges(self.first(x), index), index)

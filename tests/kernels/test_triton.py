@@ -45,6 +45,7 @@ def small(**options):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("width", "heads", "dtype"), [(16, 4, torch.float32), (5, 3, torch.float64)])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_stock_layers(name, width, heads, dtype):
     assert_matches_on_triton(any_layer(name, 6, width, heads, dtype), *inputs(name, small(), 6, dtype))
 

@@ -79,6 +79,7 @@ def test_an_unused_output_sends_no_gradient():
     assert model.a.grad is not None and model.b.grad is None
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_outputs_may_be_edited_in_place():
     def forward(self, g, x):
         y = propagate(g, x)

@@ -41,6 +41,7 @@ def model_of(function):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_lookups_match_eager_and_are_not_captured_again(name, work):
     model = model_of(PROGRAMS[name])
     compiled = assert_matches(model, *arguments())
@@ -84,6 +85,7 @@ def test_a_row_that_no_edge_names_spoils_no_gradient():
 
 
 @pytest.mark.parametrize("name", ["an embedding", "a batch vector"])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_an_id_out_of_range_is_named(name):
     compiled, (x, index, kind, batch) = assert_matches(model_of(PROGRAMS[name]), *arguments()), arguments()
     kind[3] = batch[3] = 7

@@ -112,6 +112,7 @@ def node_model():
 
 
 @pytest.mark.parametrize(("nodes", "count"), [(50, 0), (7000, 2)])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_products_on_nodes_are_fused_once_there_are_enough(nodes, count):
     model, args = node_model(), (randn(nodes, 23), edges(nodes))
     assert_matches(model, *args)
@@ -119,6 +120,7 @@ def test_products_on_nodes_are_fused_once_there_are_enough(nodes, count):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_products_stay_inside_their_tensors(at_end, monkeypatch):
     monkeypatch.setattr("gnnopt.passes.products.MIN_NUMBERS", 0)
     monkeypatch.setattr(
@@ -147,6 +149,7 @@ def test_batch_norm_on_edges_stores_nothing_for_them():
     assert not report.materialised and not any(x.domain is Domain.EDGE for x in report.saved)
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_a_mean_far_from_zero_does_not_cancel():
     def forward(self, x, index):
         return torch.zeros_like(x).index_add(0, index[1], self.norm(x[index[0]]))
@@ -181,8 +184,7 @@ def test_machine_code_uses_tensor_cores_and_no_atomic():
 
 
 @pytest.mark.parametrize(("nodes", "is_left"), [(50, True), (5000, False)])
-def test_small_work_on_nodes_is_left_to_torch_and_explain_says_so(nodes, is_left, monkeypatch):
-    monkeypatch.undo()
+def test_small_work_on_nodes_is_left_to_torch_and_explain_says_so(nodes, is_left):
     model, args = node_model(), (randn(nodes, 23), edges(nodes))
     assert_matches(model, *args)
     assert any("left to torch" in x.rule for x in gnnopt.explain(model, *args).rewrites) == is_left

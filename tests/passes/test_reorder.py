@@ -108,6 +108,7 @@ def test_dropout_stays_on_edges():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_rows_that_no_edge_reads_make_no_nan(backend):
     def forward(self, g, x):
         g.ndata["degree"] = g.out_degrees().to(x)[:, None]

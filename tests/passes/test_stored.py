@@ -46,6 +46,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_a_stored_program_gives_the_same_bits_and_takes_other_graphs(name, optimised):
     model, args, found = MODELS[name](), inputs(), []
     for is_stored in (False, True):

@@ -125,6 +125,7 @@ def test_a_division_by_no_edges_still_gives_nan():
     assert assert_matches(model, *args)(*args)[-1].isnan().all()
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_second_derivatives_and_triton():
     model, (x, *ids) = LOOPS["RGCNConv with blocks"](), arguments(8, 40)
     compiled = gnnopt.compile(model, strict=True)

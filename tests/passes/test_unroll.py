@@ -46,6 +46,7 @@ def case(spelling="one", channels=16, sizes=(3, 5, 3)):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_random_products(seed):
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
@@ -70,6 +71,7 @@ def test_coefficients_that_change(edit, work):
     assert work.count("capture") == 2
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_on_triton():
     assert_matches_on_triton(*case(channels=8, sizes=(3, 2, 3)))
 

@@ -101,6 +101,7 @@ def test_batch_norm_sees_all_rows():
     assert_close([*results(compiled, args), *compiled.buffers()], [*results(model, args), *model.buffers()])
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_on_triton():
     assert_matches_on_triton(selected(SELECTIONS["ids"], pyg.GraphSAGE(6, 7, 2)), *arguments(60, 100))
 

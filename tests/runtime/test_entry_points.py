@@ -185,6 +185,7 @@ def test_checked_calls_advance_state_and_generators_once():
         assert_close(ours, run(lambda model: model, on_edges))
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_a_check_names_the_first_module_that_differs(monkeypatch):
     def forward(self, x, index):
         return self.last(self.block(self.first(x, index), index), index)
