@@ -16,7 +16,7 @@ class Action(StrEnum):
 
 
 def cache(action: Annotated[Action, typer.Argument(case_sensitive=False)] = Action.show) -> None:
-    """Show or clear the cache of built kernels and optimised programs."""
+    """Show or clear the cache of built kernels and captured plans."""
     if action is Action.clear:
         typer.echo(f"Deleted {_counted(disk.shrink(0))} MiB, from {disk.cache_directory()}")
     else:
@@ -29,5 +29,5 @@ def describe() -> str:
 
 def _counted(sizes: dict[Path, int]) -> str:
     kernels = sum(path.suffix == disk.KERNEL for path in sizes)
-    contents = f"{counted(kernels, 'kernel')} and {counted(len(sizes) - kernels, 'program')}"
+    contents = f"{counted(kernels, 'kernel')} and {counted(len(sizes) - kernels, 'plan')}"
     return f"{contents}, {sum(sizes.values()) / 2**20:.1f}"
