@@ -57,7 +57,7 @@ def test_eight_processes_share_an_empty_cache_and_agree_to_the_bit(tmp_path):
     environment = os.environ | {"GNNOPT_CACHE_DIR": str(tmp_path), "OMP_WAIT_POLICY": "passive"}
     processes = [start_python(STEP, env=environment) for _ in range(8)]
     assert len({output_of(process) for process in processes}) == 1
-    assert {path.suffix for path in tmp_path.iterdir()} <= {".so", ".program"}
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".so", ".plan"}
 
 
 @pytest.mark.parametrize(
