@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gnnopt.compat.tensors import pytree
-from gnnopt.errors import FallbackWarning
+from gnnopt.errors import hide_fallbacks
 from gnnopt.graph.devices import common_device
 from gnnopt.passes import PASSES
 from gnnopt.profiling import memory
@@ -85,7 +85,7 @@ class Profiler:
         spare, self._args, self._kwargs = Copier(tensors=False)((self._model, self._args, self._kwargs))
         with generators_restored(), warnings.catch_warnings():
             # The report lists the others.
-            warnings.filterwarnings("ignore", "(?!a kernel failed)", FallbackWarning)
+            hide_fallbacks()
             return self._profile(spare, ablate)
 
     def _profile(self, model: nn.Module, ablate: bool) -> Profile:

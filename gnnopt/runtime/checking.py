@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gnnopt.compat.state import has_saved_tensor_hooks, is_autocast_on
 from gnnopt.compat.tensors import pytree
-from gnnopt.errors import FallbackWarning
+from gnnopt.errors import hide_fallbacks
 from gnnopt.graph.graph import Graph
 from gnnopt.graph.kinds import is_graph
 from gnnopt.runtime import messages
@@ -94,7 +94,7 @@ class Checker:
 @contextlib.contextmanager
 def _aside(copier: Copier) -> Iterator[None]:
     with generators_restored(), copier.surroundings(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)
+        hide_fallbacks()
         yield
 
 
