@@ -11,11 +11,11 @@ class FallbackWarning(UserWarning):
     """Part of a model runs without generated kernels."""
 
 
-class KernelWarning(FallbackWarning):
-    """A kernel has failed. A process is told once, so code that hides other fallbacks must let this through."""
+KERNELS = "gnnopt.kernels"
+"""The module from which a failed kernel's warning comes. A process is told once, so it must never be hidden."""
 
 
 def hide_fallbacks() -> None:
     """Inside `warnings.catch_warnings`."""
     warnings.simplefilter("ignore", FallbackWarning)
-    warnings.simplefilter("always", KernelWarning)
+    warnings.filterwarnings("always", category=FallbackWarning, module=KERNELS)

@@ -126,5 +126,7 @@ def _addresses(x: Tensor | np.ndarray) -> tuple[int, int]:
         while isinstance(x.base, np.ndarray):
             x = x.base
         return x.ctypes.data, x.ctypes.data + x.nbytes
+    if type(x) not in (Tensor, nn.Parameter):
+        return 0, 0  # A shard's ids pass for a tensor, and have no memory.
     start = (storage := x.untyped_storage()).data_ptr()
     return start, start + storage.nbytes() * bool(start)

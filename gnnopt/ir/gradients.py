@@ -25,14 +25,14 @@ def gradient(
     inputs: Sequence[Tensor],
     seeds: Sequence[Tensor | None],
     create_graph: bool,
-    spent: Sequence[Tensor],
+    finished: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    """`autograd.grad`. Nobody can ask for a gradient through the tensors in `spent` afterwards, so theirs are dead.
+    """`autograd.grad`. Nobody can ask for a gradient through the tensors in `finished` afterwards, so theirs are dead.
 
     The graph is always retained, since a region on its path may also hold work that is not.
     """
     found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, materialize_grads=True)
-    for edge in (get_gradient_edge(x) for x in spent if x.requires_grad):
+    for edge in (get_gradient_edge(x) for x in finished if x.requires_grad):
         edge.node.metadata[_DEAD, edge.output_nr] = True  # type: ignore[index]
     return found
 

@@ -69,6 +69,10 @@ class Field(NamedTuple):
 class LocalProgram:
     def __init__(self, executable: Executable) -> None:
         self.program = program = executable.trace.program.copy()
+        for node in [x for x in program.graph.nodes if calls(x, ops.held)]:
+            # Rows are put together afresh, so how eager lays them out does not matter.
+            node.replace_all_uses_with(node.args[0])
+            program.graph.erase_node(node)
         self._backend, self._passes = executable.backend, executable.passes
         fold(program)
         self.placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]

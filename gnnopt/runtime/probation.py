@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from gnnopt.compat.state import without_autocast, without_dispatch_modes
-from gnnopt.errors import KernelWarning
+from gnnopt.errors import KERNELS, FallbackWarning
 from gnnopt.kernels.sequence import may_wait
 from gnnopt.log import logger
 
@@ -92,7 +92,8 @@ class Probation:
         self.failure = f"a kernel failed on {self._device}: {_in_brief(error)}"
         if self.failure not in _warned:
             cure = f"Please report it, with the output of `gnnopt doctor --device {self._device}`."
-            warnings.warn(f"{self.failure}. Its work runs in plain torch, slowly. {cure}", KernelWarning, 3)
+            message = f"{self.failure}. Its work runs in plain torch, slowly. {cure}"
+            warnings.warn_explicit(message, FallbackWarning, "gnnopt", 0, KERNELS)
             _warned.add(self.failure)
 
     def check(self, key: Hashable, identity: Callable[[], Any], trial: Callable[[], bool]) -> None:

@@ -6,6 +6,7 @@ import dis
 import inspect
 import random
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum
@@ -53,6 +54,8 @@ class Copier:
         kind: Any = type(x)
         if issubclass(kind, Tensor):
             return self._tensor(x) if self._tensors else x
+        if kind is weakref.ref and isinstance(target := x(), Tensor):
+            return weakref.ref(self(target))  # As a recurrent layer has to its weights.
         if kind is np.ndarray:
             return x.copy("K") if self._tensors and x.flags.writeable else x
         if kind is torch.Generator:
