@@ -20,6 +20,7 @@ from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.memo import Memo
 from gnnopt.capture.interpreter.script import Call, Ref, Script
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.lessons import Lessons
@@ -88,7 +89,7 @@ class Tracer(Machine, ABC):
         self._model_packages = {"torch_geometric"}
 
     def begin(self, replayed: Script | None) -> None:
-        self.tick = 0
+        self.tick, self.memo = 0, Memo(self)
         self.reader.begin(replayed)
         self.state.begin()
         self.settings = Settings(self)
@@ -107,10 +108,12 @@ class Tracer(Machine, ABC):
             return Tensor
         if kind in _BUILT_IN:
             return kind
-        return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or kind
+        return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or self._passes_for(kind)
 
-    def type_of(self, x: Any) -> type:
-        kind = super().type_of(x)
+    def outside_type(self, ref: Ref) -> type:
+        return self._passes_for(super().outside_type(ref))
+
+    def _passes_for(self, kind: type) -> type:
         if issubclass(kind, _LAZY) and not self.stretch:
             raise Uninitialised
         return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
@@ -125,14 +128,11 @@ class Tracer(Machine, ABC):
             return self.call(self.constant(self.nested), *args, **kwargs)
         if target is torch.device.__enter__ or target is torch.device.__exit__:
             raise Unsupported("the default device is changed")
-        for follow in (
-            self.front_end.follow,
-            lambda *xs: numbers.follow(self, *xs),
-            lambda *xs: tensors.follow(self, *xs),
-        ):
-            if (result := follow(function, args, kwargs)) is not MISSING:
-                return result
-        return MISSING
+        if (result := self.front_end.follow(function, args, kwargs)) is not MISSING:
+            return result
+        if (result := numbers.follow(self, function, args, kwargs)) is not MISSING:
+            return result
+        return tensors.follow(self, function, args, kwargs)
 
     def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = names.get("__name__") or ""

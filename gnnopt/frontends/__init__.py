@@ -1,5 +1,7 @@
 """Each front end turns one way of writing message passing into graph operators."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from gnnopt.capture.front_end import FrontEnd
@@ -32,10 +34,14 @@ class FrontEnds(FrontEnd):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
         self._all = [kind(tracer) for kind in self._KINDS]
+        self._answerers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+        for front_end in self._all:
+            for name in vars(type(front_end)).keys() & vars(FrontEnd):
+                self._answerers[name].append(getattr(front_end, name))
 
     def _first(self, question: str, no_answer: Any, *args: Any) -> Any:
-        for front_end in self._all:
-            if (answer := getattr(front_end, question)(*args)) is not no_answer:
+        for answerer in self._answerers[question]:
+            if (answer := answerer(*args)) is not no_answer:
                 return answer
         return no_answer
 

@@ -43,6 +43,15 @@ def is_mutable(kind: type) -> bool:
 
 
 def class_attribute(vm: "Machine", kind: type, name: str, after: type | None = None) -> Any:
+    if known := vm.memo.of_classes.get(key := (id(kind), name, id(after))):
+        return known[0]
+    found = _search_bases(vm, kind, name, after)
+    if vm.reader.is_recording:
+        vm.memo.of_classes[key] = found, kind
+    return found
+
+
+def _search_bases(vm: "Machine", kind: type, name: str, after: type | None) -> Any:
     order = kind.__mro__
     for base in order[order.index(after) + 1 :] if after else order:
         if not is_mutable(base):

@@ -23,13 +23,14 @@ MAX_DEPTH = 100
 MODELS = functions.MODELS | operators.MODELS
 _SLOTS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NATIVE = (types.BuiltinFunctionType, *_SLOTS)
+_UNCHANGING = frozenset((*_NATIVE, *attributes.FIELDS))
 _CACHED = type(functools.cache(len))
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def is_native(x: Any) -> bool:
     """Whether it is a native function or descriptor, which never changes."""
-    return type(x) in (*_NATIVE, *attributes.FIELDS)
+    return type(x) in _UNCHANGING
 
 
 def name_of(function: Any) -> str:
@@ -46,8 +47,7 @@ def dispatch(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[s
             function = vm.pin(function)
         kind = vm.type_of(function)
         if kind is MethodType:
-            function, first = (_field(vm, function, name) for name in ("__func__", "__self__"))
-            args = first, *args
+            function, args = _field(vm, function, "__func__"), (_field(vm, function, "__self__"), *args)
         elif kind is functools.partial:
             args, kwargs = (
                 (*vm.collect(_field(vm, function, "args")), *args),
@@ -57,6 +57,7 @@ def dispatch(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[s
         else:
             break
     if (result := vm.special_call(function, args, kwargs)) is not MISSING:
+        vm.memo.spoil()
         return result
     if not isinstance(function, Ref) and (kind in _NATIVE or kind in (type, FunctionType)) and function in MODELS:
         return MODELS[function](vm, *args, **kwargs)
@@ -185,6 +186,7 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
         code = vm.reader.expect("{0}.__code__", ref, about=f"the code of {name_of(ref)}")
         names = ref.value.__globals__ if ref.slot is None else vm.reader.expect("{0}.__globals__", ref)
     if (result := vm.special_function(code, names, args, kwargs)) is not MISSING:
+        vm.memo.spoil()
         return result
     if reason := obstacle(code) or (code.co_flags & _NOT_PLAIN and f"{code.co_name} is asynchronous"):
         raise Unsupported(reason)
@@ -202,20 +204,25 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
     if frame.is_finished:
         return result
     frame.site = None
+    vm.memo.spoil()  # It may be left open, and be closed at the end.
     vm.generators.append(generator := Generator(frame))
     return generator
 
 
+def _misfit(code: CodeType) -> Unsupported:
+    return Unsupported(f"the arguments do not fit {code.co_name}")
+
+
 def _bind(vm: "Machine", function: Any, code: CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """A call that does not fit is made for real, which raises Python's own error."""
-    count, misfit = code.co_argcount, Unsupported(f"the arguments do not fit {code.co_name}")
+    count = code.co_argcount
     names = code.co_varnames[: count + code.co_kwonlyargcount]
     variables, spare = [*args[:count], *[MISSING] * (len(names) - min(len(args), count))], {}
     for name, item in kwargs.items():
         if name not in names[code.co_posonlyargcount :]:
             spare[name] = item
         elif variables[names.index(name)] is not MISSING:
-            raise misfit
+            raise _misfit(code)
         else:
             variables[names.index(name)] = item
     for place, (name, item) in enumerate(zip(names, variables, strict=True)):
@@ -227,10 +234,10 @@ def _bind(vm: "Machine", function: Any, code: CodeType, args: tuple[Any, ...], k
                     vm.reader.read("{0}[{1}]", defaults, key, path=name) if isinstance(defaults, Ref) else defaults[key]
                 )
             except (LookupError, TypeError):
-                raise misfit from None
+                raise _misfit(code) from None
         elif isinstance(item, Ref) and not item.path:
             item.path = name
     takes_more, takes_named = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
     if (len(args) > count and not takes_more) or (spare and not takes_named):
-        raise misfit
+        raise _misfit(code)
     return variables + [args[count:]] * bool(takes_more) + [spare] * bool(takes_named)

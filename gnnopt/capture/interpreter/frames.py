@@ -60,14 +60,21 @@ def obstacle(code: CodeType) -> str | None:
     """Why this code cannot be interpreted."""
     if _VERSION > _NEWEST:
         return f"this Python is newer than 3.{_NEWEST}, the last whose code gnnopt can follow"
-    for x in decode(code):
-        if x.name not in _CALLS and x.name not in _GROWTH and not hasattr(Frame, f"_{x.name.lower()}"):
+    for method, x in _steps(code):
+        if method is None:
             return f"{code.co_name} uses syntax that cannot be followed ({x.name})"
         if x.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") and (
             x.value in _SEE_THE_STACK or (x.name == "LOAD_GLOBAL" and x.value in _SEE_THEIR_FRAME)
         ):
             return f"{code.co_name} looks at its own frame, through {x.value}"
     return None
+
+
+@functools.lru_cache(4096)
+def _steps(code: CodeType) -> list[tuple[Any, Instruction]]:
+    """Each instruction, after the method of `Frame` that executes it."""
+    names = dict.fromkeys(_CALLS, "one_call") | dict.fromkeys(_GROWTH, "grow")
+    return [(getattr(Frame, f"_{names.get(x.name, x.name.lower())}", None), x) for x in decode(code)]
 
 
 class Frame:
@@ -79,13 +86,13 @@ class Frame:
         self.stack: list[Any] = []
         self.place = -1
         self.is_finished = False
-        self._instructions = decode(code)
+        self._steps = _steps(code)
         self._next = 0
         self._keywords: tuple[str, ...] = ()
 
     @property
     def instruction(self) -> Instruction:
-        return self._instructions[self.place]
+        return self._steps[self.place][1]
 
     def contents(self) -> Iterator[Any]:
         """All that it may yet use. `super()` reads the first variable without an instruction for it."""
@@ -103,8 +110,10 @@ class Frame:
                 try:
                     if thrown is not None:
                         raise thrown
-                    self.place, self._next = self._next, self._next + 1
-                    if self._execute(self._instructions[self.place]):
+                    self.place = place = self._next
+                    self._next = place + 1
+                    method, x = self._steps[place]
+                    if method(self, x):
                         return self.stack.pop()
                 except Raised as raised:
                     if (handler := self.instruction.handler) is None:
@@ -115,17 +124,14 @@ class Frame:
         finally:
             self.vm.frames.pop()
 
-    def _execute(self, x: Instruction) -> bool | None:
-        if x.name in _CALLS:
-            function, count = _CALLS[x.name]
-            self.stack.append(self.vm.call(function, *self._pop(count)))
-        elif x.name in _GROWTH:
-            function, count = _GROWTH[x.name]
-            items = self._pop(count)
-            self.vm.call(function, self.stack[-x.arg], *items)
-        else:
-            return getattr(self, f"_{x.name.lower()}")(x)
-        return None
+    def _one_call(self, x: Instruction) -> None:
+        function, count = _CALLS[x.name]
+        self.stack.append(self.vm.call(function, *self._pop(count)))
+
+    def _grow(self, x: Instruction) -> None:
+        function, count = _GROWTH[x.name]
+        items = self._pop(count)
+        self.vm.call(function, self.stack[-x.arg], *items)
 
     def _pop(self, count: int) -> list[Any]:
         start = len(self.stack) - count
@@ -320,10 +326,11 @@ class Frame:
         self._keywords = self.code.co_consts[x.arg]
 
     def _call(self, x: Instruction) -> None:
-        function, *args = (item for item in self._pop(x.arg + 2) if item is not MISSING)
+        function, *args = [item for item in self._pop(x.arg + 2) if item is not MISSING]
         names, self._keywords = self._keywords, ()
         count = len(args) - len(names)
-        self.stack.append(self.vm.call(function, *args[:count], **dict(zip(names, args[count:], strict=True))))
+        kwargs = dict(zip(names, args[count:], strict=True)) if names else {}
+        self.stack.append(self.vm.call(function, *args[:count], **kwargs))
 
     def _call_kw(self, x: Instruction) -> None:
         self._keywords = self.stack.pop()

@@ -63,6 +63,11 @@ def _vars(vm: "Machine", *args: Any) -> Any:
     return vm.call(getattr, args[0], "__dict__")
 
 
+def _globals(vm: "Machine") -> Ref:
+    vm.memo.spoil()
+    return vm.namespace(vm.frames[-1].globals)
+
+
 def _import(vm: "Machine", name: str, names: Any = None, own: Any = None, members: Any = (), level: int = 0) -> Any:
     """Importing happens once in any case, so it is done now."""
     name, members, level = vm.pin(name), vm.plain(members), vm.pin(level)
@@ -211,7 +216,7 @@ MODELS: dict[Any, Callable[..., Any]] = {
     issubclass: _is_subclass,
     type: _type,
     vars: _vars,
-    globals: lambda vm: vm.namespace(vm.frames[-1].globals),
+    globals: _globals,
     callable: lambda vm, x: vm.class_attribute(vm.type_of(x), "__call__") is not MISSING,
     hash: lambda vm, x: hash(vm.as_key(x)),
     __import__: _import,

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from gnnopt.capture.interpreter import attributes, calls, containers, plain
 from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
+from gnnopt.capture.interpreter.memo import Memo
 from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
 from gnnopt.capture.interpreter.script import Call, Reader, Ref
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
@@ -25,6 +26,7 @@ _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), UnionType}
     | {re.Pattern, re.Match}
 )
+_ALWAYS_OUTSIDE = (type, ModuleType, FunctionType, enum.Enum)
 
 
 class Machine(ABC):
@@ -32,6 +34,7 @@ class Machine(ABC):
 
     def __init__(self, call: Call, budget: Budget | None = None) -> None:
         self.reader, self.state, self.budget = Reader(call), State(self), budget or Budget(math.inf)
+        self.memo = Memo(self)
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.handling: Any = None
@@ -90,7 +93,7 @@ class Machine(ABC):
     # Calls
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.attempt(function, args, kwargs, calls.dispatch)
+        return self.attempt(function, args, kwargs, self.memo.dispatch)
 
     def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
         """Follow a call if that can be done, and else make it for real."""
@@ -164,11 +167,11 @@ class Machine(ABC):
     def outside(self, x: Any) -> Ref | None:
         if type(x) is Ref:
             return x
-        if id(x) not in self._moved:
-            if not issubclass(type(x), type | ModuleType | FunctionType | enum.Enum) or id(x) in self._own:
-                return None
-            self.constant(x)
-        return self._moved[id(x)][1]
+        if moved := self._moved.get(id(x)):
+            return moved[1]
+        if not issubclass(type(x), _ALWAYS_OUTSIDE) or id(x) in self._own:
+            return None
+        return self._moved[id(self.constant(x))][1]
 
     def namespace(self, owner: Any) -> Ref:
         """Of a class; or a module's dictionary."""
@@ -181,10 +184,21 @@ class Machine(ABC):
     # Looking at a value
 
     def type_of(self, x: Any) -> type:
-        if (ref := self.outside(x)) is None:
-            if isinstance(x, View):
+        if (kind := type(x)) is Ref:
+            ref = x
+        elif kind in _ATOMS and id(x) not in self._moved:
+            return kind
+        elif (ref := self.outside(x)) is None:
+            if kind is View:
                 return containers.VIEWS[x.part]
-            return GeneratorType if type(x) is Generator else super if type(x) is Super else self.special_type(x)
+            return GeneratorType if kind is Generator else super if kind is Super else self.special_type(x)
+        if (found := self.memo.types.get(ref)) is None:
+            found = self.outside_type(ref)
+            if self.reader.is_recording:
+                self.memo.types[ref] = found
+        return found
+
+    def outside_type(self, ref: Ref) -> type:
         if id(ref) in self.known_dicts:
             return dict
         if ref.slot is None and not attributes.is_mutable(type(ref.value)):
@@ -217,12 +231,15 @@ class Machine(ABC):
     def same(self, a: Any, b: Any) -> bool:
         if a is b:
             return True
-        refs = self.outside(a), self.outside(b)
-        operands = [x if ref is None else ref for x, ref in zip((a, b), refs, strict=True)]
-        if any(not isinstance(x, Ref) and not self.is_atom(type(x)) and not calls.is_native(x) for x in operands):
-            return False
-        if not any(isinstance(x, Ref) and x.slot is not None for x in operands):
-            return operator.is_(*(x.value if isinstance(x, Ref) else x for x in operands))
+        operands, values = [], []
+        for x in (a, b):
+            if (ref := self.outside(x)) is None and not self.is_atom(type(x)) and not calls.is_native(x):
+                return False
+            operands.append(x if ref is None else ref)
+            if ref is None or ref.slot is None:
+                values.append(x if ref is None else ref.value)
+        if len(values) == 2:
+            return values[0] is values[1]
         return operands[0] is operands[1] or self.reader.expect("{0} is {1}", *operands)
 
     def truth(self, x: Any) -> bool:

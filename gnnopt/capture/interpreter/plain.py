@@ -71,6 +71,7 @@ def compute(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[st
     template, refs = f"{{0}}({', '.join(parts)})", [x for x in leaves if isinstance(x, Ref)]
     if not refs and not each_call:
         return vm.native(vm.reader.evaluate, template, tuple(leaves))
+    vm.memo.spoil()  # Each result is an object of its own.
     try:
         return vm.reader.read(template, *leaves, key=("computed", vm.tick))
     except Exception as error:

@@ -31,6 +31,7 @@ class State:
 
     def defer(self, function: Callable[..., Any], *args: Any) -> None:
         self.effects.append(Effect(function, args))
+        self._vm.memo.forget()
 
     def _base_name(self, container: Ref) -> str:
         """How a template reaches the container's storage, whatever methods a subclass has replaced."""
@@ -40,8 +41,11 @@ class State:
         return next((base.__name__ for base in (dict, list, tuple) if issubclass(kind, base)), "")
 
     def _pending(self, mapping: Ref, key: Any) -> tuple[Any] | None:
-        writes = reversed(self._written)
-        return next(((item,) for other, name, item in writes if name == key and self._vm.same(mapping, other)), None)
+        for other, name, item in reversed(self._written):
+            if name == key and self._vm.same(mapping, other):
+                self._vm.memo.spoil()  # The item may be private, and change with no write.
+                return (item,)
+        return None
 
     def _has(self, mapping: Ref, key: Any, *, is_read_next: bool) -> bool:
         template = "dict.__contains__({0}, {1})" if self._base_name(mapping) else "{1} in {0}"
@@ -53,12 +57,17 @@ class State:
         return pending[0] is not MISSING if pending else self._has(mapping, key, is_read_next=False)
 
     def lookup(self, mapping: Ref, key: Any) -> Any:
+        names, is_name = self._vm.memo.names, type(key) is str and id(mapping) in self.key_views
+        if is_name and (item := names.get((mapping, key))) is not None:
+            return item
         if pending := self._pending(mapping, key):
             return pending[0]
         # The read fails by itself if the key has gone, unless the class supplies missing ones.
-        if not self._has(mapping, key, is_read_next=not self._base_name(mapping)):
-            return MISSING
-        return self._item(mapping, key)
+        is_there = self._has(mapping, key, is_read_next=not self._base_name(mapping))
+        item = self._item(mapping, key) if is_there else MISSING
+        if is_name and self._vm.reader.is_recording:
+            names[mapping, key] = item
+        return item
 
     def _item(self, container: Ref, key: Any) -> Ref:
         base = self._base_name(container)

@@ -1,0 +1,74 @@
+"""What a stretch has already worked out about values from outside, so that a loop's later turns need not.
+
+    for i in range(80):
+        self.propagate(index[i], x)     each turn asks for `self.aggr`, `torch.jit.is_scripting()` and a hundred more
+
+Nothing outside changes during a stretch, except by the model's own writes, and each read has had its guard since the
+first time. So a call on such values that only read gives the same answer until the next write.
+"""
+
+from collections.abc import Hashable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from gnnopt.capture.interpreter.calls import dispatch, is_native
+from gnnopt.capture.interpreter.script import Ref
+
+if TYPE_CHECKING:
+    from gnnopt.capture.interpreter.machine import Machine
+
+_BY_VALUE = frozenset({str, int, bool, type(None)})
+
+
+class Memo:
+    """It stays empty once nothing is recorded, since any call may then change anything."""
+
+    def __init__(self, vm: "Machine") -> None:
+        self._vm = vm
+        self.types: dict[Ref, type] = {}
+        self.of_classes: dict[Hashable, tuple[Any, type]] = {}
+        """Each attribute, with its class. Assigning to a class ends the stretch."""
+        self.names: dict[tuple[Ref, Any], Any] = {}
+        """What the namespaces of modules and classes hold."""
+        self._calls: dict[Hashable, tuple[Any, ...]] = {}
+        self._spoilt = 0
+
+    def spoil(self) -> None:
+        """The calls in progress depend on more than their arguments and the outside, or do more than read."""
+        self._spoilt += 1
+
+    def forget(self) -> None:
+        """After a write."""
+        self.spoil()
+        self.names.clear()
+        self._calls.clear()
+
+    def _key(self, x: Any) -> Hashable:
+        """None for a value that is private to the call."""
+        if (kind := type(x)) is Ref:
+            return x
+        if kind in _BY_VALUE:
+            return kind, x
+        if is_native(x) or self._vm.outside(x) is not None:
+            return id(x)
+        if kind is MethodType and None not in (parts := (self._key(x.__func__), self._key(x.__self__))):
+            return parts
+        return None
+
+    def dispatch(self, vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parts = []
+        if kwargs or vm.handling is not None or not vm.reader.is_recording:
+            return dispatch(vm, function, args, kwargs)
+        for x in (*args, function):
+            if (part := self._key(x)) is None:
+                return dispatch(vm, function, args, kwargs)
+            parts.append(part)
+        if known := self._calls.get(key := tuple(parts)):
+            # As in Python, no two bound methods are one object.
+            return (
+                MethodType(x.__func__, x.__self__) if type(x := known[0]) is MethodType and vm.outside(x) is None else x
+            )
+        spoilt, result = self._spoilt, dispatch(vm, function, args, kwargs)
+        if spoilt == self._spoilt and vm.memo is self and self._key(result) is not None:
+            self._calls[key] = result, function, args  # These keep their ids their own.
+        return result
