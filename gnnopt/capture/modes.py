@@ -16,7 +16,7 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, to_list, without_masks
 from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
-from gnnopt.compat.fakes import DynamicOutputShapeException, symbolic_shape_rules
+from gnnopt.compat.fakes import DynamicOutputShapeException, FakeTensor, symbolic_shape_rules
 from gnnopt.compat.operators import schema_of
 from gnnopt.compat.state import TorchDispatchMode, is_autocast_on
 
@@ -200,6 +200,8 @@ class Operators(TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is private.device and type(args[0]) is FakeTensor:
+            return args[0].device  # Autograd asks this twice for each operator.
         recorder, kwargs = self._recorder, kwargs or {}
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
 
 from gnnopt.capture.copies import Copies
 from gnnopt.capture.interpreter.budget import OPERATOR
@@ -58,9 +59,12 @@ class Recorder:
     def __init__(
         self, vm: Machine, lessons: Lessons, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
     ) -> None:
-        self.vm, self.lessons, self._current, self._modes = vm, lessons, current, modes
+        self.vm, self.lessons, self._current = vm, lessons, current
         self.sizes = Sizes(vm, lessons)
         self.fake_mode = Fakes(self.sizes)
+        saved = weakref.WeakMethod(self._note_saved)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved()(x), lambda x: x)  # type: ignore[misc]
+        self._modes = self.fake_mode, *modes(self)
         self.recording = True
         self.mark: Any = None
         self._active: ExitStack | None = None
@@ -120,13 +124,11 @@ class Recorder:
     def _enter(self) -> None:
         assert self._active is None
         self._active = stack = ExitStack()
-        saved = weakref.WeakMethod(self._note_saved)
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved()(x), lambda x: x)  # type: ignore[misc]
         context: Any
-        for context in (LOCK, quiet(), without_dispatch_modes(), torch.inference_mode(False), hooks):
+        for context in (LOCK, quiet(), without_dispatch_modes(), torch.inference_mode(False), self._hooks):
             stack.enter_context(context)
         self.settings.apply(stack)
-        for context in (self.fake_mode, *self._modes(self)):
+        for context in self._modes:
             stack.enter_context(context)
         self.sizes.in_model = True
 
@@ -268,7 +270,7 @@ class Recorder:
                 info(node).value = value(attached)
             return node
 
-        return pytree.tree_map(operand, (args, kwargs))
+        return map_aggregate((args, kwargs), operand)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run an operator and record it whole."""
@@ -276,12 +278,12 @@ class Recorder:
             return target(*args, **kwargs)
         with self.paused():
             operands = self.operands(args, kwargs)
-            args, kwargs = pytree.tree_map(self.fake, (args, kwargs))
+            args, kwargs = map_aggregate((args, kwargs), self.fake)
             with symbolic_shape_rules():
                 result = target(*args, **kwargs)
             if isinstance(result, Tensor) and any(result is x for x in args):
                 result = aten.alias.default(result)
-            if pytree.tree_any(lambda x: isinstance(x, Tensor), result):
+            if isinstance(result, Tensor) or pytree.tree_any(lambda x: isinstance(x, Tensor), result):
                 self.record(target, operands, result)
             if (target in SCATTERED or target in _RESHAPES) and torch.is_grad_enabled() == self.training:
                 self.views[id(result)] = target, args[0], operands[0][1:]

@@ -115,6 +115,8 @@ def follow(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[
         return None
     if function is setattr and isinstance(args[0], Tensor) and tracer.outside(args[0]) is None:
         raise Unsupported("a tensor's attribute is assigned")
+    if type(function) is BuiltinFunctionType and function.__module__ in ("builtins", "_operator"):
+        return MISSING
     if isinstance(function, Ref):
         if not private.is_tensor_function(function.value):
             return MISSING
@@ -168,15 +170,15 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
         )
     if name in ("item", "__float__", "__int__", "__index__"):
         return _number(tracer, name, args[0])
-    leaves = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Ref)]
-    if function in _FROM_DATA and any(tracer.type_of(x) is np.ndarray or _is_varying(tracer, x) for x in leaves):
+    leaves = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Ref)] if function in _FROM_DATA else []
+    if any(tracer.type_of(x) is np.ndarray or _is_varying(tracer, x) for x in leaves):
         return tracer.compute(function, args, kwargs)
     if any(_is_varying(tracer, x) for x in (*args, *kwargs.values())):
         function, args, kwargs = _with_inputs(tracer, function, args, kwargs)
     if name in _QUERIES and not any(isinstance(x, torch.SymInt) for x in (*args, *kwargs.values())):
         return tracer.run(function, args, kwargs, is_query=True)
     result = tracer.run(function, args, kwargs)
-    made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+    made = [result] if isinstance(result, Tensor) else [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
     if (
         not made
         and not isinstance(result, Ref)

@@ -58,6 +58,7 @@ _INTERPRETED = (
 )
 """The parts of gnnopt that a model runs as its own."""
 _BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
+_CONSTANT = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _QUERIED = frozenset({FakeTensor, torch.Size, int, bool, float, slice, *_SIZE_TYPES})
 _OWN_BACKWARD = Problem(
     "a custom autograd.Function has a backward pass of its own",
@@ -226,7 +227,7 @@ class Tracer(Machine, ABC):
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], *, is_query: bool = False) -> Any:
         """A query runs no operator on a plain tensor, so torch's modes, which are slow to enter, stay off."""
-        args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs)
+        args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs) if kwargs else {}
         is_query = is_query and all(type(x) in _QUERIED for x in (*args, *kwargs.values()))
         try:
             with self.recorder.asking() if is_query else self.recorder.active():
@@ -258,7 +259,14 @@ class Tracer(Machine, ABC):
 
     def to_host(self, x: Any) -> Any:
         """The same value with stand-ins for tensors, graphs and sizes, and all else constant."""
-        kind, ref = self.type_of(x), self.outside(x)
+        if (ref := self.outside(x)) is None:
+            # Most are neither from outside nor a front end's.
+            kind = type(x)
+            if kind in _CONSTANT or kind in _SIZE_TYPES or (kind is FakeTensor and self.reader.is_recording):
+                return x
+            if kind in (tuple, list, torch.Size):
+                return kind([self.to_host(item) for item in x])
+        kind = self.type_of(x)
         if issubclass(kind, Tensor) and not self.reader.is_recording:
             raise Unsupported("the rest of the call is not recorded")
         if (found := self.front_end.to_host(x)) is not MISSING:

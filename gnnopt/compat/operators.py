@@ -14,6 +14,7 @@ log_softmax = torch.ops.aten._log_softmax
 prelu = torch.ops.aten._prelu_kernel
 attention_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 coo_to_csr = torch._convert_indices_from_coo_to_csr
+device = torch.ops.prim.device.default
 item = torch.ops.aten._local_scalar_dense
 
 

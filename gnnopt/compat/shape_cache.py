@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
+from gnnopt.compat.operators import device as _DEVICE
 from gnnopt.compat.symbols import Symbols, expr_of, pattern_of
 
 _PLAIN = frozenset({type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -80,7 +81,14 @@ class Fakes(FakeTensorMode):
         """Each result's container, and its items. None stands for the first operand, written in place."""
         self._blanks: dict[Hashable, Tensor] = {}
 
+    @functools.cached_property
+    def avoid_device_init(self) -> bool:
+        """torch would look for devices each time that the mode is entered."""
+        return super().avoid_device_init
+
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and type(args[0]) is FakeTensor:
+            return args[0].device
         args = _with_plain_axes(func, args)
         if not _depends_on_shapes_alone(func) or not self.symbols.records_answers():
             return super().dispatch(func, types, args, kwargs)

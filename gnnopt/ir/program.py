@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -104,9 +104,13 @@ def is_static(sizes: tuple[Any, ...]) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen call's arguments by name, defaults included."""
-    schema = schema_of(node.target).arguments
-    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+    defaults = _defaults(node.target)
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+@cache
+def _defaults(target: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema_of(target).arguments}
 
 
 def rows_at(graph: Node, side: Side | None) -> Rows:
@@ -170,7 +174,8 @@ class Program:
             return None
         for graph in (x for x in self.graphs if not is_made or x < node):
             for domain, size in value(graph).sizes.items():
-                if extent(size) == sizes[0] and (domain is Domain.EDGE or not value(graph).is_looked_up(domain.value)):
+                is_equal = type(length := extent(size)) is type(sizes[0]) and length == sizes[0]
+                if is_equal and (domain is Domain.EDGE or not value(graph).is_looked_up(domain.value)):
                     return Rows(graph, domain)
         return None
 
@@ -263,8 +268,9 @@ def sort_nodes(graph: fx.Graph) -> None:
     fixed = [node for node in position if node.op == "placeholder" or has_effect(node)]
     nx.add_path(order, [*fixed, output])
     live = nx.ancestors(order, output)
-    for node in reversed(list(nx.lexicographical_topological_sort(order, key=position.__getitem__))):
+    ordered = list(nx.lexicographical_topological_sort(order, key=position.__getitem__))
+    for node in reversed(ordered):
         if node not in live and node is not output:
             graph.erase_node(node)
-    for node in nx.lexicographical_topological_sort(order.subgraph(live), key=position.__getitem__):
+    for node in filter(live.__contains__, ordered):
         output.prepend(node)

@@ -23,14 +23,14 @@ MAX_DEPTH = 100
 MODELS = functions.MODELS | operators.MODELS
 _SLOTS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NATIVE = (types.BuiltinFunctionType, *_SLOTS)
-_UNCHANGING = frozenset((*_NATIVE, *attributes.FIELDS))
+UNCHANGING = frozenset((*_NATIVE, *attributes.FIELDS))
 _CACHED = type(functools.cache(len))
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def is_native(x: Any) -> bool:
     """Whether it is a native function or descriptor, which never changes."""
-    return type(x) in _UNCHANGING
+    return type(x) in UNCHANGING
 
 
 def name_of(function: Any) -> str:

@@ -6,7 +6,7 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, GeneratorType, ModuleType, UnionType
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, UnionType
 from typing import Any, NoReturn, TypeVar
 
 from gnnopt.capture.interpreter import attributes, calls, containers, plain
@@ -26,6 +26,8 @@ _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), UnionType}
     | {re.Pattern, re.Match}
 )
+_BUILT_IN = _ATOMS | calls.UNCHANGING | {tuple, list, dict, set, slice, MethodType, CellType, Items}
+"""Kinds that pass for nothing else."""
 _ALWAYS_OUTSIDE = (type, ModuleType, FunctionType, enum.Enum)
 
 
@@ -186,7 +188,7 @@ class Machine(ABC):
     def type_of(self, x: Any) -> type:
         if (kind := type(x)) is Ref:
             ref = x
-        elif kind in _ATOMS and id(x) not in self._moved:
+        elif kind in _BUILT_IN and id(x) not in self._moved:
             return kind
         elif (ref := self.outside(x)) is None:
             if kind is View:
@@ -210,6 +212,8 @@ class Machine(ABC):
 
     def pin(self, x: Any) -> Any:
         """The value itself, which later calls must have too."""
+        if type(x) in _BUILT_IN and id(x) not in self._moved:
+            return x
         if (ref := self.outside(x)) is None:
             return x if self.special_type(x) is type(x) else self.special_value(x, may_vary=False)
         if ref.varies and type(ref.value) is int:

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from gnnopt.capture.interpreter.calls import dispatch, is_native
+from gnnopt.capture.interpreter.calls import UNCHANGING, dispatch
 from gnnopt.capture.interpreter.script import Ref
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Memo:
             return x
         if kind in _BY_VALUE:
             return kind, x
-        if is_native(x) or self._vm.outside(x) is not None:
+        if kind in UNCHANGING or self._vm.outside(x) is not None:
             return id(x)
         if kind is MethodType and None not in (parts := (self._key(x.__func__), self._key(x.__self__))):
             return parts

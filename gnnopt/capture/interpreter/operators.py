@@ -54,6 +54,8 @@ def _first_answer(vm: "Machine", *tries: tuple[Any, str, Any]) -> Any:
 
 
 def _binary(function: Callable[..., Any], name: str, vm: "Machine", a: Any, b: Any) -> Any:
+    if type(a) is type(b) is int:
+        return vm.native(function, a, b)
     kinds = vm.type_of(a), vm.type_of(b)
     if all(map(vm.is_atom, kinds)) or (kinds[0] is str and name == "mod"):
         if (

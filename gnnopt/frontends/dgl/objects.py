@@ -86,12 +86,17 @@ def _view(real: Any, steps: tuple[Any, ...]) -> Any:
     return real.local_var()
 
 
+def _graph_kinds() -> tuple[type, ...]:
+    return StandIn, Graph, getattr(sys.modules.get("dgl"), "DGLGraph", Graph)
+
+
 class Graphs(FrontEnd):
     modules = ("gnnopt.graph", "gnnopt.frontends.dgl")
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer, self._replacements = tracer, replacements(tracer.recorder)
         self._links: list[_Link] = []
+        self._may_own: dict[type, bool] = {}
         self._scopes: dict[int, Any] = {}
         self._origins: dict[int, tuple[Any, Any, str]] = {}
         """A view by type, and the graph and attribute that gave it."""
@@ -101,13 +106,15 @@ class Graphs(FrontEnd):
 
     def _is_graph(self, x: Any) -> bool:
         real = x.value if isinstance(x, Ref) else x
-        kinds = (StandIn, Graph, getattr(sys.modules.get("dgl"), "DGLGraph", Graph))
+        kinds = _graph_kinds()
         return issubclass(type(real), kinds) and issubclass(self.tracer.type_of(x), kinds)
 
     def _owns(self, x: Any) -> bool:
-        return (
-            self._is_graph(x) or (issubclass(type(x), _OWN) and self.tracer.outside(x) is None) or id(x) in self._scopes
-        )
+        if (kind := type(x.value if type(x) is Ref else x)) not in self._may_own:
+            self._may_own[kind] = issubclass(kind, (*_OWN, *_graph_kinds()))
+        if not self._may_own[kind]:
+            return id(x) in self._scopes
+        return self._is_graph(x) or (issubclass(type(x), _OWN) and self.tracer.outside(x) is None)
 
     # Calls
 

@@ -1,6 +1,7 @@
 """Recognises, in ATen's indexing operators, a gather or a scatter of whole rows by a vector of ids."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ def _call(node: Node) -> tuple[Any, dict[str, Any]]:
     """An ATen call's packet and named arguments, seen through an in-place operator's copy."""
     if calls(node, ops.on_copy):
         target, *args = node.args
-        node = type("Call", (), {"target": target, "args": args, "kwargs": node.kwargs})
+        node = SimpleNamespace(target=target, args=args, kwargs=node.kwargs)
     elif node.op != "call_function" or not schema_of(node.target):
         return None, {}
     return node.target.overloadpacket, arguments(node)

@@ -1,6 +1,7 @@
 """A region as generated C."""
 
 import ctypes
+import re
 
 import torch
 
@@ -15,6 +16,7 @@ from gnnopt.kernels.cpu.printer import print_kernel
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import Code
 
+_COMMENT = re.compile(r" /\*.*?\*/")
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
@@ -43,7 +45,9 @@ class CpuCode(Code, CpuLauncher):
         options = (toolchain := toolchain or self._toolchain), self.region.dtype
         own = self.sources if toolchain is self._toolchain else self.printed(toolchain.vector_bytes)
         products = [source_for("dense.c", *options)] * any(x.has_products for x in self.sequence.launches)
-        return [source_for("driver.c", *options, CHUNK_EDGES=edges.CHUNK_EDGES), *products, *own]
+        # Work on nodes and the same on edges differ only in comments, and share a build.
+        bare = [_COMMENT.sub("", source) for source in own]
+        return [source_for("driver.c", *options, CHUNK_EDGES=edges.CHUNK_EDGES), *products, *bare]
 
     def libraries(self) -> list[ctypes.CDLL]:
         return load_libraries(self._toolchain, self.wanted())
