@@ -90,7 +90,7 @@ class Tracer(Machine, ABC):
         self._model_packages = {"torch_geometric"}
 
     def begin(self, replayed: Script | None) -> None:
-        self.tick, self.memo = 0, Memo(self)
+        self.tick, self.memo = 0, Memo()
         self.reader.begin(replayed)
         self.state.begin()
         self.settings = Settings(self)

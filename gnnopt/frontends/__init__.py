@@ -23,6 +23,7 @@ from gnnopt.frontends.layouts import flatten_rows
 from gnnopt.frontends.script.objects import Scripts
 from gnnopt.frontends.sparse.objects import SparseMatrices
 from gnnopt.ir.program import Program
+from gnnopt.ir.recursion import roomy
 
 
 class FrontEnds(FrontEnd):
@@ -74,6 +75,7 @@ class FrontEnds(FrontEnd):
     def adopt(self, x: Any, ref: Ref) -> bool:
         return self._first("adopt", False, x, ref)
 
+    @roomy
     def finish(self, program: Program) -> list[Problem]:
         program.prune()
         with without_autocast():

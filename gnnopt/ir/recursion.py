@@ -60,6 +60,20 @@ def shallow(function: F) -> F:
     return cast(F, call)
 
 
+def roomy(function: F) -> F:
+    """For a function that spends long in deep calls.
+
+    CPython keeps frames in chunks of 16 KiB, and maps and unmaps one each time that a call crosses into it: a fifth of
+    a capture's time. A frame that claims 256 KiB gets a chunk of twice that, in which all its calls then fit.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_stacksize=2**15)
+    return cast(F, functools.wraps(function)(call))
+
+
 def closure(start: Iterable[Any], step: str | Callable[[Any], Iterable[Any]]) -> set[Any]:
     """All that is reached by one or more steps: to `users`, to `all_input_nodes`, or as a function gives them."""
     neighbours = operator.attrgetter(step) if isinstance(step, str) else step

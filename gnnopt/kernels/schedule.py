@@ -114,6 +114,9 @@ class _Planner:
         self.costly = _costly(order, (), least_depth)
         self.first_open = 0
         """The first kernel of the present stage."""
+        self._reductions = [x for x in order if x.op in V.REDUCTIONS]
+        self._waits: dict[tuple[Side, frozenset[Value]], dict[Value, float]] = {}
+        self._cones: dict[tuple[Value, ...], set[Value]] = {}
 
     def plan(self, side: Side) -> Schedule:
         for sinks in self._stages():
@@ -152,11 +155,13 @@ class _Planner:
 
     def _sweeps_before(self, side: Side, earlier: list[Kernel]) -> dict[Value, float]:
         """How many sweeps of a kernel on `side` must precede each value; infinite if it needs a later kernel."""
-        wait: dict[Value, float] = {}
+        done = frozenset(x for x in self._reductions if self.home.get(x) in earlier)
+        if wait := self._waits.setdefault((side, done), {}):
+            return wait
         for x in self.order:
             wait[x] = max((wait[arg] for arg in x.args), default=0)
             if x.op in V.REDUCTIONS:
-                wait[x] = 0 if self.home.get(x) in earlier else wait[x] + 1 if x.attr == side else math.inf
+                wait[x] = 0 if x in done else wait[x] + 1 if x.attr == side else math.inf
             elif wait[x] and (x.op in V.CONTRACTIONS or (x.op is Op.GATHER and x.attr != side)):
                 wait[x] = math.inf
         return wait
@@ -202,6 +207,13 @@ class _Planner:
             flat = {x: kernel for x in V.walk(kernel.roots(), given) if x.domain is kernel.domain}
             first |= {x: part for x, part in (own if kernel.sweeps else flat).items() if x in costly and x not in first}
 
+    def _cone(self, roots: tuple[Value, ...]) -> set[Value]:
+        """The edge values that a sweep computes. It mostly grows by one root at the end."""
+        if roots not in self._cones:
+            before = self._cones.get(roots[:-1], set())
+            self._cones[roots] = before.union(edge_values(roots, before))
+        return self._cones[roots]
+
     def _place_on_edges(self, x: Value) -> None:
         """An edge output or a total over edges joins the sweep that already computes most of it."""
         if any(x in kernel.writes for kernel in self.kernels):
@@ -214,7 +226,7 @@ class _Planner:
                 wait = self._sweeps_before(kernel.side, self.kernels[:position])[_summand(x)]
                 for count, sweep in enumerate([*kernel.sweeps, Sweep()]):
                     if count >= wait:
-                        known = set(edge_values(sweep.roots()))
+                        known = self._cone(tuple(sweep.roots()))
                         cost = _cost(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
                         choices.append((cost, kernel, sweep))
         cost, kernel, sweep = min(choices, key=lambda choice: choice[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from gnnopt.ir.program import Probe, Program
+from gnnopt.ir.recursion import roomy
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.verify import signature, verify
 from gnnopt.log import timed
@@ -63,6 +64,7 @@ def _stages(limits: Limits) -> list[Stage]:
     ]
 
 
+@roomy
 def optimise(
     captured: Program,
     passes: Collection[str],

@@ -176,7 +176,13 @@ class Compiler:
             try:
                 last, outputs = self._record(job, session)
             except Uninitialised:
-                return self._run_in_python(job, self._in_python(job.call, watched=False))
+                if self.options.never_eager:
+                    return self._run_in_python(job, python)
+                # The next call is captured whole, so no child is now. A method such as `fit` may never have a next
+                # call, and is given the compiled module as `self`.
+                run = self._run_plainly if getattr(job.function, "__name__", "") == "forward" else self._run_as_held
+                with messages.explained(job.args, job.kwargs):
+                    return run(job.function, job.args, job.kwargs)
             except ModelRaises as raised:
                 if raised.args[0] is not None:
                     raise raised.args[0] from None

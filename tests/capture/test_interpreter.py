@@ -352,3 +352,96 @@ def test_text_never_becomes_source():
 
     table = {"'); 1 / 0 #{0}\n": 1}
     assert Recorded(function, table)(function, table) == 1
+
+
+class Counter:
+    def __init__(self):
+        self.count, self.text, self.items, self.table = 0, "a,b", [1], {"a": 1}
+        self.alias = self.table
+
+    def get(self):
+        return self.count
+
+    def size(self):
+        return len(self.items)
+
+    def parts(self):
+        return self.text.split(",")
+
+    def bump(self):
+        self.count = 1 - self.get()
+
+    def first(self):
+        return self.table["a"]
+
+
+def read_round_a_write(x):
+    return [x.get(), x.get(), x.bump(), x.get(), x.bump(), x.get()]
+
+
+def write_twice(x):
+    x.items.append(2), x.items.append(2)
+
+
+def read_what_changes_privately(x):
+    x.items = own = []
+    return [(own.append(i), x.size()) for i in range(3)]
+
+
+def read_round_a_write_to_an_alias(x):
+    before = x.first()
+    x.alias["a"] = 5
+    return before, x.first()
+
+
+def compute_twice(x):
+    return x.parts() is x.parts(), x.get is x.get, x.get is x.get
+
+
+def read_round_a_write_to_a_global(x):
+    global GAIN
+    before, GAIN = GAIN, 7
+    after, GAIN = GAIN, before
+    return before, after, GAIN
+
+
+def is_handling():
+    try:
+        raise
+    except Exception as error:
+        return type(error) is KeyError
+
+
+def ask_in_and_out_of_a_handler(x):
+    found = [is_handling()]
+    try:
+        x.table["absent"]
+    except KeyError:
+        found.append(is_handling())
+    return [*found, is_handling()]
+
+
+def ask_two_modules_for_their_globals(x):
+    return globals()["__name__"], ELSEWHERE()["__name__"]
+
+
+ELSEWHERE = eval("lambda: globals()", {"__name__": "elsewhere"})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        read_round_a_write,
+        write_twice,
+        read_what_changes_privately,
+        read_round_a_write_to_an_alias,
+        compute_twice,
+        read_round_a_write_to_a_global,
+        ask_in_and_out_of_a_handler,
+        ask_two_modules_for_their_globals,
+    ],
+)
+def test_a_repeated_call_is_followed_again_where_its_answer_may_differ(function):
+    ours, theirs = Counter(), Counter()
+    assert Recorded(function, Counter())(function, ours) == function(theirs)
+    assert vars(ours) == vars(theirs)

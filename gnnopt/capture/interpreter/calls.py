@@ -14,6 +14,7 @@ from gnnopt.capture.interpreter.frames import Frame, obstacle
 from gnnopt.capture.interpreter.objects import Generator
 from gnnopt.capture.interpreter.script import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
+from gnnopt.ir.recursion import roomy
 
 if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
@@ -25,6 +26,7 @@ _SLOTS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NATIVE = (types.BuiltinFunctionType, *_SLOTS)
 UNCHANGING = frozenset((*_NATIVE, *attributes.FIELDS))
 _CACHED = type(functools.cache(len))
+_run_outermost = roomy(Frame.run)
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -200,7 +202,7 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
             cells[i] if ref is None else vm.reader.read("{0}[{1}]", cells, i) for i in range(len(code.co_freevars))
         ]
     frame = Frame(vm, code, names, variables)
-    result = frame.run()
+    result = frame.run() if vm.frames else _run_outermost(frame)
     if frame.is_finished:
         return result
     frame.site = None

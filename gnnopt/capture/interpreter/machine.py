@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from gnnopt.capture.interpreter import attributes, calls, containers, plain
 from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
-from gnnopt.capture.interpreter.memo import Memo
+from gnnopt.capture.interpreter.memo import Memo, dispatch_once
 from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
 from gnnopt.capture.interpreter.script import Call, Reader, Ref
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
@@ -36,7 +36,7 @@ class Machine(ABC):
 
     def __init__(self, call: Call, budget: Budget | None = None) -> None:
         self.reader, self.state, self.budget = Reader(call), State(self), budget or Budget(math.inf)
-        self.memo = Memo(self)
+        self.memo = Memo()
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.handling: Any = None
@@ -95,7 +95,7 @@ class Machine(ABC):
     # Calls
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.attempt(function, args, kwargs, self.memo.dispatch)
+        return self.attempt(function, args, kwargs, dispatch_once)
 
     def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
         """Follow a call if that can be done, and else make it for real."""

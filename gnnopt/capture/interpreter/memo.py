@@ -23,52 +23,52 @@ _BY_VALUE = frozenset({str, int, bool, type(None)})
 class Memo:
     """It stays empty once nothing is recorded, since any call may then change anything."""
 
-    def __init__(self, vm: "Machine") -> None:
-        self._vm = vm
+    def __init__(self) -> None:
         self.types: dict[Ref, type] = {}
         self.of_classes: dict[Hashable, tuple[Any, type]] = {}
         """Each attribute, with its class. Assigning to a class ends the stretch."""
         self.names: dict[tuple[Ref, Any], Any] = {}
         """What the namespaces of modules and classes hold."""
-        self._calls: dict[Hashable, tuple[Any, ...]] = {}
-        self._spoilt = 0
+        self.calls: dict[Hashable, tuple[Any, ...]] = {}
+        self.spoilt = 0
 
     def spoil(self) -> None:
         """The calls in progress depend on more than their arguments and the outside, or do more than read."""
-        self._spoilt += 1
+        self.spoilt += 1
 
     def forget(self) -> None:
         """After a write."""
         self.spoil()
         self.names.clear()
-        self._calls.clear()
+        self.calls.clear()
 
-    def _key(self, x: Any) -> Hashable:
-        """None for a value that is private to the call."""
-        if (kind := type(x)) is Ref:
-            return x
-        if kind in _BY_VALUE:
-            return kind, x
-        if kind in UNCHANGING or self._vm.outside(x) is not None:
-            return id(x)
-        if kind is MethodType and None not in (parts := (self._key(x.__func__), self._key(x.__self__))):
-            return parts
-        return None
 
-    def dispatch(self, vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parts = []
-        if kwargs or vm.handling is not None or not vm.reader.is_recording:
+def dispatch_once(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """No variable here may hold the memo, or the end of a stretch would take all that it holds to be in use."""
+    if kwargs or vm.handling is not None or not vm.reader.is_recording:
+        return dispatch(vm, function, args, kwargs)
+    parts = []
+    for x in (*args, function):
+        if (part := _key(vm, x)) is None:
             return dispatch(vm, function, args, kwargs)
-        for x in (*args, function):
-            if (part := self._key(x)) is None:
-                return dispatch(vm, function, args, kwargs)
-            parts.append(part)
-        if known := self._calls.get(key := tuple(parts)):
-            # As in Python, no two bound methods are one object.
-            return (
-                MethodType(x.__func__, x.__self__) if type(x := known[0]) is MethodType and vm.outside(x) is None else x
-            )
-        spoilt, result = self._spoilt, dispatch(vm, function, args, kwargs)
-        if spoilt == self._spoilt and vm.memo is self and self._key(result) is not None:
-            self._calls[key] = result, function, args  # These keep their ids their own.
-        return result
+        parts.append(part)
+    if known := vm.memo.calls.get(key := tuple(parts)):
+        # As in Python, no two bound methods are one object.
+        return MethodType(x.__func__, x.__self__) if type(x := known[0]) is MethodType and vm.outside(x) is None else x
+    before, result = (vm.stretch, vm.memo.spoilt), dispatch(vm, function, args, kwargs)
+    if before == (vm.stretch, vm.memo.spoilt) and _key(vm, result) is not None:
+        vm.memo.calls[key] = result, function, args  # These keep their ids their own.
+    return result
+
+
+def _key(vm: "Machine", x: Any) -> Hashable:
+    """None for a value that is private to the call."""
+    if (kind := type(x)) is Ref:
+        return x
+    if kind in _BY_VALUE:
+        return kind, x
+    if kind in UNCHANGING or vm.outside(x) is not None:
+        return id(x)
+    if kind is MethodType and None not in (parts := (_key(vm, x.__func__), _key(vm, x.__self__))):
+        return parts
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, filterfalse
 
 from gnnopt.ir.domain import Domain
+from gnnopt.ir.recursion import roomy
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.accumulators import Accumulator
@@ -16,6 +17,7 @@ from gnnopt.kernels.cpu.shared_loops import rolled_size, together
 from gnnopt.kernels.plan import Kernel, Sweep
 
 
+@roomy
 def print_kernel(
     kernel: Kernel, real_bytes: int, vector_bytes: int, narrow: dict[Value, str], *, is_exact: bool
 ) -> str:
