@@ -44,7 +44,6 @@ class Memo:
 
 
 def dispatch_once(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """No variable here may hold the memo, or the end of a stretch would take all that it holds to be in use."""
     if kwargs or vm.handling is not None or not vm.reader.is_recording:
         return dispatch(vm, function, args, kwargs)
     parts = []
