@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gnnopt.capture.front_end import FrontEnd
-from gnnopt.capture.interpreter.rebuild import Builder, Plan
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.rebuild import Builder
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
@@ -24,6 +24,7 @@ from gnnopt.frontends.script.objects import Scripts
 from gnnopt.frontends.sparse.objects import SparseMatrices
 from gnnopt.ir.program import Program
 from gnnopt.ir.recursion import roomy
+from gnnopt.plan.terms import Term
 
 
 class FrontEnds(FrontEnd):
@@ -66,10 +67,11 @@ class FrontEnds(FrontEnd):
     def roots(self) -> list[Any]:
         return [x for front_end in self._all for x in front_end.roots()]
 
-    def settle(self, builder: Builder, live: list[Any]) -> list[Plan]:
-        return [plan for front_end in self._all for plan in front_end.settle(builder, live)]
+    def settle(self, builder: Builder, live: list[Any]) -> None:
+        for front_end in self._all:
+            front_end.settle(builder, live)
 
-    def plan(self, builder: Builder, x: Any) -> Plan | None:
+    def plan(self, builder: Builder, x: Any) -> Term | None:
         return self._first("plan", None, builder, x)
 
     def adopt(self, x: Any, ref: Ref) -> bool:

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter.calls import UNCHANGING, dispatch
-from gnnopt.capture.interpreter.script import Ref
+from gnnopt.capture.interpreter.reads import Ref
 
 if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
