@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from itertools import repeat
 from types import MethodDescriptorType, WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +74,7 @@ _MAX_POSITIONAL = 3
 
 def follow(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     target = function.value if isinstance(function, Ref) else function
-    if not kwargs and any(map(isinstance, args, repeat(SYMBOLIC))):
+    if any(isinstance(x, SYMBOLIC) for x in args) and not kwargs:
         has_degree = any(isinstance(x, SYMBOLIC) and tracer.sizes.mentions_degree(x) for x in args)
         table = _OF_SIZES | _OF_DEGREES if has_degree else _OF_SIZES
         rule = next((rule for known, rule in table.items() if known is target), None)

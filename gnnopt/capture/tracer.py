@@ -110,7 +110,7 @@ class Tracer(Machine, ABC):
             return Tensor
         if kind in _BUILT_IN:
             return kind
-        return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or self._passes_for(kind)
+        return _SIZE_TYPES.get(kind) or self._passes_for(self.front_end.type_of(x) or kind)
 
     def outside_type(self, ref: Ref) -> type:
         return self._passes_for(super().outside_type(ref))
@@ -260,7 +260,6 @@ class Tracer(Machine, ABC):
     def to_host(self, x: Any) -> Any:
         """The same value with stand-ins for tensors, graphs and sizes, and all else constant."""
         if (ref := self.outside(x)) is None:
-            # Most are neither from outside nor a front end's.
             kind = type(x)
             if kind in _CONSTANT or kind in _SIZE_TYPES or (kind is FakeTensor and self.reader.is_recording):
                 return x

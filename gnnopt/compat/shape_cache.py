@@ -81,11 +81,6 @@ class Fakes(FakeTensorMode):
         """Each result's container, and its items. None stands for the first operand, written in place."""
         self._blanks: dict[Hashable, Tensor] = {}
 
-    @functools.cached_property
-    def avoid_device_init(self) -> bool:
-        """torch would look for devices each time that the mode is entered."""
-        return super().avoid_device_init
-
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE and type(args[0]) is FakeTensor:
             return args[0].device

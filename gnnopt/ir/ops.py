@@ -85,8 +85,6 @@ def contract(equation: str, *operands: Tensor) -> Tensor:
         return torch.einsum(equation, *operands)
     given, wanted = equation.split("->")
     sizes = dict(zip(given.replace(",", ""), (size for x in operands for size in x.shape), strict=True))
-    if not torch.is_grad_enabled() and len({x.dtype for x in operands}) == 1 and operands[0].is_floating_point():
-        return operands[0].new_empty([sizes[name] for name in wanted])
     # Through the operands, so that it needs a gradient if they do.
     return torch.stack([x.sum() for x in operands]).prod().expand([sizes[name] for name in wanted]).contiguous()
 

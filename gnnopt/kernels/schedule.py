@@ -116,7 +116,6 @@ class _Planner:
         """The first kernel of the present stage."""
         self._reductions = [x for x in order if x.op in V.REDUCTIONS]
         self._waits: dict[tuple[Side, frozenset[Value]], dict[Value, float]] = {}
-        self._cones: dict[tuple[Value, ...], set[Value]] = {}
 
     def plan(self, side: Side) -> Schedule:
         for sinks in self._stages():
@@ -207,13 +206,6 @@ class _Planner:
             flat = {x: kernel for x in V.walk(kernel.roots(), given) if x.domain is kernel.domain}
             first |= {x: part for x, part in (own if kernel.sweeps else flat).items() if x in costly and x not in first}
 
-    def _cone(self, roots: tuple[Value, ...]) -> set[Value]:
-        """The edge values that a sweep computes. It mostly grows by one root at the end."""
-        if roots not in self._cones:
-            before = self._cones.get(roots[:-1], set())
-            self._cones[roots] = before.union(edge_values(roots, before))
-        return self._cones[roots]
-
     def _place_on_edges(self, x: Value) -> None:
         """An edge output or a total over edges joins the sweep that already computes most of it."""
         if any(x in kernel.writes for kernel in self.kernels):
@@ -226,7 +218,7 @@ class _Planner:
                 wait = self._sweeps_before(kernel.side, self.kernels[:position])[_summand(x)]
                 for count, sweep in enumerate([*kernel.sweeps, Sweep()]):
                     if count >= wait:
-                        known = self._cone(tuple(sweep.roots()))
+                        known = set(edge_values(sweep.roots()))
                         cost = _cost(y for y in cone if y not in known) + (0 if known else _SWEEP_COST)
                         choices.append((cost, kernel, sweep))
         cost, kernel, sweep = min(choices, key=lambda choice: choice[0])

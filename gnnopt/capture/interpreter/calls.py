@@ -211,20 +211,16 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
     return generator
 
 
-def _misfit(code: CodeType) -> Unsupported:
-    return Unsupported(f"the arguments do not fit {code.co_name}")
-
-
 def _bind(vm: "Machine", function: Any, code: CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """A call that does not fit is made for real, which raises Python's own error."""
-    count = code.co_argcount
+    count, misfit = code.co_argcount, Unsupported(f"the arguments do not fit {code.co_name}")
     names = code.co_varnames[: count + code.co_kwonlyargcount]
     variables, spare = [*args[:count], *[MISSING] * (len(names) - min(len(args), count))], {}
     for name, item in kwargs.items():
         if name not in names[code.co_posonlyargcount :]:
             spare[name] = item
         elif variables[names.index(name)] is not MISSING:
-            raise _misfit(code)
+            raise misfit
         else:
             variables[names.index(name)] = item
     for place, (name, item) in enumerate(zip(names, variables, strict=True)):
@@ -236,10 +232,10 @@ def _bind(vm: "Machine", function: Any, code: CodeType, args: tuple[Any, ...], k
                     vm.reader.read("{0}[{1}]", defaults, key, path=name) if isinstance(defaults, Ref) else defaults[key]
                 )
             except (LookupError, TypeError):
-                raise _misfit(code) from None
+                raise misfit from None
         elif isinstance(item, Ref) and not item.path:
             item.path = name
     takes_more, takes_named = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
     if (len(args) > count and not takes_more) or (spare and not takes_named):
-        raise _misfit(code)
+        raise misfit
     return variables + [args[count:]] * bool(takes_more) + [spare] * bool(takes_named)

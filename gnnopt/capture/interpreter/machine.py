@@ -237,15 +237,12 @@ class Machine(ABC):
     def same(self, a: Any, b: Any) -> bool:
         if a is b:
             return True
-        operands, values = [], []
-        for x in (a, b):
-            if (ref := self.outside(x)) is None and not self.is_atom(type(x)) and not calls.is_native(x):
-                return False
-            operands.append(x if ref is None else ref)
-            if ref is None or ref.slot is None:
-                values.append(x if ref is None else ref.value)
-        if len(values) == 2:
-            return values[0] is values[1]
+        refs = self.outside(a), self.outside(b)
+        operands = [x if ref is None else ref for x, ref in zip((a, b), refs, strict=True)]
+        if any(not isinstance(x, Ref) and not self.is_atom(type(x)) and not calls.is_native(x) for x in operands):
+            return False
+        if not any(isinstance(x, Ref) and x.slot is not None for x in operands):
+            return operator.is_(*(x.value if isinstance(x, Ref) else x for x in operands))
         return operands[0] is operands[1] or self.reader.expect("{0} is {1}", *operands)
 
     def truth(self, x: Any) -> bool:

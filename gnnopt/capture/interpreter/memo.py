@@ -65,7 +65,7 @@ def _key(vm: "Machine", x: Any) -> Hashable:
     if (kind := type(x)) is Ref:
         return x
     if kind in _BY_VALUE:
-        return kind, x
+        return id(kind), x
     if kind in UNCHANGING or vm.outside(x) is not None:
         return id(x)
     if kind is MethodType and None not in (parts := (_key(vm, x.__func__), _key(vm, x.__self__))):
