@@ -20,6 +20,7 @@ from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
+from gnnopt.capture.interpreter.memo import Memo
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.lessons import Lessons
@@ -58,6 +59,7 @@ _INTERPRETED = (
 )
 """The parts of gnnopt that a model runs as its own."""
 _BUILT_IN = frozenset({type(None), bool, int, float, str, tuple, list, dict, set, type, FunctionType})
+_CONSTANT = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _QUERIED = frozenset({FakeTensor, torch.Size, int, bool, float, slice, *_SIZE_TYPES})
 _OWN_BACKWARD = Problem(
     "a custom autograd.Function has a backward pass of its own",
@@ -89,7 +91,7 @@ class Tracer(Machine, ABC):
         self._model_packages = {"torch_geometric"}
 
     def begin(self, replayed: dict[Any, Any] | None) -> None:
-        self.tick = 0
+        self.tick, self.memo = 0, Memo()
         self.reader.begin(replayed)
         self.state.begin()
         self.settings = Settings(self)
@@ -108,10 +110,12 @@ class Tracer(Machine, ABC):
             return Tensor
         if kind in _BUILT_IN:
             return kind
-        return _SIZE_TYPES.get(kind) or self.front_end.type_of(x) or kind
+        return _SIZE_TYPES.get(kind) or self._passes_for(self.front_end.type_of(x) or kind)
 
-    def type_of(self, x: Any) -> type:
-        kind = super().type_of(x)
+    def outside_type(self, ref: Ref) -> type:
+        return self._passes_for(super().outside_type(ref))
+
+    def _passes_for(self, kind: type) -> type:
         if issubclass(kind, _LAZY) and not self.stretch:
             raise Uninitialised
         return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
@@ -129,14 +133,11 @@ class Tracer(Machine, ABC):
             return self.call(self.constant(self.nested), *args, **kwargs)
         if target is torch.device.__enter__ or target is torch.device.__exit__:
             raise Unsupported("the default device is changed")
-        for follow in (
-            self.front_end.follow,
-            lambda *xs: numbers.follow(self, *xs),
-            lambda *xs: tensors.follow(self, *xs),
-        ):
-            if (result := follow(function, args, kwargs)) is not MISSING:
-                return result
-        return MISSING
+        if (result := self.front_end.follow(function, args, kwargs)) is not MISSING:
+            return result
+        if (result := numbers.follow(self, function, args, kwargs)) is not MISSING:
+            return result
+        return tensors.follow(self, function, args, kwargs)
 
     def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = names.get("__name__") or ""
@@ -226,7 +227,7 @@ class Tracer(Machine, ABC):
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], *, is_query: bool = False) -> Any:
         """A query runs no operator on a plain tensor, so torch's modes, which are slow to enter, stay off."""
-        args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs)
+        args, kwargs = self.to_host(tuple(args)), self.to_host(kwargs) if kwargs else {}
         is_query = is_query and all(type(x) in _QUERIED for x in (*args, *kwargs.values()))
         try:
             with self.recorder.asking() if is_query else self.recorder.active():
@@ -258,7 +259,13 @@ class Tracer(Machine, ABC):
 
     def to_host(self, x: Any) -> Any:
         """The same value with stand-ins for tensors, graphs and sizes, and all else constant."""
-        kind, ref = self.type_of(x), self.outside(x)
+        if (ref := self.outside(x)) is None:
+            kind = type(x)
+            if kind in _CONSTANT or kind in _SIZE_TYPES or (kind is FakeTensor and self.reader.is_recording):
+                return x
+            if kind in (tuple, list, torch.Size):
+                return kind([self.to_host(item) for item in x])
+        kind = self.type_of(x)
         if issubclass(kind, Tensor) and not self.reader.is_recording:
             raise Unsupported("the rest of the call is not recorded")
         if (found := self.front_end.to_host(x)) is not MISSING:

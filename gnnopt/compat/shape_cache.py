@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
+from gnnopt.compat.operators import device as _DEVICE
 from gnnopt.compat.symbols import Symbols, expr_of, pattern_of
 
 _PLAIN = frozenset({type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -81,6 +82,8 @@ class Fakes(FakeTensorMode):
         self._blanks: dict[Hashable, Tensor] = {}
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and type(args[0]) is FakeTensor:
+            return args[0].device
         args = _with_plain_axes(func, args)
         if not _depends_on_shapes_alone(func) or not self.symbols.records_answers():
             return super().dispatch(func, types, args, kwargs)

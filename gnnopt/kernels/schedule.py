@@ -114,6 +114,8 @@ class _Planner:
         self.costly = _costly(order, (), least_depth)
         self.first_open = 0
         """The first kernel of the present stage."""
+        self._reductions = [x for x in order if x.op in V.REDUCTIONS]
+        self._waits: dict[tuple[Side, frozenset[Value]], dict[Value, float]] = {}
 
     def plan(self, side: Side) -> Schedule:
         for sinks in self._stages():
@@ -152,11 +154,13 @@ class _Planner:
 
     def _sweeps_before(self, side: Side, earlier: list[Kernel]) -> dict[Value, float]:
         """How many sweeps of a kernel on `side` must precede each value; infinite if it needs a later kernel."""
-        wait: dict[Value, float] = {}
+        done = frozenset(x for x in self._reductions if self.home.get(x) in earlier)
+        if wait := self._waits.setdefault((side, done), {}):
+            return wait
         for x in self.order:
             wait[x] = max((wait[arg] for arg in x.args), default=0)
             if x.op in V.REDUCTIONS:
-                wait[x] = 0 if self.home.get(x) in earlier else wait[x] + 1 if x.attr == side else math.inf
+                wait[x] = 0 if x in done else wait[x] + 1 if x.attr == side else math.inf
             elif wait[x] and (x.op in V.CONTRACTIONS or (x.op is Op.GATHER and x.attr != side)):
                 wait[x] = math.inf
         return wait

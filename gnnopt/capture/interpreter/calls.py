@@ -14,6 +14,7 @@ from gnnopt.capture.interpreter.frames import Frame, obstacle
 from gnnopt.capture.interpreter.objects import Generator
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
+from gnnopt.ir.recursion import roomy
 
 if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
@@ -23,13 +24,15 @@ MAX_DEPTH = 100
 MODELS = functions.MODELS | operators.MODELS
 _SLOTS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NATIVE = (types.BuiltinFunctionType, *_SLOTS)
+UNCHANGING = frozenset((*_NATIVE, *attributes.FIELDS))
 _CACHED = type(functools.cache(len))
+_run_outermost = roomy(Frame.run)
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def is_native(x: Any) -> bool:
     """Whether it is a native function or descriptor, which never changes."""
-    return type(x) in (*_NATIVE, *attributes.FIELDS)
+    return type(x) in UNCHANGING
 
 
 def name_of(function: Any) -> str:
@@ -46,8 +49,7 @@ def dispatch(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[s
             function = vm.pin(function)
         kind = vm.type_of(function)
         if kind is MethodType:
-            function, first = (_field(vm, function, name) for name in ("__func__", "__self__"))
-            args = first, *args
+            function, args = _field(vm, function, "__func__"), (_field(vm, function, "__self__"), *args)
         elif kind is functools.partial:
             args, kwargs = (
                 (*vm.collect(_field(vm, function, "args")), *args),
@@ -57,6 +59,7 @@ def dispatch(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict[s
         else:
             break
     if (result := vm.special_call(function, args, kwargs)) is not MISSING:
+        vm.memo.spoil()
         return result
     if not isinstance(function, Ref) and (kind in _NATIVE or kind in (type, FunctionType)) and function in MODELS:
         return MODELS[function](vm, *args, **kwargs)
@@ -185,6 +188,7 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
         code = vm.reader.expect("{0}.__code__", ref, about=f"the code of {name_of(ref)}")
         names = ref.value.__globals__ if ref.slot is None else vm.reader.expect("{0}.__globals__", ref)
     if (result := vm.special_function(code, names, args, kwargs)) is not MISSING:
+        vm.memo.spoil()
         return result
     if reason := obstacle(code) or (code.co_flags & _NOT_PLAIN and f"{code.co_name} is asynchronous"):
         raise Unsupported(reason)
@@ -198,10 +202,11 @@ def _interpret(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: dict
             cells[i] if ref is None else vm.reader.read("{0}[{1}]", cells, i) for i in range(len(code.co_freevars))
         ]
     frame = Frame(vm, code, names, variables)
-    result = frame.run()
+    result = frame.run() if vm.frames else _run_outermost(frame)
     if frame.is_finished:
         return result
     frame.site = None
+    vm.memo.spoil()  # It may be left open, and be closed at the end.
     vm.generators.append(generator := Generator(frame))
     return generator
 

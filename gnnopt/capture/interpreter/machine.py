@@ -6,12 +6,13 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, GeneratorType, ModuleType, UnionType
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, UnionType
 from typing import Any, NoReturn, TypeVar
 
 from gnnopt.capture.interpreter import attributes, calls, containers, plain
 from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
+from gnnopt.capture.interpreter.memo import Memo, dispatch_once
 from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
 from gnnopt.capture.interpreter.reads import Reader, Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
@@ -27,6 +28,9 @@ _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), UnionType}
     | {re.Pattern, re.Match}
 )
+_BUILT_IN = _ATOMS | calls.UNCHANGING | {tuple, list, dict, set, slice, MethodType, CellType, Items}
+"""Kinds that pass for nothing else."""
+_ALWAYS_OUTSIDE = (type, ModuleType, FunctionType, enum.Enum)
 
 
 class Machine(ABC):
@@ -34,6 +38,7 @@ class Machine(ABC):
 
     def __init__(self, call: Call, budget: Budget | None = None) -> None:
         self.reader, self.state, self.budget = Reader(call), State(self), budget or Budget(math.inf)
+        self.memo = Memo()
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.handling: Any = None
@@ -92,7 +97,7 @@ class Machine(ABC):
     # Calls
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.attempt(function, args, kwargs, calls.dispatch)
+        return self.attempt(function, args, kwargs, dispatch_once)
 
     def attempt(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], follow: Callable[..., Any]) -> Any:
         """Follow a call if that can be done, and else make it for real."""
@@ -166,11 +171,11 @@ class Machine(ABC):
     def outside(self, x: Any) -> Ref | None:
         if type(x) is Ref:
             return x
-        if id(x) not in self._moved:
-            if not issubclass(type(x), type | ModuleType | FunctionType | enum.Enum) or id(x) in self._own:
-                return None
-            self.constant(x)
-        return self._moved[id(x)][1]
+        if moved := self._moved.get(id(x)):
+            return moved[1]
+        if not issubclass(type(x), _ALWAYS_OUTSIDE) or id(x) in self._own:
+            return None
+        return self._moved[id(self.constant(x))][1]
 
     def namespace(self, owner: Any) -> Ref:
         """Of a class; or a module's dictionary."""
@@ -183,10 +188,21 @@ class Machine(ABC):
     # Looking at a value
 
     def type_of(self, x: Any) -> type:
-        if (ref := self.outside(x)) is None:
-            if isinstance(x, View):
+        if (kind := type(x)) is Ref:
+            ref = x
+        elif kind in _BUILT_IN and id(x) not in self._moved:
+            return kind
+        elif (ref := self.outside(x)) is None:
+            if kind is View:
                 return containers.VIEWS[x.part]
-            return GeneratorType if type(x) is Generator else super if type(x) is Super else self.special_type(x)
+            return GeneratorType if kind is Generator else super if kind is Super else self.special_type(x)
+        if (found := self.memo.types.get(ref)) is None:
+            found = self.outside_type(ref)
+            if self.reader.is_recording:
+                self.memo.types[ref] = found
+        return found
+
+    def outside_type(self, ref: Ref) -> type:
         if id(ref) in self.known_dicts:
             return dict
         if ref.slot is None and not attributes.is_mutable(type(ref.value)):
@@ -198,6 +214,8 @@ class Machine(ABC):
 
     def pin(self, x: Any) -> Any:
         """The value itself, which later calls must have too."""
+        if type(x) in _BUILT_IN and id(x) not in self._moved:
+            return x
         if (ref := self.outside(x)) is None:
             return x if self.special_type(x) is type(x) else self.special_value(x, may_vary=False)
         if ref.varies and type(ref.value) is int:
