@@ -139,9 +139,7 @@ def test_random_model(seed, monkeypatch):
     torch.manual_seed(seed)
     model, width, rng = build(seed)
     if seed % 3 == 0:
-        # What is tested below then comes from the disk. The key holds this seed, as it stands for the thresholds.
-        monkeypatch.setattr("gnnopt.passes.stored.MIN_NODES", 0)
-        monkeypatch.setattr("gnnopt.passes.stored._version", lambda: seed)
+        # What is tested below then comes from the disk.
         gnnopt.compile(copy.deepcopy(model), strict=True)(*arguments(random.Random(seed), width, 60, 90))
     compiled = gnnopt.compile(copy.deepcopy(model), strict=True)
     for nodes, edges in ((60, 90), (230, 1300)):

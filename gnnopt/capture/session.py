@@ -7,6 +7,7 @@ So a trace can begin in mid-call, where a guard failed, and can start over when 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -223,6 +224,9 @@ class _Attempt(Tracer):
         if not self.frames and session.is_recording and not self.is_replaying:
             raise GiveUp(stop.problem)
         self.budget.work += BREAK
+        if type(function) is Ref and type(function.value) in (FunctionType, MethodType) and self.reader.is_recording:
+            # Other code in its place may well be compiled.
+            self.reader.expect("getattr({0}, '__code__', None)", function)
         stretch, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
         if len(objects) != stretch.writes.places:
             raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
@@ -353,4 +357,4 @@ class _Attempt(Tracer):
 
 def _holds_data(vm: Tracer, item: Any) -> bool:
     item = item.value if isinstance(item, Ref) else item
-    return any(_holds_data(vm, x) for x in item) if type(item) in (tuple, list) else not vm.is_atom(type(item))
+    return any(_holds_data(vm, x) for x in item) if type(item) in (tuple, list) else not (vm.is_atom(type(item)) or issubclass(type(item), torch.nn.Module))

@@ -54,7 +54,7 @@ class Job:
             try:
                 last, outputs = self._record(session)
             except Uninitialised:
-                return self.run_in_python(self.compiler.in_python(self.call))
+                return self._initialise()
             except ModelRaises as raised:
                 if raised.args[0] is not None:
                     raise raised.args[0] from None
@@ -79,6 +79,18 @@ class Job:
         result = self.run_in_python(python)
         self._give_up(problem, python)
         return result
+
+    def _initialise(self) -> Any:
+        """A lazy model's next call is captured whole, so no child is now.
+
+        A method such as `fit` may never have a next call, and is given the compiled module as `self`.
+        """
+        if self.compiler.options.never_eager:
+            return self.run_in_python(self.compiler.in_python(self.call))
+        is_forward = getattr(self.function, "__name__", "") == "forward"
+        with messages.explained(self.args, self.kwargs):
+            run = self.compiler.run_plainly if is_forward else self.compiler.run_as_held
+            return run(self.function, self.args, self.kwargs)
 
     def _record(self, session: Session) -> tuple[Plan, Sequence[Any]]:
         """The last stretch, and what its program gives."""
@@ -132,8 +144,8 @@ class Job:
         if watch.saw_messages and call.values[-1] is None:
             stretch.losses.append(loss := (problem, "The message passing in that call runs eagerly."))
             self.compiler.fall_back(*loss)
-        elif stretch.is_left_to_python and self._warn_of_budget(problem, watch) and not self.compiler.options.strict:
-            stretch.losses.append((problem, _IN_PYTHON))
+        elif stretch.is_left_to_python:
+            self._warn_of_budget(problem, watch)
 
     def _give_up(self, problem: Problem, python: InPython, *, may_retry: bool = False) -> None:
         """Once the call has run as Python."""
@@ -148,11 +160,10 @@ class Job:
         elif recordings.passes_messages or python.saw_messages or isinstance(problem, Fault):
             self.compiler.fall_back(problem, _IN_PYTHON)
 
-    def _warn_of_budget(self, problem: Problem, watch: Watch | None) -> bool:
+    def _warn_of_budget(self, problem: Problem, watch: Watch | None) -> None:
         """No message passing runs eagerly, but nothing is fused between the children that do it."""
-        if is_loss := bool(watch and watch.children and self.compiler.passes_messages and self.compiler.only_runs):
+        if watch and watch.children and self.compiler.passes_messages and self.compiler.only_runs:
             self.compiler.warn(problem, _IN_PYTHON)
-        return is_loss
 
     def run_in_python(self, python: InPython) -> Any:
         with messages.explained(self.args, self.kwargs):

@@ -125,7 +125,8 @@ class Store:
 
     def keep(self, request: Any, function: Any, path: Sequence[Plan], plan: Plan) -> str | None:
         """Returns its name, if it can be stored."""
-        if not (key := self._key(function, request, path)):
+        # No guard holds the code inside an opaque call, which the user may edit on a warning's advice.
+        if plan.is_left_to_python or (plan.stop and plan.losses) or not (key := self._key(function, request, path)):
             return None
         programs, encoder = plan.programs, _Encoder(objects := self._objects_after(path))
         assert programs is None or isinstance(programs, Executable)

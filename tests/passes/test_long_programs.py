@@ -76,7 +76,8 @@ def test_captures_stages_and_cache_hits_are_logged(monkeypatch):
     finally:
         logger.setLevel(logging.NOTSET)
     captures = [x for x in messages if x.startswith("capturing")]
-    assert ["first call" in x for x in captures] == [True, False] * 2
+    assert ["first call" in x for x in captures] == [True, False]
+    assert sum(x.startswith("found a plan") for x in messages) == 2
     assert all(
         any(x.startswith(start) for x in messages) for start in ("capture took", "fuse took", "kernel cache hit")
     )

@@ -145,6 +145,7 @@ def test_import_dgl_works_after_a_plain_import_has_failed():
     assert output_of(start_python(source)).endswith("2\n")
 
 
+@pytest.mark.usefixtures("no_stored_plans")
 def test_a_long_first_call_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     class Terminal(io.StringIO):
         def isatty(self):
