@@ -10,7 +10,7 @@ from gnnopt.graph.structure import KEYS, SIDES, Structure
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.plan import Kernel
+from gnnopt.kernels.plan import Kernel, Schedule
 from gnnopt.kernels.schedule import schedule
 from gnnopt.kernels.sequence import Buffer, Launch, Launcher, Result, Sequence
 from gnnopt.kernels.storage import narrow_buffers
@@ -39,7 +39,7 @@ class Code(Launcher):
     sources: list[str]
 
     def __init__(self, region: Region, device: torch.device) -> None:
-        self.region, self.schedule = region, schedule(region)
+        self.region, self.schedule = region, self.scheduled(region)
         self.narrow = {x: dtype for x, dtype in narrow_buffers(region, self.schedule).items() if self.may_be_narrow(x)}
         self.narrow_names = {x: str(dtype).removeprefix("torch.") for x, dtype in self.narrow.items()}
         kernels = self.schedule.kernels
@@ -75,6 +75,9 @@ class Code(Launcher):
     @abstractmethod
     def integer_type(self, x: Value) -> torch.dtype:
         """How a mask or an edge id is stored. A mask in an integer type has all bits set where it is true."""
+
+    def scheduled(self, region: Region) -> Schedule:
+        return schedule(region)
 
     def may_be_narrow(self, x: Value) -> bool:
         return True

@@ -57,3 +57,38 @@ def survives(seed_address: tl.tensor, edge: tl.tensor, column: tl.tensor, THRESH
     key = _mix(edge.to(tl.uint32) ^ seed.to(tl.uint32))
     bits = _mix((column.to(tl.uint32) * 0x9E3779B9 + key) ^ (seed >> 32).to(tl.uint32))
     return (bits >> 8) >= THRESHOLD
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    M: tl.constexpr = a.shape[0]
+    K: tl.constexpr = a.shape[1]
+    N: tl.constexpr = b.shape[1]
+    if min(K, N, M) < 16:
+        return tl.sum(a[:, :, None] * b[None, :, :], 1)
+    elif N >= M and N >= K:
+        G: tl.constexpr = min(8, N // 8)
+        columns = tl.permute(tl.reshape(b, (K, G, N // G)), (1, 0, 2))
+        y = tl.dot(tl.broadcast_to(a[None, :, :], (G, M, K)), columns, input_precision="tf32x3")
+        return tl.reshape(tl.permute(y, (1, 0, 2)), (M, N))
+    elif M >= K:
+        G: tl.constexpr = min(8, M // 16)
+        y = tl.dot(tl.reshape(a, (G, M // G, K)), tl.broadcast_to(b[None, :, :], (G, K, N)), input_precision="tf32x3")
+        return tl.reshape(y, (M, N))
+    else:
+        G: tl.constexpr = min(8, K // 16)
+        parts = tl.permute(tl.reshape(a, (M, G, K // G)), (1, 0, 2))
+        return tl.sum(tl.dot(parts, tl.reshape(b, (G, K // G, N)), input_precision="tf32x3"), 0)
+
+
+@triton.jit
+def pick(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """The numbers at those places of each flattened row.
+
+    The block is flattened too. Along one of several axes, Triton 3.6 cannot gather more numbers than it is given, and
+    every version shuffles each register of the source for each of the result.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    starts = tl.arange(0, ROWS)[:, None] * (x.numel // ROWS)
+    flat = tl.reshape(starts + tl.reshape(places, (ROWS, places.numel // ROWS)), (places.numel,))
+    return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), flat, 0), places.shape)

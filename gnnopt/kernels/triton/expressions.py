@@ -5,13 +5,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from gnnopt.graph.structure import opposite
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.values import Op, Shape, Value
-from gnnopt.kernels.plan import Kernel, stored_as
-from gnnopt.kernels.triton.blocks import MIN_DOT, block, padded, padded_size, per_row, same_padding, strides, tuple_of
+from gnnopt.kernels.plan import Kernel
+from gnnopt.kernels.triton.blocks import block, padded, per_row, same_padding, strides
+from gnnopt.kernels.triton.parts import Part
+from gnnopt.kernels.triton.views import View, view_of
 
 _INFIX = {
     **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|"},
@@ -39,6 +40,10 @@ def literal(number: float) -> str:
 
 def _scaled(name: str, factor: int) -> str:
     return name if factor == 1 else f"{name} * {factor}"
+
+
+def plus(name: str, number: int) -> str:
+    return f"{name} + {number}" if number else name
 
 
 class Expressions:
@@ -95,66 +100,62 @@ class Expressions:
         addresses, mask = self.access(start, shape, live, steps)
         return f"tl.load({addresses}{mask}{', other=0' * bool(mask)})"
 
-    def store(self, start: str, shape: Shape, name: str, scope: Scope) -> None:
-        addresses, mask = self.access(start, shape, scope.live)
+    def store(self, start: str, shape: Shape, name: str, scope: Scope, steps: Shape | None = None) -> None:
+        addresses, mask = self.access(start, shape, scope.live, steps)
         scope.lines.append(f"tl.store({addresses}, {name}{mask})")
 
-    def write(self, x: Value, scope: Scope) -> None:
-        """To its buffer."""
-        name = self.value(x)
+    def write(self, x: Value, part: Part, scope: Scope) -> None:
+        """To the buffer of `x`."""
+        name, shape = self.value(part.value), part.value.shape
         if self._narrow.get(x) == "bfloat16":
-            self.calls.add("nearest_bfloat16")
-            name = f"nearest_bfloat16({name})"
-        self.store(self.row_of(x, x), x.shape, name, scope)
+            name = self.call("nearest_bfloat16", name)
+        self.store(self._address(View(x, (), part.start), shape), shape, name, scope, strides(x.shape))
+
+    def call(self, function: str, *operands: object) -> str:
+        """Of one in device.py."""
+        self.calls.add(function)
+        return f"{function}({', '.join(map(str, operands))})"
 
     @staticmethod
     def row_in(buffer: str, index: str, x: Value) -> str:
         return f"{buffer} + {_scaled(per_row(index, x.shape), x.size)}"
 
-    def row_of(self, stored: Value, like: Value, index: str | None = None) -> str:
-        """The address of the present row in the buffer of `stored`, seen with the shape of `like`."""
-        if stored.domain is Domain.NONE:
-            return self.buffers[stored]
-        index = self.index(index or ("row" if stored.domain is self.kernel.domain else "edge"))
-        return self.row_in(self.buffers[stored], index, like)
+    def _address(self, view: View, shape: Shape) -> str:
+        """Of the view's first number in the present row, ready for offsets of that shape."""
+        stored, address = view.stored, self.buffers[view.stored]
+        if stored.domain is not Domain.NONE:
+            index = self.index(view.through or ("row" if stored.domain is self.kernel.domain else "edge"))
+            address += f" + {_scaled(per_row(index, shape), stored.size)}"
+        return plus(address, view.start)
 
-    def _in_memory(self, x: Value) -> tuple[Value, str | None, Scope] | None:
-        """The buffer that holds the value's numbers in order, the index into it, and the scope that reads it."""
-        if x in self._reads:
-            return x, None, self.scope(x)
-        if x.op is Op.GATHER and x.attr != self.kernel.side:
-            is_further = self.kernel.side and x.attr != opposite(self.kernel.side)
-            return stored_as(x.args[0]), f"{x.attr}_id" if is_further else "neighbour", self.edge
-        return self._in_memory(x.args[0]) if x.op in (Op.RESHAPE, Op.DETACH, Op.GATHER) else None
+    def _edge_id(self) -> str:
+        return self.index("edge" if self.kernel.sweeps else "row")
 
-    def _read(self, place: tuple[Value, str | None, Scope], whole: Value, shape: Shape, start: int = 0) -> str:
-        """Load part of a value."""
-        stored, index, scope = place
-        address = self.row_of(stored, whole, index) + (f" + {start}" if start else "")
+    def _read(self, view: View, shape: Shape) -> str:
+        stored, scope = view.stored, self.edge if view.through else self.scope(view.stored)
+        if stored.op is Op.SURVIVES and stored not in self._reads:
+            ids, columns = per_row(self._edge_id(), shape), plus(self.columns(shape, view.steps), view.start)
+            return self.let(scope, self.call("survives", self.buffers[stored.args[0]], ids, columns, stored.attr))
         widen = f".to({self.real})" if stored in self._narrow else ""
-        return self.let(scope, self.load(address, shape, scope.live, strides(whole.shape)) + widen, lines=scope.loads)
+        loaded = self.load(self._address(view, shape), shape, scope.live, view.steps)
+        return self.let(scope, loaded + widen, lines=scope.loads)
 
     def value(self, x: Value) -> str:
         """The name of a block that holds the value."""
         scope = self.scope(x)
         if x not in scope.known:
-            if place := self._in_memory(x):
-                scope.known[x] = self._read(place, x, x.shape)
+            if view := view_of(x, self._reads, self.kernel.side):
+                scope.known[x] = self._read(view, x.shape)
             else:
                 scope.known[x] = self.let(scope, self._computed(x))
         return scope.known[x]
 
     @shallow
     def _computed(self, x: Value) -> str:
-        edge = "edge" if self.kernel.sweeps else "row"
         if x.op is Op.CONST:
             return f"tl.full({block(x)}, {literal(x.attr)}, {self.real})"
         if x.op is Op.EDGE_ID:
-            return self.index(edge)
-        if x.op is Op.SURVIVES:
-            self.calls.add("survives")
-            ids = per_row(self.index(edge), x.shape)
-            return f"survives({self.buffers[x.args[0]]}, {ids}, {self.columns(x.shape)}, {x.attr})"
+            return self._edge_id()
         if x.op in V.POINTWISE:
             return self._pointwise(x)
         if x.op in (Op.DETACH, Op.GATHER):
@@ -171,9 +172,7 @@ class Expressions:
             return f" {_INFIX[x.op]} ".join(operands)
         if x.op in _PREFIX:
             return _PREFIX[x.op] + operands[0]
-        if x.op in _OURS:
-            self.calls.add(_OURS[x.op])
-        return f"{_OURS.get(x.op, f'tl.{x.op}')}({', '.join(operands)})"
+        return self.call(_OURS[x.op], *operands) if x.op in _OURS else f"tl.{x.op}({', '.join(operands)})"
 
     def _sum(self, x: Value, operand: Value) -> str:
         axes = [axis for axis, size in enumerate(x.shape) if size != operand.shape[axis]]
@@ -195,16 +194,16 @@ class Expressions:
 
     def _product(self, x: Value, operand: Value) -> str:
         """The matrix is loaded where it is used, from the cache. Held for a whole loop, it would spill registers."""
-        sizes = depth, width = operand.shape[-1], x.shape[-1]
-        loaded = self.load(self.buffers[stored_as(x.args[1])], sizes, None, (1, depth) if x.attr else (width, 1))
-        matrix = f"tl.reshape({loaded}.to({self.real}), {padded(sizes)})"
-        text = _dot(self._matrix(operand), matrix, sizes)
+        sizes, view = (operand.shape[-1], x.shape[-1]), view_of(x.args[1], self._reads, self.kernel.side)
+        assert view
+        loaded = self.load(self._address(view, sizes), sizes, None, view.steps[::-1] if x.attr else view.steps)
+        text = self.call("dot", self._matrix(operand), f"tl.reshape({loaded}.to({self.real}), {padded(sizes)})")
         return text if len(x.shape) == 1 else f"tl.reshape({text}, {block(x)})"
 
     def outer(self, x: Value, scope: Scope) -> str:
         """Its total over the rows of a block."""
         first, second = (self._matrix(operand, scope.live) for operand in x.args)
-        return f"{_dot(f'tl.trans({first})', second, x.shape)}[None, :, :]"
+        return f"{self.call('dot', f'tl.trans({first})', second)}[None, :, :]"
 
     def _permute(self, x: Value, operand: Value) -> str:
         return f"tl.permute({self.value(operand)}, {(0, *(axis + 1 for axis in x.attr))})"
@@ -212,37 +211,29 @@ class Expressions:
     def _reshape(self, x: Value, operand: Value) -> str:
         if same_padding(x.shape, operand.shape):
             return f"tl.reshape({self.value(operand)}, {block(x)})"
-        lead, column = "1" if x.domain is Domain.NONE else "ROWS", self.columns(x.shape)
-        axes = zip(operand.shape, strides(operand.shape), strides(padded(operand.shape)), strict=True)
-        source = " + ".join(_scaled(f"{column} // {old} % {size}", new) for size, old, new in axes if size > 1)
-        source = self.let(self.program, f"tl.reshape({source}, (1, {padded_size(x)}))", "i")
-        flat = f"tl.reshape({self.value(operand)}, ({lead}, {padded_size(operand)}))"
-        return f"tl.reshape({_picked(x, flat, source, tuple_of([lead, padded_size(x)]), 1)}, {block(x)})"
+        column = self.columns(x.shape)
+        axes = zip(operand.shape, strides(operand.shape), strict=True)
+        return self._picked(x, operand, [f"{column} // {step} % {size}" for size, step in axes])
 
     def _slice(self, x: Value, operand: Value) -> str:
-        axis, start = x.attr
-        if place := self._in_memory(operand):
-            return self._read(place, operand, x.shape, start * strides(operand.shape)[axis])
-        source_axis = f"tl.minimum({self.axis(x.shape, axis)} + {start}, {operand.shape[axis] - 1})"
-        return _picked(x, self.value(operand), source_axis, block(x), axis + 1)
+        return self._picked(x, operand, self._shifted(x, *x.attr))
 
     def _pad(self, x: Value, operand: Value) -> str:
         axis, start = x.attr
-        position = self.let(self.program, f"{self.axis(x.shape, axis)} - {start}", "i")
-        inside = self.let(self.program, f"({position} >= 0) & ({position} < {operand.shape[axis]})", "inside")
-        part = self.value(operand)
-        if operand.shape[axis] > 1:
-            part = _picked(x, part, f"tl.where({inside}, {position}, 0)", block(x), axis + 1)
+        position, size = self.axis(x.shape, axis), operand.shape[axis]
+        inside = self.let(self.program, f"({position} >= {start}) & ({position} < {start + size})", "inside")
+        part = self._picked(x, operand, self._shifted(x, axis, -start)) if size > 1 else self.value(operand)
         return f"tl.where({inside}, {part}, 0)"
 
+    def _shifted(self, x: Value, axis: int, shift: int) -> list[str]:
+        """The position along each of the operand's axes. Where it has no number, any within its block will do."""
+        positions = [self.axis(x.shape, other) for other in range(len(x.shape))]
+        size = padded(x.args[0].shape)[axis]
+        positions[axis] = f"({plus(positions[axis], shift % size)}) % {size}"
+        return positions
 
-def _dot(a: str, b: str, sizes: Shape) -> str:
-    """Three passes through the tensor cores give float32's accuracy."""
-    if min(padded(sizes)) >= MIN_DOT:
-        return f'tl.dot({a}, {b}, input_precision="tf32x3")'
-    return f"tl.sum({a}[:, :, None] * {b}[None, :, :], 1)"
-
-
-def _picked(x: Value, source: str, positions: str, shape: str, axis: int) -> str:
-    before, after = (".to(tl.int32)", ".to(tl.int1)") if x.kind == "mask" else ("", "")
-    return f"tl.gather({source}{before}, tl.broadcast_to({positions}, {shape}), {axis}){after}"
+    def _picked(self, x: Value, operand: Value, positions: list[str]) -> str:
+        terms = map(_scaled, positions, strides(padded(operand.shape)))
+        places = f"tl.broadcast_to({self.let(self.program, ' + '.join(terms), 'i')}, {block(x)})"
+        before, after = (".to(tl.int32)", ".to(tl.int1)") if x.kind == "mask" else ("", "")
+        return self.call("pick", self.value(operand) + before, places) + after

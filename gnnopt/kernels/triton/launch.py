@@ -10,11 +10,14 @@ from gnnopt.graph.structure import Structure
 from gnnopt.ir.region import Region
 from gnnopt.ir.values import Value
 from gnnopt.kernels.launch import Code
-from gnnopt.kernels.plan import Kernel
+from gnnopt.kernels.plan import Schedule
 from gnnopt.kernels.triton import tuning
 from gnnopt.kernels.triton.calls import Ready, TritonLauncher, Variant
+from gnnopt.kernels.triton.parts import CutKernel, in_parts
+from gnnopt.kernels.triton.splitting import split
+from gnnopt.kernels.triton.footprint import Footprint
 from gnnopt.kernels.triton.printer import Printed
-from gnnopt.kernels.triton.settings import Footprint, Settings, block_for
+from gnnopt.kernels.triton.settings import Settings, block_for
 
 _REALS = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
 
@@ -22,8 +25,13 @@ _REALS = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
 class TritonCode(Code, TritonLauncher):
     def __init__(self, region: Region, device: torch.device) -> None:
         super().__init__(region, device)
-        self._launchers = [_Launcher(self, kernel) for kernel in self.schedule.kernels]
+        self._launchers = [_Launcher(self, kernel) for kernel in self._kernels]
         self.sources = [launcher.printed(tuning.DEFAULT.unroll).source for launcher in self._launchers]
+
+    def scheduled(self, region: Region) -> Schedule:
+        shared = super().scheduled(region)
+        self._kernels = [piece for kernel in shared.kernels for piece in split(in_parts(kernel))]
+        return Schedule(list(self._kernels), shared.outputs)
 
     def sweeps(self, position: int) -> int:
         return len(self._launchers[position].printed(tuning.DEFAULT.unroll).sweeps)
@@ -42,7 +50,7 @@ class TritonCode(Code, TritonLauncher):
 class _Launcher:
     """One kernel, under any settings."""
 
-    def __init__(self, code: TritonCode, kernel: Kernel) -> None:
+    def __init__(self, code: TritonCode, kernel: CutKernel) -> None:
         self._code, self._kernel, self._footprint = code, kernel, Footprint.of(kernel)
         self._totals = {x: len(kernel.reads) + kernel.writes.index(x) for x in kernel.all_totals}
         self._printed: dict[int, Printed] = {}

@@ -10,9 +10,10 @@ from gnnopt.graph.tasks import TASK_FIELDS
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
 from gnnopt.kernels.online import OnlineSweep, merge_sweeps
-from gnnopt.kernels.plan import Kernel
 from gnnopt.kernels.triton.accumulators import Accumulators, add, declare, state_of
-from gnnopt.kernels.triton.expressions import Expressions, Scope
+from gnnopt.kernels.triton.blocks import strides
+from gnnopt.kernels.triton.expressions import Expressions, Scope, plus
+from gnnopt.kernels.triton.parts import CutKernel
 
 _SETTINGS = "count, ROWS: tl.constexpr, INDEX: tl.constexpr"
 _INDEX_ARRAYS = {"neighbour": "neighbours", "edge": "edge_ids"}
@@ -25,7 +26,7 @@ class Printed:
     tasks. The buffer of a total has a row for each program, which the launcher sums.
     """
 
-    def __init__(self, kernel: Kernel, real: str, unroll: int, narrow: dict[Value, str]) -> None:
+    def __init__(self, kernel: CutKernel, real: str, unroll: int, narrow: dict[Value, str]) -> None:
         self.kernel, self.real, self.unroll, self.narrow = kernel, real, unroll, narrow
         self.sweeps = merge_sweeps(kernel.sweeps)
         self.partials = [x for sweep in self.sweeps for x in state_of(sweep)]
@@ -49,7 +50,9 @@ class _Function:
         self.partials = {x: f"part{i}" for i, x in enumerate(module.partials)}
         self.code = Expressions(self.kernel, self.writes | self.reads, module.real, module.narrow)
         totals = self.kernel.all_totals if self.is_last else module.sweeps[phase].totals
-        self.totals = {x: declare(self.code, x, self.code.program) for x in totals}
+        self.totals = {
+            x: {part: declare(self.code, part.value, self.code.program) for part in self.kernel.parts[x]} for x in totals
+        }
 
     def source(self) -> str:
         kernel, code = self.kernel, self.code
@@ -57,12 +60,14 @@ class _Function:
             self._sweep(number, sweep)
         if self.is_last:
             for x in kernel.stores:
-                code.write(x, code.scope(x))
+                self._write(x, code.scope(x))
             for x in kernel.totals:
-                add(code, self.totals[x], x.args[0], code.row)
+                self._write(x, code.row)
         end = Scope()
-        for x, name in self.totals.items():
-            code.store(f"{self.writes[x]} + program * {x.size}", x.shape, f"tl.sum({name}, 0, keep_dims=True)", end)
+        for x, names in self.totals.items():
+            for (part, start), name in names.items():
+                address, summed = plus(f"{self.writes[x]} + program * {x.size}", start), f"tl.sum({name}, 0, keep_dims=True)"
+                code.store(address, part.shape, summed, end, strides(x.shape))
 
         work = [] if kernel.domain is Domain.NONE else [*self._tasks(), *code.row.lines]
         if self.totals:
@@ -81,6 +86,13 @@ class _Function:
                 *_indented([first, *code.program.lines, *work, *end.lines]),
             ]
         )
+
+    def _write(self, x: Value, scope: Scope) -> None:
+        for part in self.kernel.parts[x]:
+            if x in self.totals:
+                add(self.code, self.totals[x][part], part.value.args[0], scope)
+            else:
+                self.code.write(x, part, scope)
 
     def _tasks(self) -> list[str]:
         if not self.kernel.sweeps:
@@ -119,24 +131,18 @@ class _Function:
             suffix = f"_{copy}" * (unroll > 1)
             code.edge = Scope(f"has_edge{suffix}", work, loads=loads, suffix=suffix)
             state.take_edge()
-            for x in sweep.totals:
-                add(code, self.totals[x], x.args[0], code.edge)
-            for x in sweep.stores:
-                code.write(x, code.edge)
+            for x in sweep.totals + sweep.stores:
+                self._write(x, code.edge)
             # Each step fetches the next one's ids, so that a gather never waits for its own address.
-            ids.append(f"has_edge{suffix} = {_plus('step', copy)} < edges")
+            ids.append(f"has_edge{suffix} = {plus('step', copy)} < edges")
             ahead = f"step + {unroll + copy}"
             for kind, array in (_INDEX_ARRAYS | further).items():
                 if kind in code.indices:
                     index, start = kind + suffix, f"{array} + first_edge"
-                    code.row.lines.append(f"next_{index} = tl.load({_plus(start, copy)}, mask=edges > {copy}, other=0)")
+                    code.row.lines.append(f"next_{index} = tl.load({plus(start, copy)}, mask=edges > {copy}, other=0)")
                     ids.append(f"{index} = next_{index}.to(INDEX)")
                     ids.append(f"next_{index} = tl.load({start} + {ahead}, mask={ahead} < edges, other=0)")
         code.row.lines += _steps("edges", ids + loads + work, unroll)
-
-
-def _plus(name: str, number: int) -> str:
-    return f"{name} + {number}" if number else name
 
 
 def _indented(lines: list[str]) -> list[str]:

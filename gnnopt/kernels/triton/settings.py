@@ -6,15 +6,16 @@ along a row, and with `window` that of a total over all rows.
 
 from typing import NamedTuple
 
-from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
-from gnnopt.ir.values import Op
 from gnnopt.kernels.plan import Kernel
-from gnnopt.kernels.triton.blocks import MIN_DOT, padded_size
+from gnnopt.kernels.triton.blocks import MIN_DOT
+from gnnopt.kernels.triton.footprint import Footprint
 
 _WARP, _MAX_WARPS = 32, 16
 _MAX_PER_THREAD = 32
 """Of the widest value. More would spill."""
+_MAX_LIVE = 160
+"""Numbers in a thread."""
 
 
 class Settings(NamedTuple):
@@ -37,26 +38,16 @@ class Block(NamedTuple):
     warps: int
 
 
-class Footprint(NamedTuple):
-    """What a kernel holds for one row, in padded numbers."""
+def least_registers(footprint: Footprint) -> int:
+    """For a thread's numbers, in the block that spreads them most thinly."""
+    if footprint.has_products:
+        return (MIN_DOT * footprint.peak + footprint.matrices) // (_WARP * _product_warps(footprint))
+    # Beyond eight warps, each thread has fewer registers.
+    return footprint.peak // min(max(footprint.widest, _WARP), _WARP * 8)
 
-    widest: int
-    gathered: int
-    """The widest that it loads for an edge."""
-    held: int
 
-    @classmethod
-    def of(cls, kernel: Kernel) -> "Footprint":
-        matrices = {x.args[1] if x.op is Op.PRODUCT else x for x in kernel.contractions()}
-        values = [x for x in V.walk(kernel.roots(), set(kernel.reads)) if x.op is not Op.CONST]
-        values = [x for x in values if x not in matrices]
-        loaded = [x for x in values if x in kernel.reads or x.op is Op.GATHER]
-        streamed = [x for x in loaded if x.domain is Domain.EDGE and (x.op is not Op.GATHER or x.attr != kernel.side)]
-        widest = max(map(padded_size, values), default=1)
-        held = sum(
-            map(padded_size, loaded + kernel.reductions + [x for x in kernel.all_totals if x.args[0] not in matrices])
-        )
-        return cls(widest, max(map(padded_size, streamed), default=widest), held)
+def _product_warps(footprint: Footprint) -> int:
+    return 8 if footprint.widest > _WARP else 4
 
 
 def block_for(kernel: Kernel, footprint: Footprint, settings: Settings) -> Block:
@@ -65,14 +56,15 @@ def block_for(kernel: Kernel, footprint: Footprint, settings: Settings) -> Block
     A sweep then takes one warp where it can: Triton moves data between its lanes by shuffles, and no barrier holds a
     short row back for a long one.
     """
-    widest, gathered, held = footprint
-    per_thread = 8 if held <= 6 * widest else 4
+    widest, gathered, held, peak, *_ = footprint
+    fitting = (n for n in (8 if held <= 6 * widest else 4, 4, 2) if n * peak <= _MAX_LIVE * widest)
+    per_thread = next(fitting, 1)
     warps = min(max(widest // (_WARP * per_thread), 1 if kernel.sweeps else 4) * settings.warps, _MAX_WARPS)
     if kernel.domain is Domain.NONE:
         return Block(1, warps)
-    if kernel.contractions():
+    if footprint.has_products:
         # The least that `tl.dot` takes, since backward holds a gradient of each matrix as well.
-        return Block(MIN_DOT * settings.warps, 8 if widest > _WARP else 4)
+        return Block(MIN_DOT * settings.warps, _product_warps(footprint))
     if settings.vector:
         per_thread = min(settings.vector * widest // gathered, _MAX_PER_THREAD)
     return Block(min(max(_WARP * warps * per_thread // widest, 1), _WARP * warps), warps)
