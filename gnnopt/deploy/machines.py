@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from gnnopt.errors import FallbackWarning
-from gnnopt.graph.structure import Structure
 from gnnopt.kernels import sequence
 from gnnopt.kernels.cpu.cache import built, opened
 from gnnopt.kernels.cpu.calls import CpuLauncher
@@ -124,8 +122,8 @@ class Triton(Machine):
         ]
 
         class Kernels(TritonLauncher):
-            def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
-                ready[position].run(graph, rows, buffers)
+            def default(self, position: int) -> Ready:
+                return ready[position]
 
         return Kernels(order, self.device)
 

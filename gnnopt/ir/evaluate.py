@@ -47,7 +47,7 @@ def _apply(x: Value, args: list[Tensor], graph: Structure, options: dict[str, An
         case Op.CONST:
             return torch.full((), x.attr, **options)
         case Op.DEGREE:
-            return graph.degree(x.attr, **options)
+            return graph.degree(x.attr, options["dtype"], options["device"])
         case Op.EDGE_ID:
             return torch.arange(graph.num_edges, device=options["device"])
         case Op.SURVIVES:

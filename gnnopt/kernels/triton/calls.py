@@ -1,6 +1,7 @@
 """Launches generated Triton. Nothing here waits for the device once a graph's tables are known."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,12 +12,33 @@ from gnnopt.graph.structure import Side, Structure
 from gnnopt.graph.tasks import divide
 from gnnopt.kernels.sequence import Launcher
 from gnnopt.kernels.triton import modules
+from gnnopt.kernels.triton.building import Build, build_all
 
 _MAX_SUMMING_PROGRAMS = 8192
 """Enough to fill a device. It is the same on all of them, and so are the totals."""
 
 
 class TritonLauncher(Launcher):
+    _is_built = False
+
+    @abstractmethod
+    def default(self, position: int) -> "Ready":
+        """A kernel under its default settings."""
+
+    def builds(self, graph: Structure) -> Iterator[Build]:
+        """What a run on that graph launches by default."""
+        for position, launch in enumerate(self.sequence.launches):
+            yield from self.default(position).builds(graph, [self.sequence.buffers[i].dtype for i in launch.buffers])
+
+    def run(self, graph: Structure, tensors: Iterable[Tensor]) -> list[Tensor]:
+        if not self._is_built and not modules.INTERPRETED:
+            build_all(self.builds(graph), self.device)
+            self._is_built = True
+        return super().run(graph, tensors)
+
+    def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
+        self.default(position).run(graph, rows, buffers)
+
     def prepare(self, graph: Structure, side: Side) -> None:
         graph.grouped(side, self.device)
 
@@ -64,6 +86,13 @@ class Ready:
             return _Tables((chunks, *edges, len(chunks)), (rows, *edges, len(rows)))
 
         return graph.cache.get(("tasks", side, window, self._device), build)
+
+    def builds(self, graph: Structure, types: list[torch.dtype]) -> list[Build]:
+        """For buffers of those types. Only a graph with hubs needs the functions that take their chunks."""
+        source, names, _, partials, block, warps, window = self._variant
+        *arrays, chunks = self._tables(*graph.locate(self._side), window).chunks if self._side else (0,)
+        every = (*types, *(dtype for _, dtype in partials), *(x.dtype for x in arrays))
+        return [Build(source, name, every, block, warps) for name in (names if chunks else names[-1:])]
 
     def run(self, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         (_, _, totals, _, block, warps, window), functions, side = self._variant, self._functions, self._side

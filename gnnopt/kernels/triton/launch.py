@@ -13,11 +13,11 @@ from gnnopt.kernels.launch import Code
 from gnnopt.kernels.plan import Schedule
 from gnnopt.kernels.triton import tuning
 from gnnopt.kernels.triton.calls import Ready, TritonLauncher, Variant
-from gnnopt.kernels.triton.parts import CutKernel, in_parts
-from gnnopt.kernels.triton.splitting import split
 from gnnopt.kernels.triton.footprint import Footprint
+from gnnopt.kernels.triton.parts import CutKernel, in_parts
 from gnnopt.kernels.triton.printer import Printed
 from gnnopt.kernels.triton.settings import Settings, block_for
+from gnnopt.kernels.triton.splitting import split
 
 _REALS = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
 
@@ -41,6 +41,9 @@ class TritonCode(Code, TritonLauncher):
 
     def default_variants(self) -> list[Variant]:
         return [launcher.variant(tuning.DEFAULT) for launcher in self._launchers]
+
+    def default(self, position: int) -> Ready:
+        return self._launchers[position].ready(tuning.DEFAULT)
 
     def call(self, position: int, graph: Structure, rows: int, buffers: list[Tensor]) -> None:
         launcher = self._launchers[position]

@@ -17,6 +17,9 @@ import triton.language as tl
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 """Fixed by TRITON_INTERPRET when Triton is first imported."""
 
+OPTIONS = {"enable_fp_fusion": False}
+"""Backward recomputes values and relies on their rounding as in forward, so only explicit fma is fused."""
+
 _NARROW_LIMIT = 2**30
 """Half of int32's range, as masked lanes compute offsets a little past a tensor's end."""
 
@@ -39,8 +42,7 @@ def launch(function: Any, grid: tuple[int, ...], args: Sequence[Any], **settings
     """Run a function on its tensors' device. It gets `INDEX`, a type wide enough for any offset into them."""
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     index = tl.int64 if max(map(torch.Tensor.numel, tensors)) >= _NARROW_LIMIT else tl.int32
-    # Backward recomputes values and relies on their rounding as in forward, so only explicit fma is fused.
-    settings["INDEX"], settings["enable_fp_fusion"] = index, False
+    settings.update(OPTIONS, INDEX=index)
     if INTERPRETED:
         with _interpreter_lock, np.errstate(all="ignore"):
             function[grid](*args, **settings)

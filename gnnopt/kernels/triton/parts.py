@@ -50,7 +50,9 @@ class CutKernel(Kernel):
 
     def roots(self) -> list[Value]:
         values = [part.value for x in self.writes for part in self.parts[x]]
-        return [x.args[0] for x in self.reductions] + [x.args[0] if x.op is Op.TOTAL and x not in self.reads else x for x in values]
+        return [x.args[0] for x in self.reductions] + [
+            x.args[0] if x.op is Op.TOTAL and x not in self.reads else x for x in values
+        ]
 
 
 class _TooMany(Exception):
@@ -106,7 +108,9 @@ class _Cutter:
         self._made: set[Value | None] = set()
         for x in V.walk(kernel.writes, self._reads):
             found = [] if x in self._reads or not x.args else self._cuts_of(x, self._cuts[x.args[0]])
-            self._cuts[x] = [{i for i in found[axis] if 0 < i < size} if found else set() for axis, size in enumerate(x.shape)]
+            self._cuts[x] = [
+                {i for i in found[axis] if 0 < i < size} if found else set() for axis, size in enumerate(x.shape)
+            ]
 
     def cut(self) -> tuple[list[Sweep], dict[Value, list[Part]]]:
         written = {

@@ -51,7 +51,8 @@ class _Function:
         self.code = Expressions(self.kernel, self.writes | self.reads, module.real, module.narrow)
         totals = self.kernel.all_totals if self.is_last else module.sweeps[phase].totals
         self.totals = {
-            x: {part: declare(self.code, part.value, self.code.program) for part in self.kernel.parts[x]} for x in totals
+            x: {part: declare(self.code, part.value, self.code.program) for part in self.kernel.parts[x]}
+            for x in totals
         }
 
     def source(self) -> str:
@@ -66,8 +67,8 @@ class _Function:
         end = Scope()
         for x, names in self.totals.items():
             for (part, start), name in names.items():
-                address, summed = plus(f"{self.writes[x]} + program * {x.size}", start), f"tl.sum({name}, 0, keep_dims=True)"
-                code.store(address, part.shape, summed, end, strides(x.shape))
+                address = plus(f"{self.writes[x]} + program * {x.size}", start)
+                code.store(address, part.shape, f"tl.sum({name}, 0, keep_dims=True)", end, strides(x.shape))
 
         work = [] if kernel.domain is Domain.NONE else [*self._tasks(), *code.row.lines]
         if self.totals:
