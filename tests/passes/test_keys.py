@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import Plain, assert_matches, assert_matches_on_triton, randn, results
+from helpers import Plain, assert_close, assert_matches, assert_matches_on_triton, randn, results
 from torch import nn
 from torch_geometric import nn as pyg
+from torch_geometric.utils import scatter
 
 import gnnopt
 from gnnopt import Domain
@@ -55,6 +56,15 @@ def test_a_type_is_fused_like_a_node(name):
     assert not report.materialised and not any(x.domain is Domain.EDGE for x in report.saved)
     assert [x.walks for x in report.kernels] == ["CSR", "CSC", "a table's rows"]
     assert_matches_on_triton(model_of(PROGRAMS[name]), *arguments(edges=200))
+
+
+def test_batched_gradients_that_need_a_degree_and_a_table():
+    def forward(self, x, index, kind, batch):
+        return scatter(x[index[0]] * self.table[kind], index[1], dim_size=len(x), reduce="max").sin()
+
+    model, args, seeds = model_of(forward), arguments(), randn(2, 30, 6).detach()
+    both = gnnopt.compile(model, strict=True), model
+    assert_close(*(torch.autograd.grad(f(*args), [args[0], model.table], seeds, is_grads_batched=True) for f in both))
 
 
 def test_a_tables_gradient_repeats_on_any_number_of_threads():
