@@ -17,6 +17,7 @@ MAX_MATRIX = 2**12
 """The most numbers in a matrix that `tl.dot` multiplies by, which lies in shared memory with its gradient."""
 MIN_DOT = 16
 """The least length of each axis of a `tl.dot`."""
+WARP = 32
 
 
 def padded(shape: Shape) -> Shape:

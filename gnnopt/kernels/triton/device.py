@@ -72,11 +72,11 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         y = tl.dot(tl.broadcast_to(a[None, :, :], (G, M, K)), columns, input_precision="tf32x3")
         return tl.reshape(tl.permute(y, (1, 0, 2)), (M, N))
     elif M >= K:
-        G: tl.constexpr = min(8, M // 16)
+        G: tl.constexpr = min(8, M // 16)  # type: ignore[no-redef]
         y = tl.dot(tl.reshape(a, (G, M // G, K)), tl.broadcast_to(b[None, :, :], (G, K, N)), input_precision="tf32x3")
         return tl.reshape(y, (M, N))
     else:
-        G: tl.constexpr = min(8, K // 16)
+        G: tl.constexpr = min(8, K // 16)  # type: ignore[no-redef]
         parts = tl.permute(tl.reshape(a, (M, G, K // G)), (1, 0, 2))
         return tl.sum(tl.dot(parts, tl.reshape(b, (G, K // G, N)), input_precision="tf32x3"), 0)
 

@@ -10,7 +10,7 @@ from gnnopt.ir.domain import Domain
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.values import Op, Shape, Value
 from gnnopt.kernels.plan import Kernel
-from gnnopt.kernels.triton.blocks import block, padded, per_row, same_padding, strides
+from gnnopt.kernels.triton.blocks import WARP, block, padded, per_row, same_padding, strides
 from gnnopt.kernels.triton.parts import Part
 from gnnopt.kernels.triton.views import View, view_of
 
@@ -94,7 +94,11 @@ class Expressions:
     def access(self, start: str, shape: Shape, live: str | None, steps: Shape | None = None) -> tuple[str, str]:
         """The addresses of a value's elements, and the mask argument that goes with them."""
         conditions = ([per_row(live, shape)] if live else []) + self._inside(shape)
-        return f"{start} + {self.columns(shape, steps)}", f", mask={' & '.join(conditions)}" if conditions else ""
+        buffer, offsets = f"{start} + {self.columns(shape, steps)}".split(" + ", 1)
+        if live and 1 < math.prod(padded(shape)) < WARP:
+            # Triton 3.6 repeats a short load in each layout that wants it, and can fail if a pointer is broadcast.
+            offsets = f"({offsets})"
+        return f"{buffer} + {offsets}", f", mask={' & '.join(conditions)}" if conditions else ""
 
     def load(self, start: str, shape: Shape, live: str | None, steps: Shape | None = None) -> str:
         addresses, mask = self.access(start, shape, live, steps)

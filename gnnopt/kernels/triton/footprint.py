@@ -1,12 +1,13 @@
 """Counts what a kernel holds and does, from which its block is chosen and whether it is split."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.values import Op, Value
-from gnnopt.kernels.triton.blocks import padded_size
+from gnnopt.kernels.triton.blocks import WARP, padded, padded_size
 from gnnopt.kernels.triton.parts import CutKernel
 from gnnopt.kernels.triton.views import view_of
 
@@ -20,19 +21,22 @@ class Footprint(NamedTuple):
     widest: int
     gathered: int
     """The widest that it loads for an edge."""
+    thinnest: int
+    """The narrowest of those loads that is as wide as a warp."""
     held: int
     """All that it loads and accumulates."""
     peak: int
     """The most that is live at once."""
     matrices: int
     """The gradients of matrices that it accumulates, which all rows share."""
-    has_products: bool
+    vectors: int
+    """The fewest of a row that a product takes; 0 if there is no product."""
     effort: int
     """Of compiling. To lay out each load and store, Triton walks the whole function."""
 
     @classmethod
     def of(cls, kernel: CutKernel) -> "Footprint":
-        reads, parts = set(kernel.reads), [part.value for own in kernel.parts.values() for part in own]
+        reads, parts = set(kernel.reads), kernel.written()
         views = {x: view for x in V.walk(parts, reads) if (view := view_of(x, reads, kernel.side))}
         every = V.walk(kernel.roots() + parts, views)
         products = [x for x in every if x.op in V.CONTRACTIONS and x not in views]
@@ -49,8 +53,12 @@ class Footprint(NamedTuple):
         # A sweep loads all that an edge needs at once, and holds its row's values from first to last.
         pinned = {*sums, *(x for x in loaded if x.domain is Domain.EDGE and kernel.sweeps)}
         peak = _size(pinned) + _peak([x for x in every if x not in pinned], set(values))
+        # A product of several vectors in each row holds them all, as two tf32 halves, long before it needs them.
+        peak += 2 * _size({arg for x in products for arg in x.args if arg not in matrices and len(arg.shape) > 1})
         gathered = max(map(padded_size, streamed), default=widest)
-        return cls(widest, gathered, _size(loaded + sums), peak, _size(gradients), bool(products), effort)
+        thinnest = min((size for x in streamed if (size := padded_size(x)) >= WARP), default=max(gathered, WARP))
+        vectors = min((math.prod(padded(x.args[0].shape[:-1])) for x in products), default=0)
+        return cls(widest, gathered, thinnest, _size(loaded + sums), peak, _size(gradients), vectors, effort)
 
 
 def _size(values: Iterable[Value]) -> int:

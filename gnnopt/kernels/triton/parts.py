@@ -48,11 +48,12 @@ class CutKernel(Kernel):
 
     parts: dict[Value, list[Part]] = field(default_factory=dict)
 
+    def written(self) -> list[Value]:
+        return [part.value for x in self.writes for part in self.parts[x]]
+
     def roots(self) -> list[Value]:
-        values = [part.value for x in self.writes for part in self.parts[x]]
-        return [x.args[0] for x in self.reductions] + [
-            x.args[0] if x.op is Op.TOTAL and x not in self.reads else x for x in values
-        ]
+        terms = [x.args[0] if x.op is Op.TOTAL and x not in self.reads else x for x in self.written()]
+        return [x.args[0] for x in self.reductions] + terms
 
 
 class _TooMany(Exception):
@@ -205,7 +206,7 @@ class _Cutter:
 
     def _summed(self, x: Value, box: Box, shape: Shape) -> Value | None:
         """Parts of one shape are added first, since each sum along a row crosses threads."""
-        operand, alike = x.args[0], {}
+        operand, alike = x.args[0], dict[Shape, Value]()
         axes = zip(box, x.shape, self._cuts[operand], operand.shape, strict=True)
         for each in itertools.product(*([span] if size > 1 else _spans(cuts, old) for span, size, cuts, old in axes)):
             if part := self._nonzero(operand, each):

@@ -24,20 +24,17 @@ MAX_EFFORT = 100_000
 """About ten seconds of compiling."""
 MAX_REGISTERS = 160
 """Of a thread's 255. The rest hold addresses and the operands of a product."""
-_SLACK = 1.25
-"""Where one result alone is over a limit, others may join it for this little more."""
 _LEAST_SPARED = 16
 """Values that storing one must take out of its kernel."""
 
 
 def split(kernel: CutKernel) -> list[CutKernel]:
-    return [kernel] if _load(kernel) <= 1 else _Splitter(kernel).kernels()
+    return [kernel] if _fits(kernel) else _Splitter(kernel).kernels()
 
 
-def _load(kernel: CutKernel) -> float:
-    """As a share of the nearest limit."""
+def _fits(kernel: CutKernel) -> bool:
     footprint = Footprint.of(kernel)
-    return max(footprint.effort / MAX_EFFORT, least_registers(footprint) / MAX_REGISTERS)
+    return footprint.effort <= MAX_EFFORT and least_registers(footprint) <= MAX_REGISTERS
 
 
 class _Splitter:
@@ -55,18 +52,16 @@ class _Splitter:
                 pending.append(x)
             else:
                 pending.pop()
-        pending, kernels = self._kernel.writes, []
+        pending, kernels = self._kernel.writes, list[CutKernel]()
         while pending:
             groups: list[list[Value]] = []
-            limit, waiting = 0.0, self._passed_on.intersection(pending)
+            waiting = self._passed_on.intersection(pending)
             for x in pending:
-                if waiting.isdisjoint((alone := self._only([x])).reads):
-                    own = max(_load(alone) * _SLACK, 1) if _load(alone) > 1 else 1
-                    if groups and _load(self._only([*groups[-1], x])) <= (limit := max(limit, own)):
+                if waiting.isdisjoint(self._only([x]).reads):
+                    if groups and _fits(self._only([*groups[-1], x])):
                         groups[-1].append(x)
                     else:
                         groups.append([x])
-                        limit = own
             kernels += map(self._only, groups)
             pending = [x for x in pending if not any(x in group for group in groups)]
         return kernels
@@ -104,7 +99,7 @@ class _Splitter:
 def _narrows(kernel: CutKernel) -> Value | None:
     """The value that spares the kernel most for each number stored, short of half. It spares those it dominates."""
     reads = set(kernel.reads)
-    values = V.walk(roots := kernel.roots(), reads)
+    values = V.walk(roots := kernel.written(), reads)
     uses = nx.DiGraph([(kernel, x) for x in roots] + [(x, arg) for x in values if x not in reads for arg in x.args])
     dominators, spared = nx.immediate_dominators(uses, kernel), Counter(values)
     for x in values:
