@@ -1,11 +1,11 @@
 """Compiles the workloads' Triton kernels for GPUs that need not be there: python scripts/compile_kernels.py DATA_DIR
 
-Each workload takes a training step in plain torch, which shows what a GPU would launch. The exit status is 1 if a
-workload falls back, or if a kernel fails to compile, spills over 1 KB a thread or takes over 20 s of processor time.
+Each workload takes a training step in which kernels are only noted, at two sizes, since a large batch gets other
+kernels. The exit status is 1 if a workload falls back or has no kernel, or if a kernel fails to compile, spills over
+1 KB a thread or takes over 20 s of processor time.
 """
 
 import argparse
-import contextlib
 import hashlib
 import inspect
 import json
@@ -28,7 +28,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gnnopt.graph.structure import Structure
-from gnnopt.ir.evaluate import evaluate
 from gnnopt.kernels.triton import building, device, launch, modules
 
 MAX_SPILLED, MAX_SECONDS = 1024, 20
@@ -76,21 +75,24 @@ def kept(folder: Path | None, capability: int, build: building.Build) -> Compile
     return Compiled(*json.loads(path.read_text()))
 
 
-def launched(catalogue: Any, name: str, inputs: Any) -> tuple[list[building.Build], list[str]]:
-    """A workload's functions, and its fallbacks."""
-    builds: dict[building.Build, None] = {}
+def launched(catalogue: Any, name: str, inputs: Iterable[Any]) -> tuple[list[building.Build], list[str]]:
+    """A workload's functions over all those inputs, and its fallbacks."""
+    builds: list[building.Build] = []
 
-    def run(code: launch.TritonCode, graph: Structure, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        builds.update(dict.fromkeys(code.builds(graph)))
-        return list(evaluate(code.region, graph, list(tensors)))
+    def call(code: launch.TritonCode, position: int, graph: Structure, rows: int, buffers: list[torch.Tensor]) -> None:
+        builds.extend(code.default(position).builds(graph, [x.dtype for x in buffers]))
+        for x in buffers[len(code.schedule.kernels[position].reads) :]:
+            x.fill_(1)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(launch.TritonCode, "run", run))
-        stack.enter_context(mock.patch.object(modules, "INTERPRETED", True))
-        fallbacks = stack.enter_context(catalogue.fallbacks())
-        model, batch = catalogue.build(name, inputs)
-        catalogue.step(catalogue.compiled(model, "triton"), batch(0))
-    return list(builds), fallbacks
+    with (
+        mock.patch.object(launch.TritonCode, "call", call),
+        mock.patch.object(modules, "INTERPRETED", True),
+        catalogue.fallbacks() as fallbacks,
+    ):
+        for each in inputs:
+            model, batch = catalogue.build(name, each)
+            catalogue.step(catalogue.compiled(model, "triton"), batch(0))
+    return list(dict.fromkeys(builds)), fallbacks
 
 
 def main() -> int:
@@ -102,7 +104,7 @@ def main() -> int:
     parser.add_argument("data", type=Path, metavar="DATA_DIR", help="holds the graphs of docs/gpu.md")
     parser.add_argument("--workloads", nargs="+", choices=catalogue.WORKLOADS, default=list(catalogue.WORKLOADS))
     parser.add_argument("--capabilities", nargs="+", type=int, default=[80, 90])
-    parser.add_argument("--scale", type=float, default=1, help="a factor on each workload's size")
+    parser.add_argument("--scales", nargs="+", type=float, default=[1, 8], help="factors on each workload's size")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="kernels that are compiled at once")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep figures there, to compile only changed kernels")
     options = parser.parse_args()
@@ -113,8 +115,12 @@ def main() -> int:
     faults = []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for name in options.workloads:
-            builds, fallbacks = launched(catalogue, name, Inputs(options.data, options.scale))
-            faults += [f"{name}: {text}" for text in fallbacks]
+            scales = sorted({min(scale, catalogue.WORKLOADS[name].gpu_scale) for scale in options.scales})
+            try:
+                builds, fallbacks = launched(catalogue, name, [Inputs(options.data, scale) for scale in scales])
+            except FileNotFoundError as error:
+                parser.error(f"{name} needs {error.filename}")
+            faults += [f"{name}: {text}" for text in fallbacks + ["no kernel was launched"] * (not builds)]
             for capability in options.capabilities if builds else ():
                 found = list(pool.map(partial(kept, options.keep, capability), builds))
                 seconds, spilled, shared, _ = zip(*found, strict=True)
