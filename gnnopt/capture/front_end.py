@@ -32,7 +32,7 @@ class FrontEnd:
         self.tracer = tracer
 
     def recipes(self) -> Recipes:
-        """For a new stretch."""
+        """For a new plan."""
         return Recipes()
 
     def shape_of(self, ref: Ref, *, is_fixed: bool) -> Ref:

@@ -24,7 +24,7 @@ class Inputs:
         self._history = recorder.lessons.history
         self._met: dict[Any, set[Any]] = {}
         self.like: dict[int | None, Sequence[Any]] = {}
-        """By slot: the symbolic shape that a tensor had in an earlier stretch."""
+        """By slot: the symbolic shape that a tensor had in an earlier plan."""
         self.rows: dict[int | None, Any] = {}
         """By slot: the count that a graph's feature must have."""
         self.candidates: list[Any] = []
@@ -33,7 +33,7 @@ class Inputs:
     def begin(self) -> None:
         self._fakes: dict[int, tuple[Ref, Tensor]] = {}
         self.arrays: list[Ref] = []
-        """NumPy's that the stretch has read. They may share a tensor's memory."""
+        """NumPy's that the plan has read. They may share a tensor's memory."""
 
     def varies(self, ref: Ref) -> bool:
         return self._vm.reader.recall(("varies", self._vm.tick, ref.key), lambda: ref.varies or self._has_changed(ref))

@@ -36,7 +36,7 @@ class Lessons:
     exact: bool = False
     """Whether every size is fixed, because some are too small to stand for others."""
     exact_for: tuple[int, str] | None = None
-    """The stretch and the line whose operator raised, if that is why."""
+    """The plan and the line whose operator raised, if that is why."""
     fail_anyway: set[tuple[int, str]] = field(default_factory=set)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     """The features', on which graphs appear to be."""

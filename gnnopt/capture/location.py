@@ -36,7 +36,7 @@ class Caller(NamedTuple):
     """A module whose method is running."""
 
     key: int
-    """The id of its `__dict__`, which its faces share."""
+    """The id of its `__dict__`, which its proxies share."""
     kind: str
     is_internal: bool
     """Whether it is torch's, or a layer library's and called by one."""

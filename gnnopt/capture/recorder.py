@@ -55,7 +55,7 @@ def is_ids(tensor: Tensor) -> bool:
 
 
 class Recorder:
-    """Records one stretch after another. `current` gives the stand-in for a fake tensor of an earlier one."""
+    """Records one plan after another. `current` gives the stand-in for a fake tensor of an earlier one."""
 
     def __init__(
         self, vm: Machine, lessons: Lessons, current: Callable[[Tensor], Tensor], modes: Callable[["Recorder"], Any]
@@ -179,7 +179,7 @@ class Recorder:
         return node
 
     def add_graph(self, edges: SymbolicEdges, source: Source) -> None:
-        """It becomes an input of each stretch that uses it."""
+        """It becomes an input of each plan that uses it."""
         self._lasting[id(edges)] = edges, source
 
     def add_tensor(self, ref: Ref, shape: list[Any], order: Order, *, is_parameter: bool, **options: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Traces one call from start to end, running each stretch as soon as it is complete.
+"""Traces one call from start to end, running each plan as soon as it is complete.
 
 Planes that the call has already been through are interpreted again from the values that it logged, and do nothing.
 So a trace can begin in mid-call, where a guard failed, and can start over when it learns something.
@@ -63,10 +63,10 @@ class _FromRunning(BaseException):
     """Carries an exception past the handler that takes any other for a fault of the interpreter's."""
 
 
-def refuse_break(stretch: Plan, is_kept: bool) -> NoReturn:
+def refuse_break(plan: Plan, is_kept: bool) -> NoReturn:
     """A session's `run`, where the model must be captured whole."""
-    assert stretch.stop is not None
-    raise GiveUp(stretch.stop.problem)
+    assert plan.stop is not None
+    raise GiveUp(plan.stop.problem)
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Session:
     path: list[Plan]
     """Those that have run."""
     run: Callable[[Plan, bool], None]
-    """Runs a stretch that ends with an opaque call. The flag says whether it may be kept for later calls."""
+    """Runs a plan that ends with an opaque call. The flag says whether it may be kept for later calls."""
     front_end: Callable[[Tracer], FrontEnd]
     nested: Callable[..., Any]
     history: History
@@ -91,7 +91,7 @@ class Session:
     settled: int = field(init=False)
 
     def trace(self) -> Plan:
-        """The last stretch, which has not run yet."""
+        """The last plan, which has not run yet."""
         lessons, stop = Lessons(self.history), None
         self.settled = len(self.call.values)
         while True:
@@ -112,8 +112,8 @@ class Session:
                 self.finishes_callbacks = self.is_recording
                 self.is_recording, self.gave_up, stop = False, self.gave_up or problem, None
             finally:
-                self.history.work += attempt.budget.work - BREAK * min(attempt.stretch, attempt.logged)
-                lessons.wasted += attempt.budget.wasted(attempt.stretch)
+                self.history.work += attempt.budget.work - BREAK * min(attempt.breaks, attempt.logged)
+                lessons.wasted += attempt.budget.wasted(attempt.breaks)
                 # Once nothing is recorded, an iterator that was handed out may still need the interpreter.
                 if attempt.reader.is_recording:
                     attempt.sizes.detach()
@@ -132,14 +132,14 @@ class _Attempt(Tracer):
 
     @property
     def is_replaying(self) -> bool:
-        return self.stretch < self.logged
+        return self.breaks < self.logged
 
     def _begin(self) -> None:
-        replayed = self._session.path[self.stretch] if self.is_replaying else None
+        replayed = self._session.path[self.breaks] if self.is_replaying else None
         # Native code that waits for a callback could only start again, and would repeat what the callback has done.
         is_finishing = self._session.finishes_callbacks and bool(self.recorder.callbacks)
         self.reader.is_recording = self._session.is_recording or self.is_replaying or is_finishing
-        self.stop = replayed.stop if replayed else self._first_stop if self.stretch == self.logged else None
+        self.stop = replayed.stop if replayed else self._first_stop if self.breaks == self.logged else None
         self.begin(replayed.known if replayed else None)
 
     def to_the_end(self) -> Plan:
@@ -154,14 +154,14 @@ class _Attempt(Tracer):
             )
             self._close_generators(last)
         except Raised as raised:
-            if not self.stretch:
+            if not self.breaks:
                 raise ModelRaises(raised.error if raised.error is self.better_error else None) from None
             ending, last = Ending.RAISES, raised.error
         if self.is_replaying:
             raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
-        stretch = self._end(ending, last, None)[0]
+        plan = self._end(ending, last, None)[0]
         self.inputs.remember()
-        return stretch
+        return plan
 
     def _close_generators(self, result: Any) -> None:
         """As Python would have, when they were dropped. Those that are returned stay open."""
@@ -227,24 +227,24 @@ class _Attempt(Tracer):
         if type(function) is Ref and type(function.value) in (FunctionType, MethodType) and self.reader.is_recording:
             # Other code in its place may well be compiled.
             self.reader.expect("getattr({0}, '__code__', None)", function)
-        stretch, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
-        if len(objects) != stretch.writes.places:
+        plan, objects = self._end(Ending.CALLS, (function, args, kwargs), stop)
+        if len(objects) != plan.writes.places:
             raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
         if not self.is_replaying:
             try:
-                session.run(stretch, session.is_recording)
+                session.run(plan, session.is_recording)
             except Exception as error:
                 raise _FromRunning(error) from None
             # An iterator that the call consumed may have made opaque calls of its own.
-            stretch.first_place = len(session.call.values) - stretch.writes.places - 2
-            session.path += [stretch] * self.reader.is_recording
+            plan.first_place = len(session.call.values) - plan.writes.places - 2
+            session.path += [plan] * self.reader.is_recording
             session.settled = len(session.call.values)
             self.reader.log = Log(session.settled)
             self._is_settled = not session.is_recording
             if len(session.path) == MAX_BREAKS and session.is_recording:
                 reason = f"it is interrupted over {MAX_BREAKS} times"
                 session.is_recording, session.gave_up = False, replace(stop.problem, reason=reason)
-        refs = list(self._results(stretch, f"the result of the call at {stop.problem.where}"))
+        refs = list(self._results(plan, f"the result of the call at {stop.problem.where}"))
         for x, ref in zip(objects, refs, strict=False):
             if isinstance(x, FakeTensor) and self.reader.is_recording:
                 self.inputs.like[ref.slot] = x.shape
@@ -254,7 +254,7 @@ class _Attempt(Tracer):
         self.inputs.candidates += [
             n for fake, _ in self.recorder.inputs.values() for n in fake.shape if isinstance(n, torch.SymInt)
         ]
-        self.stretch += 1
+        self.breaks += 1
         self._begin()
         *_, result, raised = refs
         result.varies = True
@@ -262,9 +262,9 @@ class _Attempt(Tracer):
             raise Raised(raised)
         return result
 
-    def _results(self, stretch: Plan, path: str) -> Iterator[Ref]:
+    def _results(self, plan: Plan, path: str) -> Iterator[Ref]:
         values = self.reader.call.values
-        for slot in range(stretch.first_place, stretch.first_place + stretch.writes.places + 2):
+        for slot in range(plan.first_place, plan.first_place + plan.writes.places + 2):
             if self.reader.is_recording:
                 yield Ref(values[slot], slot, path)
             else:
@@ -273,7 +273,7 @@ class _Attempt(Tracer):
                 values[slot] = None
 
     def _end(self, ending: Ending, last: Any, stop: Stop | None) -> tuple[Plan, list[Any]]:
-        """The stretch, and the object at each of its places."""
+        """The plan, and the object at each of its places."""
         builder = Builder(self, self._plan)
         try:
             live = self._reachable([last, self._operands, self.state.effects, self.front_end.roots()])
@@ -285,7 +285,7 @@ class _Attempt(Tracer):
                 if isinstance(x, FakeTensor):
                     builder.place(x)
             if self.is_replaying:
-                return self._session.path[self.stretch], builder.objects
+                return self._session.path[self.breaks], builder.objects
             places = [place for place, x in enumerate(builder.objects) if isinstance(x, FakeTensor)]
             trace = self._trace([builder.objects[place] for place in places])
         except Unbuildable as error:
@@ -357,4 +357,8 @@ class _Attempt(Tracer):
 
 def _holds_data(vm: Tracer, item: Any) -> bool:
     item = item.value if isinstance(item, Ref) else item
-    return any(_holds_data(vm, x) for x in item) if type(item) in (tuple, list) else not (vm.is_atom(type(item)) or issubclass(type(item), torch.nn.Module))
+    return (
+        any(_holds_data(vm, x) for x in item)
+        if type(item) in (tuple, list)
+        else not (vm.is_atom(type(item)) or issubclass(type(item), torch.nn.Module))
+    )

@@ -53,7 +53,7 @@ _SIZE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _INTERPRETED = (
     "gnnopt.models",
     "gnnopt.function",
-    "gnnopt.runtime.faces",
+    "gnnopt.runtime.proxies",
     "gnnopt.runtime.dynamo",
     "gnnopt.compat.modules",
 )
@@ -116,7 +116,7 @@ class Tracer(Machine, ABC):
         return self._passes_for(super().outside_type(ref))
 
     def _passes_for(self, kind: type) -> type:
-        if issubclass(kind, _LAZY) and not self.stretch:
+        if issubclass(kind, _LAZY) and not self.breaks:
             raise Uninitialised
         return disguises.get(kind, kind) if (disguises := self.front_end.disguises) else kind
 
@@ -242,7 +242,7 @@ class Tracer(Machine, ABC):
 
     def _try_exact_sizes(self) -> None:
         """After an operator has raised. If it does so with fixed sizes too, they were not the cause, and go free."""
-        lessons, place = self.lessons, (self.stretch, self.where())
+        lessons, place = self.lessons, (self.breaks, self.where())
         if not self.reader.is_recording or self.is_replaying or place in lessons.fail_anyway:
             return
         if self.sizes.exact and lessons.exact_for == place:

@@ -103,18 +103,18 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         function = _Frozen(tensors=False)(model)
     first_use = None
     while True:
-        stretch, call, takes_gradients = _whole(function, args, where, may_take_gradients=not rewrite)
-        trace = stretch.trace
+        plan, call, takes_gradients = _whole(function, args, where, may_take_gradients=not rewrite)
+        trace = plan.trace
         assert trace is not None
         if rewrite:
             with LOCK:
                 rewrite(trace.program, call, [])
-        arguments = Arguments(stretch.checks.steps, call, argument_names, strides_show=trace.strides_show)
+        arguments = Arguments(plan.checks.steps, call, argument_names, strides_show=trace.strides_show)
         used = {x for node in used_inputs(trace.program) for x in arguments.slots_of(info(node).source)}
         with torch.set_grad_enabled(takes_gradients):
             outputs = _run(trace.program, call)
-            result = result_of(stretch, call, outputs, arguments, partial(refusal, where))
-            changed = _changed(stretch, call, function, args, used - set(arguments.names))
+            result = result_of(plan, call, outputs, arguments, partial(refusal, where))
+            changed = _changed(plan, call, function, args, used - set(arguments.names))
         given = {arguments.names[x] for x in used if x in arguments.names and not isinstance(call.values[x], int)}
         if first_use and (kept := first_use - given):
             raise refusal(where, f"it keeps what it makes of {min(kept)} for later calls, as cached=True does")
@@ -167,7 +167,7 @@ def _new_call(function: Any, args: tuple[Any, ...]) -> Call:
 
 
 def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
-    """The stretch, its call, and whether it needs autograd."""
+    """The plan, its call, and whether it needs autograd."""
     try:
         return _freest(function, args, where, may_take_gradients)
     except CaptureError:
@@ -185,7 +185,7 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
             (call := _new_call(function, args)).fixed_kinds = fixed_kinds
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
-                    stretch = Session(
+                    plan = Session(
                         Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, History()
                     ).trace()
             except Uninitialised:
@@ -195,21 +195,21 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
             except GiveUp as stop:
                 cause = stop.problem.where, stop.problem.reason
             else:
-                if stretch.trace is not None and not stretch.trace.exact:
-                    return stretch, call, takes_gradients
+                if plan.trace is not None and not plan.trace.exact:
+                    return plan, call, takes_gradients
                 few = "the example has too few nodes, edges or graphs to stand for others"
-                cause = where, few if stretch.trace else "it computes no tensor"
+                cause = where, few if plan.trace else "it computes no tensor"
     raise refusal(*cause)
 
 
-def _changed(stretch: Plan, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
+def _changed(plan: Plan, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
     """What the call has left different for the next."""
     again = _new_call(function, args)
-    if miss := stretch.checks.miss(again):
+    if miss := plan.checks.miss(again):
         return miss.change.what
     for slot in sorted(constants):
         if not _is_same(call.values[slot], again.values[slot]):
-            return next((x.name for x in stretch.checks.steps if x.slot == slot), "") or "its own state"
+            return next((x.name for x in plan.checks.steps if x.slot == slot), "") or "its own state"
     return ""
 
 

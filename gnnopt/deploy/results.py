@@ -23,7 +23,7 @@ class _Number:
 
 
 def result_of(
-    stretch: Plan, call: Call, outputs: Sequence[Any], arguments: Arguments, refusal: Callable[[str], Exception]
+    plan: Plan, call: Call, outputs: Sequence[Any], arguments: Arguments, refusal: Callable[[str], Exception]
 ) -> Writes:
     """The call's effects happen too."""
     values: list[Any] = [
@@ -66,7 +66,7 @@ def result_of(
         raise refusal(f"it returns a {kind}, and a file can return tensors, numbers, and containers of these")
 
     try:
-        result = stretch.conclude(Call(values), outputs)
+        result = plan.conclude(Call(values), outputs)
     except TypeError as error:
         raise refusal("it returns or keeps a number that it computes from sizes. Make that a tensor") from error
     return Writes(range(len(outputs)), len(outputs), [], term_for(pattern(result)))

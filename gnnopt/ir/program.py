@@ -140,7 +140,7 @@ class Program:
     floating: list[tuple[str, str, str]] = field(default_factory=list)
     """After quantising: the name, reason and source line of each product that stays in floating point."""
     carried: list[int] = field(default_factory=list)
-    """The slots, in a call, of the tensors that earlier stretches made."""
+    """The slots, in a call, of the tensors that earlier plans made."""
     passed_on: int = 0
     """The most numbers for each edge in a value that takes a product in a kernel, and so may be stored."""
     may_not_suit: bool = False

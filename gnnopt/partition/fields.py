@@ -26,8 +26,8 @@ from gnnopt.passes import optimise
 from gnnopt.passes.fold import fold
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import Executable, Runnable
-from gnnopt.runtime.faces import original
 from gnnopt.runtime.module import compile, compiler_of
+from gnnopt.runtime.proxies import original
 from gnnopt.runtime.rewritten import Rewritten
 
 _NODES = "nodes"

@@ -28,9 +28,9 @@ from gnnopt.profiling.stopwatch import Stopwatch
 from gnnopt.profiling.work import home
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.executable import Executable, Runnable
-from gnnopt.runtime.faces import Face, make_face
 from gnnopt.runtime.fused import Fused
 from gnnopt.runtime.module import check_callable, options_of, uncompiled
+from gnnopt.runtime.proxies import Proxy, make_proxy
 from gnnopt.runtime.rewritten import Rewritten
 from gnnopt.runtime.spare import Copier, generators_restored
 
@@ -65,7 +65,7 @@ class Reporter(Compiler):
         function = spare.forward if is_rewritten else spare
         self.compiled: Callable[..., Any] = lambda *xs, **named: self.call(function, xs, named)
         if isinstance(function, nn.Module):
-            self.compiled = make_face(Face, function, self.call)
+            self.compiled = make_proxy(Proxy, function, self.call)
         self.ledger, (args, kwargs) = Ledger(spare), copier((args, kwargs))
         with generators_restored(), noting_modules(), torch.no_grad() if is_rewritten else contextlib.nullcontext():
             self.compiled(*args, **kwargs)

@@ -104,7 +104,7 @@ class Report:
     aggregations: list[Aggregation] = field(default_factory=list)
     floating: list[Floating] = field(default_factory=list)
     breaks: list[Fallback] = field(default_factory=list)
-    """The calls that are made for real between compiled stretches."""
+    """The calls that are made for real between compiled plans."""
     passes_messages: bool = False
     passed_on: list[ValueInfo] = field(default_factory=list)
     """Edge values that one kernel stores for the next, forward or backward, and that are freed at once."""
@@ -151,7 +151,7 @@ class Report:
         if self.passed_on:
             sections["Edge values passed between kernels"] = self.passed_on
         if self.breaks:
-            sections["Calls made between compiled stretches"] = self.breaks
+            sections["Calls made between compiled parts"] = self.breaks
         if self.floating:
             sections["Left in floating point"] = self.floating
         parts = ["\n  ".join([title, *_tallied(items or ["none"])]) for title, items in sections.items()]

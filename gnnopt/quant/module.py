@@ -24,8 +24,8 @@ from gnnopt.quant.integer_op import IntegerOp, Stages
 from gnnopt.quant.simulation import Simulation, weight_ranges
 from gnnopt.runtime import backends
 from gnnopt.runtime.compiler import Compiler
-from gnnopt.runtime.faces import Face, make_face, original
 from gnnopt.runtime.options import Options
+from gnnopt.runtime.proxies import Proxy, make_proxy, original
 from gnnopt.runtime.rewritten import Rewritten
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def quantize(
     )
     simulation = Simulation(bits, [])
     options = Options(strict=True, rewrite=_Rewrite(simulation, simulation.matrices, may_add=True), never_eager=True)
-    simulated = make_face(Face, model, Compiler(options).call)
+    simulated = make_proxy(Proxy, model, Compiler(options).call)
     with torch.no_grad():
         simulated.eval()(*(x.local_var() if is_graph(x) else x for x in example_args))
     if not simulation.matrices and not simulation.widths:

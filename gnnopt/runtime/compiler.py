@@ -40,9 +40,9 @@ from gnnopt.plan.terms import Call
 from gnnopt.runtime import backends, checking, messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.executable import Executable
-from gnnopt.runtime.faces import Face, make_face, original
 from gnnopt.runtime.job import Job
 from gnnopt.runtime.options import Options
+from gnnopt.runtime.proxies import Proxy, make_proxy, original
 from gnnopt.runtime.python import InPython, as_held
 from gnnopt.runtime.recordings import Recordings
 from gnnopt.runtime.store import NotStored, Store
@@ -158,16 +158,16 @@ class Compiler:
         for problem, consequence in plan.losses:
             self.fall_back(problem, consequence)
 
-    def compute(self, stretch: Plan, call: Call) -> Sequence[Any]:
-        if stretch.programs is None:
+    def compute(self, plan: Plan, call: Call) -> Sequence[Any]:
+        if plan.programs is None:
             return ()
         try:
-            if not (stretch.saves_after_writing and has_saved_tensor_hooks()):
-                return self.execute(stretch.programs, call)
+            if not (plan.saves_after_writing and has_saved_tensor_hooks()):
+                return self.execute(plan.programs, call)
             with recomputing_to_the_end() as signals:
-                outputs = self.execute(stretch.programs, call)
+                outputs = self.execute(plan.programs, call)
             if signals:
-                stretch.writes.run(call, outputs)
+                plan.writes.run(call, outputs)
                 raise signals[0]
             return outputs
         except _NOT_THE_MODELS:
@@ -182,20 +182,18 @@ class Compiler:
     def execute(self, executable: Any, call: Call) -> Sequence[Any]:
         return executable(call)
 
-    def compile(self, recordings: Recordings, stretch: Plan, call: Call, path: list[Plan]) -> None:
-        if (trace := stretch.trace) is None:
+    def compile(self, recordings: Recordings, plan: Plan, call: Call, path: list[Plan]) -> None:
+        if (trace := plan.trace) is None:
             return
         tensors = [value(node) for node in trace.program.graph.nodes if is_tensor(node) and trace.program.rows(node)]
         with LOCK, without_dispatch_modes():
             if self.options.rewrite:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
-            stretch.device = device_of(tensors) if trace.program.graphs else None
-            backend = self.backend_on(stretch.device) if stretch.device else None
-            stretch.programs = programs = Executable(
-                trace, self.options.passes, backend, call, is_stored=bool(self.store)
-            )
-        stretch.losses = [(problem, "That part runs in plain torch.") for problem in programs.uncompiled]
-        self._note(recordings, stretch)
+            plan.device = device_of(tensors) if trace.program.graphs else None
+            backend = self.backend_on(plan.device) if plan.device else None
+            plan.programs = programs = Executable(trace, self.options.passes, backend, call, is_stored=bool(self.store))
+        plan.losses = [(problem, "That part runs in plain torch.") for problem in programs.uncompiled]
+        self._note(recordings, plan)
 
     def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
         """For work that needs the whole model as one program, which is not run."""
@@ -238,7 +236,7 @@ class Compiler:
     def checkpoint(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Backward calls the function again, and it is compiled by itself."""
         if isinstance(function, nn.Module):
-            return checkpoint(make_face(Face, original(function), self.run), *args, **kwargs)
+            return checkpoint(make_proxy(Proxy, original(function), self.run), *args, **kwargs)
         return checkpoint(lambda *xs, **named: self.run(function, xs, named), *args, **kwargs)
 
     def in_python(self, call: Call, watch: Watch | None = None) -> InPython:

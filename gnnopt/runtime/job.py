@@ -93,7 +93,7 @@ class Job:
             return run(self.function, self.args, self.kwargs)
 
     def _record(self, session: Session) -> tuple[Plan, Sequence[Any]]:
-        """The last stretch, and what its program gives."""
+        """The last plan, and what its program gives."""
         first_new, recordings, name = len(self.path), self.recordings, messages.name_of(self.function)
         if session.is_recording:
             why = f"{recordings.change.what} has changed" if recordings.captures else "this is its first call"
@@ -117,34 +117,34 @@ class Job:
                         recordings.stored.add(store.keep(self.request, self.function, plans[:i], plans[i]) or "")
         return last, outputs
 
-    def _run_new(self, python: InPython, stretch: Plan, is_kept: bool) -> None:
-        """A stretch that ends with an opaque call, which is watched in case it passes messages."""
-        assert stretch.stop is not None
-        problem, call = stretch.stop.problem, self.call
+    def _run_new(self, python: InPython, plan: Plan, is_kept: bool) -> None:
+        """A plan that ends with an opaque call, which is watched in case it passes messages."""
+        assert plan.stop is not None
+        problem, call = plan.stop.problem, self.call
         if self.compiler.options.never_eager and isinstance(problem, ReadsValue):
             raise CaptureError(f"{problem}. The whole model must be captured for this")
-        self.compiler.compile(self.recordings, stretch, call, self.path)
-        outputs = self.compiler.compute(stretch, call)
+        self.compiler.compile(self.recordings, plan, call, self.path)
+        outputs = self.compiler.compute(plan, call)
         if not is_kept:
-            return stretch.conclude(call, outputs, python)
+            return plan.conclude(call, outputs, python)
         watch = Watch(self.compiler.run.__code__, notes_storages=bool(self.compiler.options.inspect))
 
         def watched(caller: Any, function: Any, args: Any, kwargs: Any) -> Any:
             if function is self.compiler.nested:
                 return caller(function, args, kwargs)
-            around = self.compiler.in_python(call, watch) if stretch.is_left_to_python else watch.run
+            around = self.compiler.in_python(call, watch) if plan.is_left_to_python else watch.run
             return around(caller, function, args, kwargs)
 
-        stretch.conclude(call, outputs, watched)
+        plan.conclude(call, outputs, watched)
         self.recordings.passes_messages |= watch.saw_messages
         if self.compiler.options.inspect:
             self.compiler.options.inspect(watch.storages)
         logger.info("%s: a call is made outside the compiled code: %s", problem.where, problem.reason)
         self.compiler.note_break(problem)
         if watch.saw_messages and call.values[-1] is None:
-            stretch.losses.append(loss := (problem, "The message passing in that call runs eagerly."))
+            plan.losses.append(loss := (problem, "The message passing in that call runs eagerly."))
             self.compiler.fall_back(*loss)
-        elif stretch.is_left_to_python:
+        elif plan.is_left_to_python:
             self._warn_of_budget(problem, watch)
 
     def _give_up(self, problem: Problem, python: InPython, *, may_retry: bool = False) -> None:

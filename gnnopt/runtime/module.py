@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from gnnopt.runtime.compiler import Compiler
-from gnnopt.runtime.faces import Face, Transparent, compiled_function, compiled_method, make_face, original
 from gnnopt.runtime.options import Options
+from gnnopt.runtime.proxies import Proxy, Transparent, compiled_function, compiled_method, make_proxy, original
 
 M = TypeVar("M", bound=Callable[..., Any])
 
@@ -39,7 +39,7 @@ def compile(
     check_callable(model)
     compiler = Compiler(Options.checked(backend, strict, passes, check_every))
     if isinstance(model, nn.Module):
-        compiled = make_face(Compiled, original(model), compiler.call)
+        compiled = make_proxy(Compiled, original(model), compiler.call)
         compiler.held = weakref.ref(compiled)
         return compiled
     function = compiled_function(uncompiled(model), compiler.call)
@@ -53,13 +53,13 @@ def check_callable(model: Any) -> None:
 
 
 def uncompiled(model: Any) -> Any:
-    if isinstance(model, MethodType) and isinstance(model.__self__, Face):
+    if isinstance(model, MethodType) and isinstance(model.__self__, Proxy):
         return getattr(original(model.__self__), model.__name__)
-    return model.__wrapped__ if compiler_of(model) and not isinstance(model, Face) else original(model)
+    return model.__wrapped__ if compiler_of(model) and not isinstance(model, Proxy) else original(model)
 
 
 def compiler_of(model: Any) -> Any:
-    holder: Any = model.__self__ if isinstance(model, MethodType) and isinstance(model.__self__, Face) else model
+    holder: Any = model.__self__ if isinstance(model, MethodType) and isinstance(model.__self__, Proxy) else model
     is_compiled = issubclass(type(holder), Compiled) or "_gnnopt_run" in getattr(holder, "__dict__", ())
     return holder._gnnopt_run.__self__ if is_compiled else None
 

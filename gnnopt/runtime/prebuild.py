@@ -51,7 +51,7 @@ def _rehearse(node: Node, numbers: dict[Node, Any]) -> Any:
     if calls(node, gradients.track):
         return _number(True)
     if calls(node, gradients.gradient):
-        outputs, inputs, seeds, *rest = fx.map_arg(node.args, numbers.__getitem__)  # type: ignore[misc]
+        outputs, inputs, seeds, *rest = fx.map_arg(node.args, numbers.__getitem__)
         if all(x.requires_grad for x in (*outputs, *inputs)):
             return gradients.gradient(outputs, inputs, seeds, *rest)
     if calls(node, operator.getitem) and not isinstance(whole := numbers[node.args[0]], Tensor):

@@ -1,4 +1,4 @@
-"""All that is known of one function: the stretches that its calls have been through, as a tree."""
+"""All that is known of one function: the plans that its calls have been through, as a tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class Recordings:
     """Calls since the last capture."""
     passes_messages: bool = False
     gave_up: Problem | None = None
-    """Why calls that no single stretch serves run as Python."""
+    """Why calls that no single plan serves run as Python."""
     change: Change = _ARGUMENTS
     """What failed the guards that got furthest, the last time that none held."""
     stored: set[str] = field(default_factory=set)
@@ -42,9 +42,9 @@ class Recordings:
 
     def find(self, choices: Sequence[Plan], call: Call) -> Plan | None:
         misses = []
-        for stretch in choices:
-            if (miss := stretch.checks.miss(call)) is None:
-                return stretch
+        for plan in choices:
+            if (miss := plan.checks.miss(call)) is None:
+                return plan
             misses.append(miss)
         self.change = max(reversed(misses), key=lambda miss: miss.position).change if misses else _ARGUMENTS
         return None
@@ -73,8 +73,8 @@ class Recordings:
         return path[-1].following if path else self.roots.setdefault(request, [])
 
     def add(self, request: Request, path: Sequence[Plan], first_new: int) -> None:
-        for position, stretch in list(enumerate(path))[first_new:]:
-            self.choices(request, path[:position]).append(stretch)
+        for position, plan in list(enumerate(path))[first_new:]:
+            self.choices(request, path[:position]).append(plan)
         self._debt = max(self._debt - self.served * self._last_work / CALLS_TO_REPAY, 0)
         self._debt += self.history.work * bool(self.captures)
         self.captures, self.branches = self.captures + (not first_new), self.branches + bool(first_new)
@@ -82,4 +82,4 @@ class Recordings:
         self._changes.add(self.change)
 
     def forget_breaks(self) -> None:
-        self.roots = {key: [x for x in stretches if x.stop is None] for key, stretches in self.roots.items()}
+        self.roots = {key: [x for x in plans if x.stop is None] for key, plans in self.roots.items()}

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gnnopt.graph.kinds import is_graph
-from gnnopt.runtime.faces import original
+from gnnopt.runtime.proxies import original
 
 _MAX_DEPTH = 4
 """Of objects other than modules and containers. Deeper ones, such as a trainer's insides, are shared."""

@@ -1,4 +1,4 @@
-"""Which operators leave an axis alone, so that each rank can run them on its own stretch of it.
+"""Which operators leave an axis alone, so that each rank can run them on its own range of it.
 
     follows(linear(x, W), 0) == {x: 0}        follows(index[0], 0) == {index: 1}        follows(x.cumsum(0), 0) is None
 

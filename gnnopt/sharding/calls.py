@@ -33,11 +33,11 @@ def run(part: Part, compiler: Compiler, function: Callable[..., Any], args: Any,
         part.ranks.meet(f"calls {messages.name_of(function)} on the graph {part.mark:016x}")
         try:
             _check_settings(compiler)
-            if not (stretch := recordings.find(recordings.roots.get(key, ()), call)):
+            if not (plan := recordings.find(recordings.roots.get(key, ()), call)):
                 with showing_progress(messages.name_of(function)), without_full_collections():
-                    stretch = _capture(compiler, recordings, request, call)
-                recordings.add(key, [stretch], 0)
-            return stretch.conclude(call, compiler.execute(stretch.programs, call) if stretch.programs else ())
+                    plan = _capture(compiler, recordings, request, call)
+                recordings.add(key, [plan], 0)
+            return plan.conclude(call, compiler.execute(plan.programs, call) if plan.programs else ())
         except GiveUp as stop:
             raise CaptureError(f"{stop.problem}. This cannot run on a shard") from stop.__cause__
         except Interrupted as carried:
@@ -60,10 +60,10 @@ def _capture(compiler: Compiler, recordings: Recordings, request: Request, call:
         raise GiveUp(problem)
     try:
         with timed("capture"):
-            stretch = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.history).trace()
-        compare_programs(stretch.trace.program if stretch.trace else None, call.part.ranks)
-        if stretch.trace is not None:
-            stretch.programs = Sharded(stretch.trace, compiler, call)
+            plan = Session(request, call, [], refuse_break, ShardedFrontEnds, checkpoint, recordings.history).trace()
+        compare_programs(plan.trace.program if plan.trace else None, call.part.ranks)
+        if plan.trace is not None:
+            plan.programs = Sharded(plan.trace, compiler, call)
     except BaseException as stop:
         if isinstance(stop, Uninitialised):
             raise GiveUp(
@@ -76,4 +76,4 @@ def _capture(compiler: Compiler, recordings: Recordings, request: Request, call:
                 error if isinstance(error, Exception) else GiveUp(Problem("the model raises an error", where))
             ) from None
         raise
-    return stretch
+    return plan

@@ -253,7 +253,7 @@ class Placement:
         return self.is_split(old) or not isinstance(self.placed[old], Placed)
 
     def along(self, old: Node, axis: int, layout: Layout, axes: Axes) -> Placed:
-        """The same operator on this rank's stretch of an axis. `axes` is what `follows` gave."""
+        """The same operator on this rank's range of an axis. `axes` is what `follows` gave."""
         (packet, given), count = call_of(old), self.count(layout)
         result = self.resized(value(old), axis, count)
         keeps_places = len(axes) == 1 and (packet in SAME_NUMBERS or packet in RESHAPES or packet in _PICK)

@@ -1,4 +1,4 @@
-"""What cannot be compiled is called for real, between stretches that are."""
+"""What cannot be compiled is called for real, between plans that are."""
 
 import contextlib
 import itertools

@@ -401,12 +401,12 @@ class Frame:
         self.stack.pop() if self.vm.truth(self.stack[-1]) else self._jump(x)
 
     def _for_iter(self, x: Instruction) -> None:
-        stretch = self.vm.stretch
+        breaks = self.vm.breaks
         self.stack.append(item := self.vm.advance(self.stack[-1]))
         if item is MISSING:
             self._pop(2 * (_VERSION == 11))
             self._jump(x)
-        elif stretch != self.vm.stretch:
+        elif breaks != self.vm.breaks:
             self.vm.note_fetched(item)
 
     def _end_for(self, x: Instruction) -> None:

@@ -43,7 +43,7 @@ class Machine(ABC):
         self.generators: list[Generator] = []
         self.handling: Any = None
         """The exception whose handler is running."""
-        self.stretch = self.tick = 0
+        self.breaks = self.tick = 0
         self.site: Site | None = None
         self.stop: Stop | None = None
         self.known_dicts: dict[int, Ref] = {}
@@ -58,7 +58,7 @@ class Machine(ABC):
 
     @abstractmethod
     def call_for_real(self, stop: Stop, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """End the stretch with this call."""
+        """End the plan with this call."""
 
     def is_atom(self, kind: type) -> bool:
         """Whether instances are immutable, hold no other object, and have only pure methods."""
@@ -107,7 +107,7 @@ class Machine(ABC):
             self.check_budget()
         if self.tick > MAX_TICKS and self.reader.is_recording:
             raise GiveUp(OverBudget("too much Python runs in one call", self.where()))
-        site, outer, stop = Site(self.stretch, self.tick), self.site, self.stop
+        site, outer, stop = Site(self.breaks, self.tick), self.site, self.stop
         if stop is None or stop.tick != site.tick:
             self.site = site
             try:
@@ -117,7 +117,7 @@ class Machine(ABC):
                 target, problem = (refusal.site, problem) if refusal.site else self.widened(site, problem)
                 stop = Stop(site.tick, problem)
                 # Whatever was followed within the call may have changed private objects.
-                if self.reader.is_recording and (target != site or (self.stretch, self.tick) != site):
+                if self.reader.is_recording and (target != site or (self.breaks, self.tick) != site):
                     self.restart_at(target, problem)
             finally:
                 self.site = outer
@@ -126,14 +126,14 @@ class Machine(ABC):
     def widened(self, site: Site, problem: Problem) -> tuple[Site, Problem]:
         """The call to make for real when this one is refused, and why."""
         for frame in reversed(self.frames):
-            if frame.site is None or frame.site.stretch != self.stretch or not self.is_library(frame):
+            if frame.site is None or frame.site.breaks != self.breaks or not self.is_library(frame):
                 break
             site = frame.site
         return site, problem
 
     def restart_at(self, site: Site | None, problem: Problem) -> NoReturn:
         """A call that began before the last opaque one cannot be taken back."""
-        if site is None or site.stretch != self.stretch:
+        if site is None or site.breaks != self.breaks:
             raise GiveUp(problem)
         self.stop = Stop(site.tick, problem)
         raise Restart

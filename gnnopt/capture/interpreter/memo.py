@@ -1,9 +1,9 @@
-"""What a stretch has already worked out about values from outside, so that a loop's later turns need not.
+"""What a plan has already worked out about values from outside, so that a loop's later turns need not.
 
     for i in range(80):
         self.propagate(index[i], x)     each turn asks for `self.aggr`, `torch.jit.is_scripting()` and a hundred more
 
-Nothing outside changes during a stretch, except by the model's own writes, and each read has had its guard since the
+Nothing outside changes during a plan, except by the model's own writes, and each read has had its guard since the
 first time. So a call on such values that only read gives the same answer until the next write.
 """
 
@@ -26,7 +26,7 @@ class Memo:
     def __init__(self) -> None:
         self.types: dict[Ref, type] = {}
         self.of_classes: dict[Hashable, tuple[Any, type]] = {}
-        """Each attribute, with its class. Assigning to a class ends the stretch."""
+        """Each attribute, with its class. Assigning to a class ends the plan."""
         self.names: dict[tuple[Ref, Any], Any] = {}
         """What the namespaces of modules and classes hold."""
         self.calls: dict[Hashable, tuple[Any, ...]] = {}
@@ -54,8 +54,8 @@ def dispatch_once(vm: "Machine", function: Any, args: tuple[Any, ...], kwargs: d
     if known := vm.memo.calls.get(key := tuple(parts)):
         # As in Python, no two bound methods are one object.
         return MethodType(x.__func__, x.__self__) if type(x := known[0]) is MethodType and vm.outside(x) is None else x
-    before, result = (vm.stretch, vm.memo.spoilt), dispatch(vm, function, args, kwargs)
-    if before == (vm.stretch, vm.memo.spoilt) and _key(vm, result) is not None:
+    before, result = (vm.breaks, vm.memo.spoilt), dispatch(vm, function, args, kwargs)
+    if before == (vm.breaks, vm.memo.spoilt) and _key(vm, result) is not None:
         vm.memo.calls[key] = result, function, args  # These keep their ids their own.
     return result
 

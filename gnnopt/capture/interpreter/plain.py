@@ -84,7 +84,7 @@ def iterate(vm: "Machine", iterator: Any) -> Iterator[Any]:
 
 
 def collect(vm: "Machine", x: Any) -> list[Any]:
-    """What has been collected must be in a variable, where the end of a stretch finds it."""
+    """What has been collected must be in a variable, where the end of a plan finds it."""
     if type(x) in (list, tuple) and vm.outside(x) is None:
         return list(x)
     items = []

@@ -6,9 +6,9 @@ from gnnopt.capture.problems import Problem
 
 
 class Site(NamedTuple):
-    """One call that the interpreter makes, by its number within its stretch."""
+    """One call that the interpreter makes, by its number within its plan."""
 
-    stretch: int
+    breaks: int
     tick: int
 
 
@@ -35,7 +35,7 @@ class Unsupported(BaseException):
 
 
 class Restart(BaseException):
-    """The stretch must be interpreted again, with something that was learnt. It has had no effect yet."""
+    """The plan must be interpreted again, with something that was learnt. It has had no effect yet."""
 
 
 class GiveUp(BaseException):

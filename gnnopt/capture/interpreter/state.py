@@ -1,4 +1,4 @@
-"""Containers from outside: what is read of them is guarded, and what is written waits for the end of the stretch."""
+"""Containers from outside: what is read of them is guarded, and what is written waits for the end of the plan."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator

@@ -1,6 +1,6 @@
 """Lets the interpreter use graphs. Whatever it does to one, or to its features, runs natively on a stand-in.
 
-At the end of a stretch the real graph is brought to the stand-in's state, local scope included, so that an opaque call
+At the end of a plan the real graph is brought to the stand-in's state, local scope included, so that an opaque call
 finds what it would have found in eager.
 """
 
@@ -58,7 +58,7 @@ class _Link:
     topology: Ref | None
     installed: list[Features]
     """What the real graph holds."""
-    stretch: int
+    breaks: int
 
 
 @dataclass(eq=False)
@@ -236,16 +236,16 @@ class Graphs(FrontEnd):
             link = next((link for link in self._links if tracer.same(x, link.real)), None)
             if link is None:
                 graph = stand_in_for(tracer, x, topology := read_topology(tracer, x))
-                self._links.append(link := _Link(graph, x, topology, _frames(graph), tracer.stretch))
+                self._links.append(link := _Link(graph, x, topology, _frames(graph), tracer.breaks))
         elif (link := next((link for link in self._links if link.graph is x), None)) is None:
             return x
-        if link.stretch != tracer.stretch:
+        if link.breaks != tracer.breaks:
             self._refresh(link)
         return link.graph
 
     def _refresh(self, link: _Link) -> None:
         """An opaque call may have changed the graph's edges, or replaced its features."""
-        tracer, graph, link.stretch = self.tracer, link.graph, self.tracer.stretch
+        tracer, graph, link.breaks = self.tracer, link.graph, self.tracer.breaks
         topology = read_topology(tracer, link.real)
         frames = [frame_of(tracer, link.real, x, i) for x in TABLES for i in range(len(getattr(graph, x)))]
         is_same = link.topology is None or tracer.reader.expect(
@@ -257,7 +257,7 @@ class Graphs(FrontEnd):
             vars(graph).update(vars(stand_in_for(tracer, link.real, topology)))
             link.topology, link.installed = topology, _frames(graph)
 
-    # The end of a stretch
+    # The end of a plan
 
     def roots(self) -> list[Any]:
         return [link.graph for link in self._links]
@@ -304,5 +304,5 @@ class Graphs(FrontEnd):
         if isinstance(x, Features):
             x.become(ref)
         elif isinstance(x, StandIn):
-            self._links.append(_Link(x, ref, None, _frames(x), self.tracer.stretch))
+            self._links.append(_Link(x, ref, None, _frames(x), self.tracer.breaks))
         return isinstance(x, Features | StandIn)

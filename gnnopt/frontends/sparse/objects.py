@@ -82,7 +82,7 @@ class SparseMatrices(FrontEnd):
     def _matrix(self, x: Any) -> Matrix:
         if (ref := self.tracer.outside(x)) is None:
             return x
-        if (key := (self.tracer.stretch, ref.key)) not in self._read:
+        if (key := (self.tracer.breaks, ref.key)) not in self._read:
             self._read[key] = self._from_outside(ref)
         return self._read[key]
 
@@ -115,7 +115,7 @@ class SparseMatrices(FrontEnd):
     def plan(self, builder: Builder, x: Any) -> Term | None:
         if type(x) is not Matrix or self.tracer.outside(x) is not None:
             return None
-        if x.is_used and x.values.requires_grad and x.site is not None and x.site.stretch == self.tracer.stretch:
+        if x.is_used and x.values.requires_grad and x.site is not None and x.site.breaks == self.tracer.breaks:
             raise Unsupported("a sparse matrix whose gradient may be asked for is passed out", site=x.site)
         return builder.once(
             x, lambda: builder.call(_built, x.layout, tuple(x.shape), x.is_coalesced, *x.stored, x.values)

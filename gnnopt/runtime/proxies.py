@@ -1,4 +1,4 @@
-"""Second faces of a module. A face shares the module's `__dict__`, so there is only ever one state.
+"""Proxies of a module. A proxy shares the module's `__dict__`, so there is only ever one state.
 
 Its class derives from the module's, so the model's own methods and `isinstance` work on it.
 """
@@ -22,7 +22,7 @@ Run = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Calls a function with arguments and keyword arguments."""
 
 
-class Face:
+class Proxy:
     """Calls `run` in place of forward. Hooks fire as usual, and are handed the real module."""
 
     __slots__ = ()
@@ -38,7 +38,7 @@ class Face:
         return self._gnnopt_module
 
 
-class Transparent(Face):
+class Transparent(Proxy):
     """A parametrisation gives the module a new class, and puts properties on that. Both must reach the real module."""
 
     __slots__ = ()
@@ -48,14 +48,14 @@ class Transparent(Face):
         return type(self._gnnopt_module)
 
 
-def _call(face: Face, /, *args: Any, **kwargs: Any) -> Any:
-    module = face._gnnopt_module
+def _call(proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+    module = proxy._gnnopt_module
     if torch.compiler.is_compiling():
         _warn_of_dynamo()
         return module(*args, **kwargs)
     if not is_hooked(module):
-        return face._gnnopt_run(module.forward, args, kwargs)
-    return call_with_hooks(make_face(_HookCaller, module, face._gnnopt_run), *args, **kwargs)
+        return proxy._gnnopt_run(module.forward, args, kwargs)
+    return call_with_hooks(make_proxy(_HookCaller, module, proxy._gnnopt_run), *args, **kwargs)
 
 
 def _warn_of_dynamo() -> None:
@@ -70,11 +70,11 @@ run_while_tracing(_warn_of_dynamo)
 
 def compiled_method(name: str, function: FunctionType) -> Callable[..., Any]:
     @functools.wraps(function)
-    def method(face: Face, /, *args: Any, **kwargs: Any) -> Any:
-        module = face._gnnopt_module
+    def method(proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        module = proxy._gnnopt_module
         own = MethodType(getattr(type(module), name), module)
-        result = own(*args, **kwargs) if torch.compiler.is_compiling() else face._gnnopt_run(own, args, kwargs)
-        return face if result is module else result
+        result = own(*args, **kwargs) if torch.compiler.is_compiling() else proxy._gnnopt_run(own, args, kwargs)
+        return proxy if result is module else result
 
     return method
 
@@ -88,7 +88,7 @@ def compiled_function(function: Callable[..., Any], run: Run) -> Callable[..., A
 
 
 def _hook_table(name: str) -> property:
-    def table(self: Face) -> OrderedDict[int, Callable[..., Any]]:
+    def table(self: Proxy) -> OrderedDict[int, Callable[..., Any]]:
         module = self._gnnopt_module
         hooks = vars(module)[name].items()
         return OrderedDict((key, lambda _, *args, hook=hook: hook(module, *args)) for key, hook in hooks)
@@ -96,7 +96,7 @@ def _hook_table(name: str) -> property:
     return property(table)
 
 
-class _HookCaller(Face):
+class _HookCaller(Proxy):
     __slots__ = ()
 
     @property
@@ -104,13 +104,13 @@ class _HookCaller(Face):
         return lambda *args, **kwargs: self._gnnopt_run(self._gnnopt_module.forward, args, kwargs)
 
 
-setattr(Face, CALL, _call)
+setattr(Proxy, CALL, _call)
 for _name in HOOK_TABLES:
     setattr(_HookCaller, _name, _hook_table(_name))
 
 
 @functools.cache
-def _face_class(base: Any, kind: type) -> type:
+def _proxy_class(base: Any, kind: type) -> type:
     namespace: dict[str, Any] = {"__slots__": ("_gnnopt_module", "_gnnopt_run"), "__module__": kind.__module__}
     for name in dir(kind):
         is_models = name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name))
@@ -120,13 +120,13 @@ def _face_class(base: Any, kind: type) -> type:
     return type(kind)(kind.__name__, (base, kind), namespace)
 
 
-def make_face(base: Any, module: nn.Module, run: Run) -> Any:
+def make_proxy(base: Any, module: nn.Module, run: Run) -> Any:
     kind: type = type(module)
-    face: Any = object.__new__(_face_class(base, kind))
+    proxy: Any = object.__new__(_proxy_class(base, kind))
     for name, item in (("__dict__", vars(module)), ("_gnnopt_module", module), ("_gnnopt_run", run)):
-        object.__setattr__(face, name, item)
-    return face
+        object.__setattr__(proxy, name, item)
+    return proxy
 
 
 def original(module: Any) -> Any:
-    return module._gnnopt_module if issubclass(type(module), Face) else module
+    return module._gnnopt_module if issubclass(type(module), Proxy) else module
