@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from gnnopt.capture import blame
 from gnnopt.capture.direct import Around, call_directly, real_call
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter import primitives
@@ -23,7 +24,6 @@ from gnnopt.capture.interpreter.reads import Log, Ref
 from gnnopt.capture.interpreter.rebuild import Builder, Unbuildable, reachable
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Stop, Unsupported
 from gnnopt.capture.lessons import History, Lessons
-from gnnopt.capture.location import interpreted_line
 from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.capture.outputs import hold_outputs, mark_branches
 from gnnopt.capture.problems import OverBudget, Problem, fault
@@ -41,8 +41,6 @@ from gnnopt.plan.terms import Call, Term, calling
 
 MAX_BREAKS = 64
 _ANOTHER_PATH = "the call took another path when it was traced again"
-_REPEATS = "it repeats more small steps than capturing them could repay"
-_WRITE_AS_TENSORS = "To compile it whole, write its loop as tensor operators, or move the loop outside."
 
 
 class Request(NamedTuple):
@@ -180,27 +178,19 @@ class _Attempt(Tracer):
     # The budget
 
     def check_budget(self) -> None:
-        """The function to blame is the one that holds the loop. It is left to Python, and the rest stays compiled."""
-        if self.is_replaying or not self._session.is_recording or not self.frames:
-            return
-        frames = (x for x in reversed(self.frames) if x.site and self.budget.is_mostly_since(x.first_work))
-        frame = next((x for x in frames if not x.globals.get("__name__", "").startswith("torch.nn")), self.frames[0])
-        self._leave_to_python(frame, _REPEATS, _WRITE_AS_TENSORS)
+        if self._session.is_recording and not self.is_replaying and self.frames:
+            self._leave_to_python(blame.frame_with_the_loop(self), blame.REPEATS)
 
     def note_fetched(self, item: Any) -> None:
-        """A loop over batches would be captured anew for each number of them."""
         is_limited = self._session.is_recording and math.isfinite(self._session.history.patience)
-        if is_limited and not self.is_replaying and self.frames[-1].site and _holds_data(self, item):
-            self._leave_to_python(self.frames[-1], "it loops over a loader", "")
+        if is_limited and not self.is_replaying and self.frames[-1].site and blame.is_batch(self, item):
+            self._leave_to_python(self.frames[-1], blame.LOADER)
 
-    def _leave_to_python(self, frame: Frame, reason: str, cure: str) -> NoReturn:
-        place = self.frames.index(frame)
-        while place and self.frames[place - 1].site and self.is_library(self.frames[place - 1]):
-            frame = self.frames[place := place - 1]
-        problem = OverBudget(reason, interpreted_line(self.frames[: place + 1], self._outer_line), cure)
+    def _leave_to_python(self, frame: Frame, problem: OverBudget) -> NoReturn:
+        frame, problem = blame.blamed(self, frame, problem)
         self._session.history.in_python[frame.code] = problem
-        self._session.may_retry = place > 0
-        self.restart_at(frame.site if place else None, problem)
+        self._session.may_retry = frame is not self.frames[0]
+        self.restart_at(frame.site if self._session.may_retry else None, problem)
 
     # Opaque calls
 
@@ -353,12 +343,3 @@ class _Attempt(Tracer):
             self.lessons.exact = True
             raise Restart
         return trace
-
-
-def _holds_data(vm: Tracer, item: Any) -> bool:
-    item = item.value if isinstance(item, Ref) else item
-    return (
-        any(_holds_data(vm, x) for x in item)
-        if type(item) in (tuple, list)
-        else not (vm.is_atom(type(item)) or issubclass(type(item), torch.nn.Module))
-    )

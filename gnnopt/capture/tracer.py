@@ -86,7 +86,7 @@ class Tracer(Machine, ABC):
         self.sizes = self.recorder.sizes
         self.front_end = front_end(self)
         self.inputs = Inputs(self.recorder, self.front_end.shape_of)
-        self.last_line = self._outer_line = user_line()
+        self.last_line = self.outer_line = user_line()
         self.better_error: Exception | None = None
         self._model_packages = {"torch_geometric"}
 
@@ -219,7 +219,7 @@ class Tracer(Machine, ABC):
         return self.recorder.mark.site, problem
 
     def where(self) -> str:
-        line = interpreted_line(self.frames, self._outer_line)
+        line = interpreted_line(self.frames, self.outer_line)
         self.last_line = line if self.frames else self.last_line
         return line
 

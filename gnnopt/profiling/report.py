@@ -104,7 +104,7 @@ class Report:
     aggregations: list[Aggregation] = field(default_factory=list)
     floating: list[Floating] = field(default_factory=list)
     breaks: list[Fallback] = field(default_factory=list)
-    """The calls that are made for real between compiled plans."""
+    """The calls that are made for real between plans."""
     passes_messages: bool = False
     passed_on: list[ValueInfo] = field(default_factory=list)
     """Edge values that one kernel stores for the next, forward or backward, and that are freed at once."""
