@@ -271,6 +271,8 @@ class _Attempt(Tracer):
             for effect in self.state.effects:
                 builder.do(builder.call(effect.function, *effect.args))
             term = builder.plan(last)
+            for step in builder.afterwards:
+                step()
             for x in live if stop else ():
                 if isinstance(x, FakeTensor):
                     builder.place(x)

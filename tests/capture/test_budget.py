@@ -198,6 +198,18 @@ def test_giving_up_inside_a_message_function_repeats_nothing():
     both(lambda: Plain(forward, drawn=[]), lambda model: model(gnnopt.Graph(*inputs()[1], 20), randn(20, 4)))
 
 
+def test_edges_that_are_handed_out_have_the_features_just_written():
+    def unfollowed(edges):
+        return {"m": locals()["edges"].src["h"] * 2}
+
+    def forward(self, graph, x):
+        graph.ndata["h"] = x.sin()
+        graph.update_all(unfollowed, gnnopt.function.sum("m", "y"))
+        return graph.ndata["y"]
+
+    both(lambda: Plain(forward), lambda model: model(gnnopt.Graph(*inputs()[1], 20), randn(20, 4)))
+
+
 def test_a_memory_kept_in_python_stops_being_captured(spent):
     def make():
         return tgn.TGNMemory(500, 2, 4, 4, tgn.IdentityMessage(2, 4, 4), tgn.LastAggregator())

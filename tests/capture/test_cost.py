@@ -84,6 +84,7 @@ def test_later_turns_of_a_loop_do_not_look_for_attributes_again(monkeypatch):
     assert entered.count("__getattr__") == 1
 
 
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_work_on_nodes_and_the_same_on_edges_share_a_build(work, monkeypatch, tmp_path):
     monkeypatch.setenv("GNNOPT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_loaded", {})

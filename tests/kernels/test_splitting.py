@@ -105,6 +105,7 @@ def test_a_product_takes_parts_of_its_matrix(is_split, monkeypatch):
 
 
 @pytest.mark.parametrize("vectors", [7, 33])
+@pytest.mark.usefixtures("kernels_at_any_size")
 def test_a_product_of_many_vectors_in_a_row_takes_few_rows(vectors, monkeypatch):
     def launch(function, grid, args, **settings):
         rows.extend([settings["ROWS"]] * ("dot" in function.fn.__globals__))

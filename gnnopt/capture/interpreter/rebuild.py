@@ -32,6 +32,8 @@ class Builder:
         self.objects: list[Any] = []
         """Each at its place."""
         self.steps: list[tuple[int | None, Term]] = []
+        self.afterwards: list[Callable[[], None]] = []
+        """For the moment when all has been built."""
         self._places: dict[int, int] = {}
 
     def place(self, x: Any) -> int:

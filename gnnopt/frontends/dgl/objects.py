@@ -269,7 +269,8 @@ class Graphs(FrontEnd):
             builder.once(x, partial(builder.call, features.copy_of, x.base, x.is_empty))
         for x in (x for x in frames if x.writes):
             builder.do(builder.call(features.write, x, dict(x.writes)))
-            x.writes = {} if x.is_real else x.writes
+            # What is handed out next, such as a message function's edges, may still read them.
+            builder.afterwards += [x.writes.clear] * x.is_real
         for link in (
             link for link in self._links if list(map(id, link.installed)) != list(map(id, _frames(link.graph)))
         ):
