@@ -78,6 +78,10 @@ class Store:
     def _key(self, function: Any, request: Any, path: Sequence[Plan]) -> str | None:
         if path:
             return path[-1].entry and path[-1].entry.name
+        try:
+            disk.cache_directory()
+        except ImportError:
+            return None  # Triton's kernels need no package but torch and Triton.
         owner, code = getattr(function, "__self__", None), getattr(function, "__code__", None)
         weights = owner.parameters() if isinstance(owner, torch.nn.Module) else ()
         shapes = [None if torch.nn.parameter.is_lazy(x) else tuple(x.shape) for x in weights]

@@ -12,6 +12,7 @@ import gnnopt
 from gnnopt.capture.interpreter import calls
 from gnnopt.kernels.cpu import cache, launch
 from gnnopt.kernels.cpu.launch import CpuCode
+from gnnopt.kernels.cpu.toolchain import Toolchain
 
 TYPES = [("a", "to", "b"), ("b", "to", "a"), ("a", "near", "a")]
 
@@ -85,7 +86,7 @@ def test_later_turns_of_a_loop_do_not_look_for_attributes_again(monkeypatch):
 
 
 @pytest.mark.usefixtures("kernels_at_any_size")
-def test_work_on_nodes_and_the_same_on_edges_share_a_build(work, monkeypatch, tmp_path):
+def test_work_on_nodes_and_the_same_on_edges_share_a_build(monkeypatch, tmp_path):
     monkeypatch.setenv("GNNOPT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_loaded", {})
 
@@ -95,7 +96,11 @@ def test_work_on_nodes_and_the_same_on_edges_share_a_build(work, monkeypatch, tm
 
     printed, print_kernel = set(), launch.print_kernel
     monkeypatch.setattr(launch, "print_kernel", lambda *xs, **named: printed.add(y := print_kernel(*xs, **named)) or y)
+    built, build = [], Toolchain.build
+    monkeypatch.setattr(
+        Toolchain, "build", lambda self, source, *rest: built.append(source) or build(self, source, *rest)
+    )
     model, args = Plain(forward), (randn(20, 4), edges())
     with torch.no_grad():
         assert_close(gnnopt.compile(model, strict=True)(*args), model(*args))
-    assert 1 + len(printed) > work.count("build") > 2  # The driver is built too.
+    assert len(printed) > sum(".sweeps = " in source for source in built) > 1

@@ -168,7 +168,7 @@ def test_another_process_finds_it_unless_the_model_or_its_library_was_edited(tmp
         helpers.assert_matches(layers, helpers.randn(30, 8), torch.randint(30, (2, 200)))
     """
     model = """def forward(self, x, index):
-        import library
+        import library, torch
         return self.second(torch.ops.aten.sin(library.scaled(self.first(x, index))), index) * {}"""
     library = "import torch\nFACTOR = {}\ndef scaled(x):\n    return x.{}() * FACTOR\n{}"
     patch = "torch.nn.functional.leaky_relu = lambda x, *args: x.tanh()"

@@ -105,7 +105,8 @@ def test_any_empty_folder_takes_the_shards_and_stays_itself(out, file, tmp_path,
 
 
 STOPPED = """
-import os, sys, numpy
+import os, signal, sys, numpy
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
 from gnnopt.cli import app
 save, number = numpy.savez, int(sys.argv.pop())
 numpy.savez = lambda *args, **arrays: (save(*args, **arrays), os.kill(os.getpid(), number))

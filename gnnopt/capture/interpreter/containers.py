@@ -205,7 +205,9 @@ def _of_set(vm: "Machine", owner: Any, name: str, members: Any, args: list[Any])
     needs_set = is_operator and args and (owner in SETS or name in ("__eq__", "__ne__"))
     if needs_set and not (_storage(vm, args[0]) in SETS or _is_key_view(vm.type_of(args[0]))):
         return NotImplemented
-    others = [{vm.as_key(item) for item in vm.collect(x)} for x in args]
+    # The order in which members are added decides the order in which they come out.
+    kinds = [set if is_operator or _storage(vm, x) in SETS else list for x in args]
+    others = [kind([vm.as_key(item) for item in vm.collect(x)]) for kind, x in zip(kinds, args, strict=True)]
     return vm.native(getattr(owner, name), members, *others)
 
 
