@@ -33,6 +33,8 @@ class Lessons:
     """The work that they have spent on nothing new."""
     few: set[int] = field(default_factory=set)
     """The counts under two that the call has."""
+    fixes_few: bool = False
+    """Whether other lengths under two are fixed, such as the number of graphs in a batch of one."""
     exact: bool = False
     """Whether every size is fixed, because some are too small to stand for others."""
     exact_for: tuple[int, str] | None = None

@@ -342,6 +342,7 @@ class _Attempt(Tracer):
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:
                 raise GiveUp(Problem("the model gives different answers to the same question", self.where()))
+            self.sizes.try_fixing_few()
             self.lessons.exact = True
             raise Restart
         return trace

@@ -43,6 +43,7 @@ class Sizes(Symbols):
         self.in_model = False
         """Whether the model's own Python is asking, rather than an operator or the compiler."""
         self.has_few = False
+        self._lessons = lessons
         self._degrees: set[Any] = set()
         self._refs: dict[sympy.Basic, Ref] = {}
         self._symbols: dict[int | None, Any] = {}
@@ -75,13 +76,19 @@ class Sizes(Symbols):
         return integer
 
     def length(self, ref: Ref) -> Any:
-        if self.exact:
+        if self.exact or (self._lessons.fixes_few and ref.value < 2 and not self._few):
             return self._fixed(ref)
         if ref.slot not in self._symbols:
             self.has_few |= ref.value < 2
             made = self.at_least_two(f"size{len(self._refs)}", ref.value + 2 * bool(self._few or ref.value < 2))
             self._symbols[ref.slot], self._refs[expr_of(made)] = made, ref
         return self._symbols[ref.slot]
+
+    def try_fixing_few(self) -> None:
+        """Before all sizes are fixed, which leaves nothing to optimise. A file must take a batch of any size."""
+        if self.has_few and not (self._few or self._lessons.fixes_few or self._vm.reader.call.arguments):
+            self._lessons.fixes_few = True
+            raise Restart from None
 
     def _fixed(self, ref: Ref) -> int:
         self.has_few |= 0 <= ref.value < 2

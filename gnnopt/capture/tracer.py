@@ -249,6 +249,7 @@ class Tracer(Machine, ABC):
             lessons.exact = False
             lessons.fail_anyway.add(place)
             raise Restart from None
+        self.sizes.try_fixing_few()
         if self.sizes.has_few and not self.sizes.exact:
             lessons.exact, lessons.exact_for = True, place
             raise Restart from None

@@ -294,6 +294,18 @@ def test_a_list_of_one_length_and_a_tensor_of_tensors_leave_sizes_free(work):
     assert work.count("capture") == 1
 
 
+def test_a_batch_of_one_graph_leaves_the_other_sizes_free(work, launches):
+    def forward(self, x, index):
+        sizes = torch.bincount(torch.zeros(len(x), dtype=torch.long))
+        return [gather_and_sum(x, index) * size for size in sizes]
+
+    compiled = gnnopt.compile(model := Plain(forward), strict=True)
+    for nodes in (10, 11, 12):
+        assert_matches(model, *inputs(nodes), compiled=compiled)
+    assert work.count("capture") == 1
+    assert launches
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
 def test_capture_frees_the_steps_from_a_constant_buffer(dtype):
     def forward(self, x, index):
