@@ -93,7 +93,8 @@ class Loaded:
         self._machine = machine = machine or machine_for(entries, manifest["back ends"], torch.device("cpu"))
         operators = machine.operators | {gradients.gradient: gradients.last_gradient}
         decoder = (Format1 if manifest["format"] == 1 else Decoder)(entries, kinds_for(machine), operators)
-        checks, writes, counts, self._takes_gradients, self._default_dtype = decoder.document("plan.json")
+        with torch.inference_mode(False):
+            checks, writes, counts, self._takes_gradients, self._default_dtype = decoder.document("plan.json")
         self._programs = _Programs(decoder, machine, manifest["back ends"].get(machine.back_end), counts)
         self._plan = Plan(checks, writes, programs=self._programs)
 

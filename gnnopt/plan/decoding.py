@@ -89,9 +89,9 @@ class Decoder:
             return x
 
         kinds: Kinds = {**self.kinds, "let": let, "again": shared.__getitem__}
-        with torch.inference_mode(False):
-            return json.loads(self.entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
+        return json.loads(self.entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
 
+    @torch.inference_mode(False)
     def tensor(self, entry: str, dtype: torch.dtype, shape: list[int], device: torch.device) -> Tensor:
         if entry not in self._tensors:
             x = torch.empty(shape, dtype=dtype, device="cpu")

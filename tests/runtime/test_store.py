@@ -110,6 +110,15 @@ def test_a_branch_after_a_stored_plan_is_captured_from_there_and_stored(captures
         assert (captures(), model.log) == (expected, ["before"] * 2)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_plan_is_found_in_the_mode_that_it_was_made_in(mode, captures):
+    model, args = scaled(), inputs()
+    for expected in (1, 0):
+        with mode():
+            torch.testing.assert_close(gnnopt.compile(model, strict=True)(*args), model(*args))
+        assert captures() == expected
+
+
 def test_tied_weights_are_told_from_separate_ones(captures):
     def forward(self, x, index):
         return gather_and_sum(x, index) * sum(weight.sum() for weight in self.parameters())
