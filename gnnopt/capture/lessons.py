@@ -24,6 +24,8 @@ class History:
     """Those of them that have since changed, and are inputs."""
     work: int = 0
     """What has been spent since a trace was last kept."""
+    finds_sizes: bool = False
+    """Whether a size that depends on features may stay inside a plan. See `found_sizes.py`."""
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from gnnopt.capture.copies import Copies
+from gnnopt.capture.found_sizes import FoundSizes
 from gnnopt.capture.interpreter.budget import OPERATOR
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.reads import Ref, source_of
@@ -95,6 +96,7 @@ class Recorder:
         self.copies = Copies(self)
         self._size_nodes: dict[Any, Node] = {}
         self._recipes: dict[Node, Recipe | None] = {}
+        self.found = FoundSizes(self)
 
     @property
     def is_active(self) -> bool:
@@ -249,6 +251,8 @@ class Recorder:
         expr = expr_of(size)
         if expr.is_number or isinstance(expr, BooleanAtom):
             return self.sizes.source(expr)(self.vm.reader.call)
+        if not self.sizes.may_replace(expr):
+            return self.found.node_for(expr, size)
         if expr not in self._size_nodes:
             self._size_nodes[expr] = self.add_input(self.sizes.source(expr), size)
         return self._size_nodes[expr]

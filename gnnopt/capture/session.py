@@ -264,6 +264,8 @@ class _Attempt(Tracer):
 
     def _end(self, ending: Ending, last: Any, stop: Stop | None) -> tuple[Plan, list[Any]]:
         """The plan, and the object at each of its places."""
+        if stop and self.sizes.found:
+            self.sizes.stop_finding()
         builder = Builder(self, self._plan)
         try:
             live = self._reachable([last, self._operands, self.state.effects, self.front_end.roots()])
@@ -337,7 +339,12 @@ class _Attempt(Tracer):
                         storage = storage_of(value(node))
                         info(node).may_be_edited = storage not in recorder.saved and storage not in recorder.written
                 uncompiled = self.front_end.finish(program)
-            counts = [self.sizes.source(extent(value(graph).num_edges)) for graph in program.graphs if graph.users]
+                if self.sizes.found:
+                    recorder.found.add_checks(program)
+            counts = [
+                self.sizes.with_examples(extent(value(graph).num_edges)) for graph in program.graphs if graph.users
+            ]
+            counts = [*map(self.sizes.source, counts)]
             trace = Trace(program, counts, uncompiled, self.sizes.exact, recorder.copies.strides_show)
         if not self.sizes.guard():
             if self.sizes.exact or not self.sizes.has_few:

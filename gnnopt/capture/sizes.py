@@ -5,7 +5,7 @@ branches on a size are answered from the real call and become guards, so `if g.n
 """
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
@@ -48,6 +48,8 @@ class Sizes(Symbols):
         self._refs: dict[sympy.Basic, Ref] = {}
         self._symbols: dict[int | None, Any] = {}
         self._relations: list[sympy.Basic] = []
+        self.found: dict[sympy.Basic, Any] = {}
+        """The node that gives each size which only the program knows."""
 
     def detach(self) -> None:
         """Programs keep their symbols, which must not keep a call's tensors and graphs."""
@@ -84,6 +86,26 @@ class Sizes(Symbols):
             self._symbols[ref.slot], self._refs[expr_of(made)] = made, ref
         return self._symbols[ref.slot]
 
+    @property
+    def may_find(self) -> bool:
+        return self._lessons.history.finds_sizes and not (self.exact or self.has_few or self._few)
+
+    def stop_finding(self) -> NoReturn:
+        """Python needs such a size after all, so a break must bring it there."""
+        self._lessons.history.finds_sizes = False
+        raise Restart from None
+
+    def with_examples(self, expr: Any) -> Any:
+        """Each found size as it is in this call."""
+        return sympy.sympify(expr).xreplace({x: sympy.Integer(self.examples[x]) for x in self.found})
+
+    def holds(self, relation: Any) -> bool:
+        return bool(self._value(relation))
+
+    def may_replace(self, relation: Any) -> bool:
+        """Only if it names no found size. Otherwise one could be written as another that is found later."""
+        return self.found.keys().isdisjoint(relation.free_symbols)
+
     def try_fixing_few(self) -> None:
         """Before all sizes are fixed, which leaves nothing to optimise. A file must take a batch of any size."""
         if self.has_few and not (self._few or self._lessons.fixes_few or self._vm.reader.call.arguments):
@@ -99,14 +121,14 @@ class Sizes(Symbols):
     def _spelt(self, expr: Any) -> tuple[Any, ...]:
         """A template and its arguments."""
         self._refuse_degrees(expr := sympy.sympify(expr))
-        symbols = tuple(sorted(expr.free_symbols, key=str))
+        if self.found.keys() & (symbols := tuple(sorted(expr.free_symbols, key=str))):
+            self.stop_finding()
         return _template(expr, symbols), *(self._refs[x] for x in symbols)
 
     def source(self, expr: Any) -> Term:
-        symbols = tuple(sorted(sympy.sympify(expr).free_symbols, key=str))
-        if not self._degrees.isdisjoint(symbols):
+        if not self._degrees.isdisjoint(sympy.sympify(expr).free_symbols):
             return term_of("None")  # It is rewritten away with the mailbox.
-        return term_of(formula(expr, symbols).template, *(self._refs[x] for x in symbols))
+        return term_of(*self._spelt(expr))
 
     def as_ref(self, size: Any) -> Ref:
         """For arithmetic that symbols cannot do."""
@@ -128,7 +150,7 @@ class Sizes(Symbols):
         return degree
 
     def _value(self, expr: Any) -> Any:
-        template, *refs = self._spelt(expr)
+        template, *refs = self._spelt(self.with_examples(expr) if self.found else expr)
         return self._vm.reader.evaluate(template, tuple(refs))
 
     def _refuse_degrees(self, expr: Any) -> None:
@@ -182,10 +204,14 @@ class Sizes(Symbols):
         is_fixed = isinstance(relation, sympy.Eq) and relation.lhs.is_Symbol and relation.rhs.is_number
         return Change(self._refs[relation.lhs].path, _FREE_A_SIZE, is_size=True) if is_fixed else ""
 
+    def relations(self) -> list[sympy.Basic]:
+        """All that was assumed."""
+        assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in (*self._refs, *self.found)]
+        return [x for x in dict.fromkeys(self._relations + assumed) if x is not sympy.true]
+
     def guard(self) -> bool:
-        """Add all that was assumed to the guards. Returns whether it holds for the real call."""
-        assumed = self.assumptions() + [sympy.Eq(x, self.replace(x)) for x in self._refs]
-        relations = [x for x in dict.fromkeys(self._relations + assumed) if x is not sympy.true]
+        """Add to the guards those that are known before the program runs. Returns whether they hold for this call."""
+        relations = self.relations()
         guards = [(self._spelt(x), self._change(x)) for x in relations if x.free_symbols <= self._refs.keys()]
         try:
             return all(self._vm.reader.expect(*spelt, about=about) for spelt, about in guards)

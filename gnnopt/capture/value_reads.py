@@ -39,6 +39,8 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
     """The Python value that `op` reads from tensors."""
     with recorder.paused():
         if (question := _recipe(recorder, op, args, {})) is None:
+            if op is private.item.default and args[0].dtype in (torch.int32, torch.int64):
+                return recorder.found.integer(recorder.node(args[0]))
             frame = recorder.vm.frames[-1]
             safe = truth_that_avoids_raising(frame.code, frame.place)
             if len(args) > 1 or args[0].dtype != torch.bool or safe is None:
@@ -83,7 +85,7 @@ def call_with_dynamic_shape(recorder: Recorder, op: Any, *args: Any, **kwargs: A
     """Record an operator, such as `nonzero`, whose result's shape depends on its operands' values."""
     with recorder.paused():
         if (whole := _recipe(recorder, op, args, kwargs)) is None:
-            raise Unsupported("the shape of a result depends on a tensor's values")
+            return recorder.found.call(op, recorder.operands(args, kwargs))
         reals, tree = pytree.tree_flatten(recorder.evaluate(whole))
         fakes = []
         for position, real in enumerate(reals):

@@ -1,5 +1,6 @@
 """ATen's private operators, and what any operator says of itself."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
@@ -75,3 +76,9 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
 def multiplies_on_tiles(dtype: torch.dtype) -> bool:
     """Whether torch's products in this type use AMX, which is several times as fast as any vectors."""
     return dtype == torch.bfloat16 and multiplies_natively(dtype) and torch.cpu._is_amx_tile_supported()
+
+
+@functools.cache
+def c_interface() -> ctypes.CDLL:
+    """It has the `aoti_torch_` functions."""
+    return ctypes.CDLL(torch._C.__file__)

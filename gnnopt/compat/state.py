@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ without_autocast = torch._C._DisableAutocast
 is_autocast_on = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
 """What `no_grad` and `enable_grad` call."""
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+"""During backward: its `retain_graph`."""
 log_usage = torch._C._log_api_usage_once
 RecomputationDone = checkpoint._StopRecomputationError
 """Raised inside a checkpointed function, once backward has all that it needs."""
@@ -55,14 +57,26 @@ def run_while_tracing(function: Any) -> None:
     function._dynamo_marked_constant = True
 
 
-def without_transforms() -> AbstractContextManager[Any]:
+@contextmanager
+def without_transforms() -> Iterator[None]:
+    """Nor the older `vmap` of `is_grads_batched`, which refuses to draw random numbers."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-    return temporarily_clear_interpreter_stack()
+    older = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
+    with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older):
+        yield
 
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_observed() -> bool:
+    """Whether something watches each operator, or each tensor that backward keeps."""
+    is_watched = (
+        torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled() or torch.is_anomaly_enabled()
+    )
+    return bool(is_watched) or has_saved_tensor_hooks()
 
 
 @contextmanager

@@ -107,6 +107,14 @@ class Symbols(ShapeEnv):
             self._assumed_of = count, {x for assumption in self.assumptions() for x in assumption.free_symbols}
         return symbol not in self._assumed_of[1]
 
+    def may_replace(self, relation: Any) -> bool:
+        """Whether an assumption may make one of its symbols stand for another."""
+        return True
+
+    def _maybe_guard_rel(self, relation: Any) -> None:  # type: ignore[override]
+        if self.may_replace(relation):
+            super()._maybe_guard_rel(relation)
+
     def identify(self, equation: sympy.Eq) -> None:
         """Write one of two symbols for both from here on."""
         self._maybe_guard_rel(equation)

@@ -10,8 +10,8 @@ from torch import Tensor
 from gnnopt.deploy.machines import Machine
 from gnnopt.graph.structure import Structure
 from gnnopt.kernels import sequence
+from gnnopt.kernels.glue import Derivatives, Differentiable
 from gnnopt.plan.decoding import Kinds
-from gnnopt.runtime.glue import Derivatives, Differentiable
 
 
 class _Kernels(Differentiable):

@@ -117,6 +117,15 @@ def check(condition: Tensor, expected: bool) -> None:
         raise CheckFailed
 
 
+class SizeMissed(ValueError):
+    """A size that the program found would take the model another way."""
+
+
+def expect(condition: bool) -> None:
+    if not condition:
+        raise SizeMissed("a size that depends on these features takes the model another way than the example did")
+
+
 def touched(graph: Edges, x: Tensor, sides: tuple[Side, ...]) -> Tensor:
     """Overwrite each row that no edge reads with one that some edge does.
 

@@ -76,6 +76,9 @@ class TilesOrCsr:
     def wanted(self) -> list[str]:
         return self._whole.wanted()
 
+    def libraries(self) -> Any:
+        return self._whole.libraries()  # type: ignore[attr-defined]
+
     def _obstacle(self, product: Product) -> str | None:
         if self._tiles is None:
             return "this back end has no tensor cores"

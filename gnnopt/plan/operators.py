@@ -23,9 +23,9 @@ _BY_MODULE = {
     "ir.gradients": "gradient track",
     "ir.hops": "block dropout_rows first_rows hops ids_at places_of sliced_ids",
     "ir.ids": "same_ids=are_same covers flat_ids has_no_negative kept_ids members within wrapped",
-    "ir.ops": "as_list check check_types contract draw_seed edge_dropout expand_rows filled held if_zero length_of "
-    "lookup make_graph num_rows on_copy per_degree reshaped_like rows_back rows_first scatter_rows table_graph touched "
-    "typed_linear with_keys",
+    "ir.ops": "as_list check check_types contract draw_seed edge_dropout expand_rows expect filled held if_zero "
+    "length_of lookup make_graph num_rows on_copy per_degree reshaped_like rows_back rows_first scatter_rows "
+    "table_graph touched typed_linear with_keys",
     "ir.padding": "pairs_within provided same_places",
     "ir.slices": "read_slices write_slices",
     "ir.statistics": "moments normalise track_statistics=track",

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -40,6 +40,8 @@ class Routine:
     """The devices on which it draws random numbers."""
     carried: Sequence[int] = ()
     """The slots of the tensors that earlier plans of the call made."""
+    native: Any = field(default=None, init=False)
+    """If set, it takes the place of `run` on the inputs that it `suits`."""
 
     @functools.cached_property
     def _fetch(self) -> Callable[..., list[Any]]:
@@ -47,9 +49,9 @@ class Routine:
         return (printer := Printer()).function([f"return [{', '.join(map(printer.spell, terms))}]"])
 
     @functools.cached_property
-    def _is_kept(self) -> dict[int, bool | None]:
-        """For each input that may be edited: whether this program keeps it for backward, once that is known."""
-        return {i: None for i, x in enumerate(self.sources) if x.may_be_edited and x.source}
+    def _are_kept(self) -> list[dict[int, bool | None]]:
+        """For each input that may be edited: whether `run` keeps it for backward, once that is known. Then `native`."""
+        return [{i: None for i, x in enumerate(self.sources) if x.may_be_edited and x.source} for _ in range(2)]
 
     def inputs(self, call: Call) -> list[Any]:
         inputs = self._fetch(call, call.values)
@@ -65,14 +67,15 @@ class Routine:
 
         A leaf that needs a gradient cannot be edited, which spares parameters.
         """
-        unknown = []
-        for i, is_kept in self._is_kept.items():
+        is_native = self.native is not None and self.native.suits(inputs)
+        unknown, are_kept = [], self._are_kept[is_native]
+        for i, is_kept in are_kept.items():
             if is_kept is not False and not (inputs[i].requires_grad and inputs[i].is_leaf):
                 inputs[i] = inputs[i].clone()
                 unknown += [i] * (is_kept is None)
-        outputs = self.run(inputs)
+        outputs = (self.native if is_native else self.run)(inputs)
         for i in unknown if unknown and not has_saved_tensor_hooks() else ():
-            self._is_kept[i] = is_shared(inputs[i])
+            are_kept[i] = is_shared(inputs[i])
         return outputs
 
     def snapshot(self, inputs: list[Any]) -> Callable[[], None]:

@@ -78,6 +78,7 @@ class Formula:
 
     template: str
     count: int
+    __name__ = "formula"
 
     def __call__(self, *operands: Any) -> Any:
         return evaluator(self.template, self.count)(*operands)

@@ -16,12 +16,14 @@ from gnnopt.errors import FallbackWarning
 from gnnopt.graph.operators import FLOATS
 from gnnopt.ir import hops
 from gnnopt.ir.region import Region
+from gnnopt.ir.runner import Runner
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.dense import MAX_TRANSPOSED
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.kernels.launch import MakeCode
 from gnnopt.kernels.products import TileKernel, TilesOrCsr
+from gnnopt.native.segments import Native
 from gnnopt.passes.products import NO_PRODUCTS, Limits
 from gnnopt.runtime import dense, dropout, probation
 
@@ -49,6 +51,11 @@ class Backend:
 
     def __call__(self, region: Region) -> TilesOrCsr:
         return TilesOrCsr(region, self.code, self.tiles, self.method)
+
+    def native(self, runner: Runner) -> Native | None:
+        if not self.toolchain or not self.toolchain.command:
+            return None
+        return Native(runner, self.toolchain, partial(dropout.seeds_and_masks_are_torchs, self.toolchain))
 
 
 class NoKernels(Exception):

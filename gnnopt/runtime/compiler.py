@@ -32,7 +32,7 @@ from gnnopt.errors import CaptureError, FallbackWarning
 from gnnopt.frontends import FrontEnds
 from gnnopt.graph import parts
 from gnnopt.graph.structure import IdOutOfRange
-from gnnopt.ir.ops import CheckFailed
+from gnnopt.ir.ops import CheckFailed, SizeMissed
 from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger
 from gnnopt.plan.plan import Ending, Plan
@@ -51,6 +51,7 @@ from gnnopt.runtime.watch import Watch
 _NOT_THE_MODELS = (
     IdOutOfRange,
     NotStored,
+    SizeMissed,
     RecomputationDone,
     MemoryError,
     torch.OutOfMemoryError,
@@ -107,11 +108,12 @@ class Compiler:
         while plan := recordings.find(choices, call) or self._stored(recordings, request, call, path):
             try:
                 outputs = self.compute(plan, call)
-            except (GiveUp, NotStored) as failure:
+            except (GiveUp, NotStored, SizeMissed) as failure:
                 del call.values[plan.checks.first_slot :]
                 if isinstance(failure, GiveUp):
                     problem = failure.problem
                     break
+                recordings.history.finds_sizes &= not isinstance(failure, SizeMissed)
                 choices = recordings.choices(request, path)
                 choices[:] = [x for x in choices if x is not plan]
                 continue
@@ -137,7 +139,8 @@ class Compiler:
             table = self._of_modules.setdefault(id(owner), {})
         if (key := id(getattr(function, "__code__", type(function)))) not in table:
             patience = math.inf if self.options.never_eager else _STRICT_PATIENCE if self.options.strict else 1
-            table.setdefault(key, Recordings(History(patience, self._over_budget)))
+            history = History(patience, self._over_budget, finds_sizes=not self.options.rewrite)
+            table.setdefault(key, Recordings(history))
         return table[key]
 
     def _stored(self, recordings: Recordings, request: Request, call: Call, path: list[Plan]) -> Plan | None:
@@ -205,7 +208,7 @@ class Compiler:
         if not (
             last := recordings.find([x for x in recordings.roots.get(request, ()) if x.trace and not x.stop], call)
         ):
-            history = replace(recordings.history, patience=math.inf, in_python={})
+            history = replace(recordings.history, patience=math.inf, in_python={}, finds_sizes=False)
             try:
                 last = Session(request, call, [], refuse_break, FrontEnds, self.nested, history).trace()
             except (GiveUp, ModelRaises, Uninitialised) as stop:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gnnopt.compat.tensors import is_plain
 from gnnopt.graph.operators import FLOATS, accumulation_type
-from gnnopt.ir import hops
+from gnnopt.ir import hops, ops
 from gnnopt.kernels.cpu.cache import call, shipped_for, storage_of
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.memory import empty
@@ -61,6 +61,16 @@ def draws_as_torch(library: ctypes.CDLL, dtype: torch.dtype) -> bool:
         return torch.equal(torch.dropout(x, 0.3, True), kept * _factor(0.3, dtype)) and torch.equal(
             torch.get_rng_state(), after
         )
+
+
+@functools.cache
+def seeds_and_masks_are_torchs(toolchain: Toolchain) -> bool:
+    library = shipped_for(toolchain, "dropout.c", torch.float32)
+    library.draw_seed.restype = ctypes.c_int64
+    with torch.random.fork_rng([]):
+        seed = call(library.draw_seed, state := torch.get_rng_state())
+        is_same = seed == ops.draw_seed(state.device) and torch.equal(torch.get_rng_state(), state)
+    return bool(is_same) and all(draws_as_torch(library, dtype) for dtype in (torch.float32, torch.float64))
 
 
 def _draw(library: ctypes.CDLL, state: Tensor, shape: torch.Size, p: float, places: Tensor) -> tuple[Tensor, Tensor]:

@@ -56,10 +56,11 @@ class Runnable(Routine):
         super().__init__(
             [Input(x.source if is_used else None, x.is_volatile, x.may_be_edited) for is_used, x in inputs],
             Runner(program.graph, self.replacements),
-            program.may_not_suit or any(x.target is ops.check for x in nodes),
+            program.may_not_suit or any(calls(x, ops.check, ops.expect) for x in nodes),
             list({value(x).device: None for x in drawing}),
             program.carried,
         )
+        self.native = backend and backend.native(self.run)
 
     def run_protected(self, inputs: list[Any]) -> Sequence[Any]:
         if self._toolchain:

@@ -14,10 +14,10 @@ from gnnopt.ir.evaluate import evaluate
 from gnnopt.ir.region import Region, Training
 from gnnopt.kernels.cpu.cache import cached_libraries, key_of
 from gnnopt.kernels.cpu.calls import Prebuilt
+from gnnopt.kernels.glue import Derivatives, Differentiable
 from gnnopt.kernels.products import TilesOrCsr
 from gnnopt.runtime import tables, trial
 from gnnopt.runtime.backends import Backend
-from gnnopt.runtime.glue import Derivatives, Differentiable
 from gnnopt.runtime.probation import Probation
 
 
@@ -69,6 +69,11 @@ class Fused(Differentiable):
         (sequence, keys), toolchain = self._kernels, self.backend.toolchain
         libraries = "code" not in vars(self) and cached_libraries(keys)
         return Prebuilt(sequence, toolchain, lambda: libraries) if libraries and toolchain else self.code
+
+    def built(self) -> tuple[Any, Sequence[Any]] | None:
+        if self.probation.failure or self.backend.toolchain is None:
+            return None
+        return self._launcher.sequence, self._launcher.libraries()
 
     def wanted(self) -> list[str]:
         """Sources that are worth building ahead of the first run."""

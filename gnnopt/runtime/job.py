@@ -12,6 +12,7 @@ from gnnopt.capture.session import ModelRaises, Request, Session
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.errors import CaptureError
 from gnnopt.frontends import FrontEnds
+from gnnopt.ir.ops import SizeMissed
 from gnnopt.log import logger, showing_progress, timed
 from gnnopt.plan.plan import Ending, Plan
 from gnnopt.plan.terms import Call
@@ -55,6 +56,9 @@ class Job:
                 last, outputs = self._record(session)
             except Uninitialised:
                 return self._initialise()
+            except SizeMissed:
+                recordings.history.finds_sizes = False
+                del self.call.values[session.settled :]
             except ModelRaises as raised:
                 if raised.args[0] is not None:
                     raise raised.args[0] from None

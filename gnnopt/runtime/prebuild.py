@@ -16,8 +16,8 @@ from gnnopt.ir import gradients
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import entry_of
+from gnnopt.kernels.glue import Derivatives, Differentiable
 from gnnopt.runtime.fused import Fused, FusedDerivatives
-from gnnopt.runtime.glue import Derivatives, Differentiable
 
 
 def wanted_sources(program: Program, fused: Mapping[Region, Fused], inputs: Sequence[Any]) -> Iterator[str]:

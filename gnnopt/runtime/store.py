@@ -61,9 +61,10 @@ class _StoredPrograms(Programs):
                 raise NotStored
             kinds: Kinds = {**_KINDS, **objects.kinds(call), "region": partial(stored_region, backend)}
             try:
-                self._variants[name] = Decoder(entries, kinds, backend.operators if backend else {}).document("")
+                routine = Decoder(entries, kinds, backend.operators if backend else {}).document("")
             except Stale:
                 raise NotStored from None
+            routine.native, self._variants[name] = backend and backend.native(routine.run), routine
         return self._variants[name]
 
 

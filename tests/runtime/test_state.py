@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gnnopt
-from gnnopt.runtime import checking, glue
+from gnnopt.native import segment
+from gnnopt.runtime import checking
 
 TOTALS = collections.Counter()
 STEPS = 0
@@ -71,11 +72,11 @@ def test_explain_leaves_a_models_tables_and_frozen_weights_alone():
 
 
 def test_a_check_finds_a_wrong_gradient(monkeypatch, work):
-    compiled, backward = gnnopt.compile(pyg.GATConv(4, 4).double(), check_every=1), glue._Function.backward
+    compiled, backward = gnnopt.compile(pyg.GATConv(4, 4).double(), check_every=1), segment._Function.backward
     compiled(*inputs()), compiled(*inputs())
     assert work.count("capture") == 2
     wrong = staticmethod(lambda *args: tuple(x if x is None else 2 * x for x in backward(*args)))
-    monkeypatch.setattr(glue._Function, "backward", wrong)
+    monkeypatch.setattr(segment._Function, "backward", wrong)
     with pytest.raises(RuntimeError, match=r"gradients differ in GATConv\.forward"):
         compiled(*inputs())
 

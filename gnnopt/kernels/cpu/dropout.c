@@ -68,6 +68,21 @@ void draw(generator_t *generator, int64_t rows, int64_t width, const int64_t *pl
     generator->next = next, generator->left = WORDS - next + 1;
 }
 
+/* What torch.randint(2**62, ()) draws. */
+int64_t draw_seed(generator_t *generator) {
+    uint32_t words[WORDS];
+    for (int i = 0; i < WORDS; i++) words[i] = generator->words[i];
+    int64_t next = generator->left > 1 ? generator->next : WORDS;
+    uint64_t seed = 0;
+    for (int half = 0; half < 2; half++) {
+        if (next == WORDS) advance(words), next = 0;
+        seed = seed << 32 | temper(words[next++]);
+    }
+    for (int i = 0; i < WORDS; i++) generator->words[i] = words[i];
+    generator->next = next, generator->left = WORDS - next + 1;
+    return seed % (1ull << 62);
+}
+
 /* It multiplies by zero as torch does, so that NaN is never dropped. */
 void scale(int64_t threads, int64_t storage, int64_t count, const void *x, const uint8_t *kept, const real *factor, void *y) {
     const real by = *factor;

@@ -17,6 +17,7 @@ _ROW_COST, _RANGE_COST = 4, 4096
 """A task's cost counts its edges, and a few more for each row."""
 _HEAVY_TASKS, _LEAST_HEAVY_COST = 32, 256
 _MACROS = {"CHUNK_EDGES": CHUNK_EDGES, "ROW_COST": _ROW_COST}
+SIZES = _MACROS | {"RANGE_COST": _RANGE_COST, "HEAVY_TASKS": _HEAVY_TASKS, "LEAST_HEAVY_COST": _LEAST_HEAVY_COST}
 
 
 class Work(NamedTuple):

@@ -23,6 +23,10 @@ class Differentiable(ABC):
     def plan(self, wanted: tuple[bool, ...]) -> "Derivatives":
         """For the inputs that need gradients."""
 
+    def built(self) -> tuple[Any, Sequence[Any]] | None:
+        """Its launches and `CpuLauncher.libraries`, if it runs C."""
+        return None
+
     def evaluate(self, graph: Structure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """On tensors that have no memory of their own."""
         raise NotImplementedError
