@@ -25,6 +25,10 @@ class _Kernels(Differentiable):
     def run(self, graph: Structure, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self._launcher.run(graph, tensors)
 
+    def built(self) -> tuple[Any, Sequence[Any]] | None:
+        """With the libraries' names."""
+        return self._code
+
     def plan(self, wanted: tuple[bool, ...]) -> Derivatives:
         return self._plans[wanted]
 

@@ -15,7 +15,7 @@ from gnnopt.native import graphs, maps
 from gnnopt.native import tensors as T
 from gnnopt.native.maps import cast, computed
 from gnnopt.native.rules import lowered, reductions
-from gnnopt.native.rules.table import in_order
+from gnnopt.native.rules.table import RULES, in_order
 from gnnopt.native.steps import NoForm, Step, Symbol, Var, given, without_derivative
 
 aten = torch.ops.aten
@@ -25,6 +25,11 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target in (ops.reshape_rows, ops.expand_rows)
 
 
+def is_stateful(node: Node) -> bool:
+    target = node.args[0] if node.target is ops.on_copy else node.target
+    return node.target in _STATEFUL or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
 @dataclass
 class Lowering:
     replacements: Mapping[Any, Any]
@@ -32,6 +37,7 @@ class Lowering:
     """The value of a node that was not lowered here."""
     may_draw: Callable[[Node], bool] = lambda node: False
     """Whether dropout.c gives the very numbers that this operator would draw."""
+    rules: Mapping[Any, Any] = field(default_factory=lambda: RULES)
     values: dict[Node, Any] = field(default_factory=dict)
     checks: list[Var] = field(default_factory=list)
     updates: dict[Node, Var] = field(default_factory=dict)
@@ -52,7 +58,7 @@ class Lowering:
         elif method := _STATEFUL.get(node.target):
             self.values[node] = method(self, node, *(in_order(node.target, args, kwargs) if kwargs else args))
         else:
-            self.values[node] = lowered(node.target, args, kwargs)
+            self.values[node] = lowered(self.rules, node.target, args, kwargs)
 
     def _check(self, node: Node, condition: Any, expected: bool = True) -> None:
         holds = computed(("eq", cast(condition, torch.bool), int(expected)))

@@ -63,7 +63,7 @@ def test_a_step_on_fresh_batches_is_one_segment_with_eagers_masks_and_statistics
 
 
 def test_an_operator_with_no_form_runs_between_two_segments(natives):
-    both(Net(lambda h: h * h.lgamma().clamp(-1, 1)), gradients)
+    both(Net(lambda h: h * (h * h + 1).lgamma().clamp(-1, 1)), gradients)
     assert runs(natives) == [3, 3] and [x.partition(":")[0] for x in natives[0].left] == ["lgamma"]
 
 

@@ -35,8 +35,11 @@ class Toolchain:
     prebuilt: Callable[[str], ctypes.CDLL] | None = None
     """In place of a compiler: gives each of the package's own libraries, by its `library_name`."""
 
+    def flags_for(self, source: str) -> tuple[str, ...]:
+        return self.quick if source.count("\n") > _LONG else ()
+
     def build(self, source: str, library: Path, headers: Path = HEADERS) -> None:
-        quick = self.quick if source.count("\n") > _LONG else ()
+        quick = self.flags_for(source)
         _run([*self.command, *quick, "-shared", f"-I{headers}", "-x", "c", "-", "-o", str(library), "-lm"], source)
 
 

@@ -156,19 +156,19 @@ def _scatter(x: Var, dim: int, index: Var, source: Any, reduce: str | None = Non
 rule("scatter_add.default")(lambda *args: _scatter(*args, "sum"))
 
 
-def _sort(x: Var, dim: int, descending: bool, stable: bool = True) -> list[Var]:
+def sort(x: Var, dim: int, descending: bool, stable: bool = True) -> list[Var]:
     return [gather(x, dim, order := T.argsort(x, dim, descending, stable=stable)), order]
 
 
-rule("sort.default")(functools.partial(_sort, stable=False))
-rule("sort.stable")(lambda x, stable, dim, descending: _sort(x, dim, descending, bool(stable)))
+rule("sort.default")(functools.partial(sort, stable=False))
+rule("sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending, bool(stable)))
 
 
 @rule("_unique2")
 def unique(x: Var, is_sorted: bool = True, with_inverse: bool = True, with_counts: bool = True) -> list[Var | None]:
     if x.dtype.is_floating_point or not is_sorted:
         raise NoForm("it has these arguments")
-    ordered, order = _sort(flat(x), 0, False)
+    ordered, order = sort(flat(x), 0, False)
     counter = T.arange(T.size(order))
     before = T.take(ordered, computed(("sub", counter, ("gt", counter, 0))))
     is_new = computed(("or", ("ne", ordered, before), ("eq", counter, 0)), torch.bool)

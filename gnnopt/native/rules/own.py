@@ -47,14 +47,14 @@ rule(statistics.moments)(lambda x, _: T.cat([T.unsqueeze(y, 0) for y in reductio
 
 
 @rule(ops.to_nodes)
-def _to_nodes(graph: Graph, e: Var, side: Side, reduce: str) -> Var:
+def to_nodes(graph: Graph, e: Var, side: Side, reduce: str) -> Var:
     zeros = T.full([graph.count(side), *T.sizes(e)[1:]], 0, e.dtype)
     if reduce != "mean":
         return indexing.merged(zeros, graph.index(side), e, reduce.removesuffix("0"), reduce == "sum")
     if not e.dtype.is_floating_point:
         raise NoForm("a mean of integers")
     counts = computed(("where", degree := graph.degree(side), degree, 1))
-    return formula(Value.__truediv__, _to_nodes(graph, e, side, "sum"), T.as_column(counts, e.rank))
+    return formula(Value.__truediv__, to_nodes(graph, e, side, "sum"), T.as_column(counts, e.rank))
 
 
 @rule(ops.rows_first)

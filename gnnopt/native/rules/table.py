@@ -34,17 +34,17 @@ def in_order(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     return [*(defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)).values()]
 
 
-def lowered(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def lowered(rules: Mapping[Any, Any], target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if is_in_place := target is ops.on_copy:
         target, *args = args
     if not schema_of(target):
-        if type(target) in RULES:
-            return RULES[type(target)](target, *args, **kwargs)
-        if target not in RULES:
+        if type(target) in rules:
+            return rules[type(target)](target, *args, **kwargs)
+        if target not in rules:
             raise NoForm
-        return RULES[target](*args, **kwargs)
+        return rules[target](*args, **kwargs)
     name, _, overload = str(target).removeprefix("aten.").partition(".")
     name, given = name.removesuffix("_") if is_in_place else name, in_order(target, args, kwargs)
-    found = RULES.get(f"{name}.{overload}") or RULES.get(name)
-    y = found(*given) if found else RULES["any pointwise"](name, target, given)
+    found = rules.get(f"{name}.{overload}") or rules.get(name)
+    y = found(*given) if found else rules["any pointwise"](name, target, given)
     return cast(y, args[0].dtype) if is_in_place else y
