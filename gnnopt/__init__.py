@@ -9,6 +9,8 @@ _HOMES = {
     "Domain": "gnnopt.ir.domain",
     "FallbackWarning": "gnnopt.errors",
     "Graph": "gnnopt.graph.graph",
+    "Potential": "gnnopt.deploy.potential",
+    "ase": "gnnopt.ase",
     "compile": "gnnopt.runtime.module",
     "explain": "gnnopt.profiling.explain",
     "export": "gnnopt.deploy.writing",
@@ -25,10 +27,12 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from gnnopt import ase as ase
     from gnnopt import function as function
     from gnnopt import models as models
     from gnnopt import ops as ops
     from gnnopt.deploy.loading import load as load
+    from gnnopt.deploy.potential import Potential as Potential
     from gnnopt.deploy.writing import export as export
     from gnnopt.errors import CaptureError as CaptureError
     from gnnopt.errors import FallbackWarning as FallbackWarning
@@ -43,7 +47,7 @@ if TYPE_CHECKING:
     from gnnopt.runtime.module import compile as compile
     from gnnopt.sharding.shards import shard as shard
 else:
-    __all__ = list(_HOMES)
+    __all__ = [name for name in _HOMES if name != "ase"]  # It needs an extra, and would hide ASE itself.
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
@@ -53,4 +57,4 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *__all__})

@@ -53,6 +53,7 @@ _SIZE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _INTERPRETED = (
     "gnnopt.models",
     "gnnopt.function",
+    "gnnopt.ase.adapter",
     "gnnopt.runtime.proxies",
     "gnnopt.runtime.dynamo",
     "gnnopt.compat.modules",

@@ -17,6 +17,7 @@ from gnnopt.deploy.contents import kinds_for
 from gnnopt.deploy.default_dtype import with_default_dtype
 from gnnopt.deploy.machines import Machine, machine_for
 from gnnopt.deploy.migration import Format1
+from gnnopt.deploy.potential import Potential
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir import gradients
 from gnnopt.kernels.sequence import may_wait
@@ -97,6 +98,14 @@ class Loaded:
             checks, writes, counts, self._takes_gradients, self._default_dtype = decoder.document("plan.json")
         self._programs = _Programs(decoder, machine, manifest["back ends"].get(machine.back_end), counts)
         self._plan = Plan(checks, writes, programs=self._programs)
+        self.arguments: list[str] = manifest["arguments"]
+        self.device = machine.device
+        self.potential = Potential(**manifest["potential"]) if "potential" in manifest else None
+
+    def tensors(self) -> dict[str, torch.dtype]:
+        """The type of each tensor that it reads from its arguments, by a name such as `pos` or `data.pos`."""
+        typed = (x for x in self._plan.checks.steps if x.slot is None and x.term.template == "{0}.dtype")
+        return {x.name.removesuffix(".dtype"): x.answer for x in typed}
 
     def to(self, device: torch.device | str) -> "Loaded":
         """The same file on another device."""

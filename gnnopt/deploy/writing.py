@@ -16,6 +16,7 @@ from torch import nn
 from gnnopt.deploy import archive, binding, building, capturing
 from gnnopt.deploy.capturing import Captured, refusal
 from gnnopt.deploy.loading import Loaded
+from gnnopt.deploy.potential import Potential, path_of
 from gnnopt.errors import FallbackWarning
 from gnnopt.ir import ops
 from gnnopt.ir.info import info
@@ -36,14 +37,22 @@ from gnnopt.runtime.rewritten import Rewritten
 from gnnopt.runtime.spare import generators_restored
 
 
-def export(model: Callable[..., Any], example_args: tuple[Any, ...], path: str | os.PathLike[str]) -> None:
+def export(
+    model: Callable[..., Any],
+    example_args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    potential: Potential | None = None,
+) -> None:
     """Write one file that holds the model's program, its weights and its built kernels, for `gnnopt.load`.
 
     The model is taken as it is, so call `eval()` first; it is not changed. The example fixes widths and types, and
     leaves the numbers of nodes, edges and graphs free. Raises `CaptureError`, with the line, unless the model is
-    captured whole.
+    captured whole. With a `potential`, the file records what `gnnopt.ase.Calculator` needs to run it.
     """
     check_callable(model)
+    if not isinstance(potential, Potential | None):
+        raise TypeError(f"potential must be a gnnopt.Potential, not {type(potential).__name__}")
     if not isinstance(example_args, tuple):
         raise TypeError(f"example_args must be a tuple of the model's arguments, not {type(example_args).__name__}")
     path, passes, model = Path(path), options_of(model).passes, uncompiled(model)
@@ -64,9 +73,28 @@ def export(model: Callable[..., Any], example_args: tuple[Any, ...], path: str |
             "torch": str(torch.__version__),
             "arguments": names,
         }
-        Loaded(manifest, entries)(*capturing.example(example_args))
+        returned = (loaded := Loaded(manifest, entries))(*capturing.example(example_args))
+    if potential:
+        potential = potential.with_arguments(loaded.tensors()).with_results(returned)
+        _check_shifts(potential, dict(zip(names, example_args, strict=True)))
+        manifest["potential"] = dataclasses.asdict(potential)
     _warn_of_training(model, captured)
     archive.write(path, manifest, entries)
+
+
+def _check_shifts(potential: Potential, example: dict[str, Any]) -> None:
+    """Packages differ in the sign of a shift, and the other sign would give wrong forces with no error."""
+    paths = {quantity: path_of(name) for name, quantity in potential.arguments.items()}
+    given = {x: binding.field(example[name], field) if field else example[name] for x, (name, field) in paths.items()}
+    if {"unit_shifts", "cell"} <= given.keys():
+        given["shifts"] = given["unit_shifts"].double() @ given["cell"].double().reshape(-1, 3, 3)[0]
+    if {"positions", "edge_index", "shifts"} <= given.keys() and given["edge_index"].shape[0] == 2:
+        first, second = given["positions"][given["edge_index"]]
+        if ((second - first) * given["shifts"]).sum() > 0:
+            raise ValueError(
+                "the example's shifts have the other sign. An edge must run along "
+                "positions[edge_index[1]] - positions[edge_index[0]] + shifts"
+            )
 
 
 def _argument_names(model: Any, count: int) -> list[str]:
