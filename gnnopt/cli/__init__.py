@@ -2,7 +2,7 @@
 
 import typer
 
-from gnnopt.cli import bfs, cache, doctor, explain, export, partition, profile, quantize
+from gnnopt.cli import bfs, cache, doctor, explain, export, library, partition, profile, quantize
 from gnnopt.cli.errors import OneLineErrors
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ for command in (
     profile.profile,
     explain.explain,
     export.export,
+    library.library,
     quantize.quantize,
     partition.partition,
     bfs.bfs,

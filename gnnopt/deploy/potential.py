@@ -38,7 +38,13 @@ RESULTS = {
 
 ENERGY_UNITS = {"eV": 1.0, "Hartree": 27.211386245988, "kcal/mol": 0.04336410424180094, "kJ/mol": 0.010364269656262175}
 LENGTH_UNITS = {"Angstrom": 1.0, "Bohr": 0.529177210903, "nm": 10.0}
-NUM_ELEMENTS = 118
+_SYMBOLS = """
+H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr Rb Sr Y Zr Nb Mo
+Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu Hf Ta W Re Os Ir Pt Au Hg Tl
+Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr Rf Db Sg Bh Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og
+"""
+SYMBOLS = _SYMBOLS.split()
+NUM_ELEMENTS = len(SYMBOLS)
 
 _PATH = re.compile(r"(\w+(?:\[\d+\])?)(?:\.(\w+)|\['(\w+)'\])?")
 

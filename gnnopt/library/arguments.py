@@ -54,8 +54,15 @@ class Path:
         return self.at(("attribute", name), _TABLES.get(name, name))
 
     def item(self, key: Any) -> "Path":
-        is_only = key == 0 and self.key in [("attribute", name) for name in (*_TABLES, "counts", "structures")]
-        return self.at(("item", key), *[key] * (not is_only))
+        """A graph's types are known by their names, where those differ."""
+        kind = self.key[1] if self.key in [("attribute", name) for name in (*_TABLES, "counts", "structures")] else None
+        graph: Any = self.parent and (self.parent if kind in _TABLES else self.parent.parent)
+        if kind is None or graph is None or (types := graph.at(binding.types_of).answer) is _UNKNOWN:
+            return self.at(("item", key), key)
+        if types == binding.ONE_GRAPH:
+            return self.at(("item", key))
+        names = [name for _, name, _ in types[2]] if kind in ("structures", "_edge_frames") else types[1]
+        return self.at(("item", key), names[key] if len(set(names)) == len(names) else key)
 
 
 @dataclass
@@ -74,10 +81,8 @@ class Array:
 
 
 class Arguments:
-    def __init__(
-        self, checks: Sequence[Step], names: Sequence[str], derive: Callable[["Arguments", Derived], Any]
-    ) -> None:
-        self._root, self._derive = Path(), derive
+    def __init__(self, checks: Sequence[Step], names: Sequence[str], derive: Callable[..., Any], supply: Any) -> None:
+        self._root, self._derive, self._input = Path(), derive, supply or self._new_input
         self._root.children = {("item", i): Path((name,), self._root) for i, name in enumerate(names)}
         self.inputs: list[Array] = []
         self.checks: list[Var] = []
@@ -103,7 +108,9 @@ class Arguments:
 
     def value(self, x: Any) -> Any:
         """Of a term or a source."""
-        return self.resolved(self._derive(self, x) if isinstance(x, Derived) else self._term(x))
+        if isinstance(found := self.resolved(self._derive(self, x) if isinstance(x, Derived) else self._term(x)), Path):
+            raise NoForm(f"what the model makes of {'.'.join(map(str, found.words)) or 'its arguments'}")
+        return found
 
     def _term(self, x: Any) -> Any:
         if type(x) is Term:
@@ -124,6 +131,12 @@ class Arguments:
                 return owner.item(key) if isinstance(owner, Path) else owner[key]
             case ["call", function, args, []]:
                 return self._call(self._tree(function, operands), [self._tree(x, operands) for x in args])
+            case ["dict", keys, items]:
+                return dict(zip(*(self._tree(["list", *x], operands) for x in (keys, items)), strict=True))
+            case ["call", function, [number], [options]] if self._tree(function, operands) is torch.scalar_tensor:
+                return self._tree(number, operands).at(self._tree(options, operands)["dtype"])
+            case ["call", *_]:
+                return Path()
             case ["tuple" | "list" as word, *items]:
                 return (tuple if word == "tuple" else list)(self._tree(x, operands) for x in items)
         word, *parts = tree
@@ -143,9 +156,6 @@ class Arguments:
             return Path() if self._values is None else self._derive(self, function)
         if isinstance(function, Path):
             return function.at("call")
-        if function is binding.input:
-            x = self.resolved(first)
-            return x.tracked() if args[1] and isinstance(x, Var) else x
         if function is binding.are_same and all(isinstance(self.resolved(x), Var) for x in args):
             return reductions.every(maps.computed(("eq", *map(self.resolved, args)), within=torch.float64))
         if function in (dict, binding.record, binding.updated):
@@ -177,7 +187,7 @@ class Arguments:
             self._values[x] = self._made(x)
         return self._values[x]
 
-    def _input(self, words: tuple[Any, ...], dtype: torch.dtype, shape: Any, note: str = "") -> Var:
+    def _new_input(self, words: tuple[Any, ...], dtype: torch.dtype, shape: Any, note: str = "") -> Var:
         """With None for a shape, it is a number."""
         self.inputs.append(Array(words, steps.given(dtype, len(shape or ()), shape is None), shape or [], note))
         return self.inputs[-1].value
@@ -185,6 +195,8 @@ class Arguments:
     def _made(self, x: Path) -> Any:
         owner = x.parent or x
         whole, shape = owner.parent or owner, x.attribute("shape")
+        if isinstance(x.key, torch.dtype):
+            return maps.cast(self.value(owner), x.key)
         if x.kind is torch.Tensor and shape.at(len).answer is not _UNKNOWN:
             sizes = [shape.item(axis).answer for axis in range(shape.at(len).answer)]
             note = f"of a matrix in {whole.attribute('layout').answer}, sorted" if owner.key is parts_of else ""

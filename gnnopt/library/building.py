@@ -1,8 +1,8 @@
 """Compiles and links a library."""
 
+import contextlib
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ import torch
 
 from gnnopt import disk
 from gnnopt.deploy import machines
-from gnnopt.kernels.cpu.toolchain import HEADERS, Toolchain, ToolchainError, find_toolchain
+from gnnopt.kernels.cpu.toolchain import HEADERS, Toolchain, find_toolchain, run_compiler
 from gnnopt.library import printing
 from gnnopt.library.printing import Fields
 from gnnopt.library.program import Program
@@ -49,11 +49,11 @@ def identifier(name: str) -> str:
     return cleaned if cleaned[:1].isalpha() else f"model_{cleaned}".rstrip("_")
 
 
-def write_library(program: Program, name: str, folder: Path, settings: Settings = Settings()) -> list[Path]:
+def write_library(program: Program, name: str, folder: Path, settings: Settings) -> list[Path]:
     """`libNAME.so` and `NAME.h`, each whole or not at all."""
-    inputs, outputs = Fields(program.arguments.inputs), Fields(program.outputs)
-    library = linked(program, name, settings)
-    return write_files(folder, {f"lib{name}.so": library, f"{name}.h": printing.header(name, inputs, outputs).encode()})
+    with Build(program, name, settings) as build:
+        library = build.linked(flags=[f"-Wl,-soname,lib{name}.so"])
+    return write_files(folder, {f"lib{name}.so": library, f"{name}.h": build.header.encode()})
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
@@ -64,45 +64,62 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     return [folder / name for name in files]
 
 
-def linked(program: Program, name: str, settings: Settings, further: str = "", flags: Sequence[str] = ()) -> bytes:
-    """`further` is a source of its own that is linked in, and `flags` are those that it needs."""
-    chosen, inputs = settings.instruction_set, Fields(program.arguments.inputs)
-    toolchain, plainest = find_toolchain(chosen.flags), find_toolchain(machines.instruction_sets()[-1].flags)
-    own, weights, symbols = printing.machine(program, inputs)
-    functions = printing.functions(name, inputs, Fields(program.outputs), _FEATURES.get(chosen.name, ()))
-    with tempfile.TemporaryDirectory(prefix="gnnopt-") as temporary:
-        (folder := Path(temporary)).joinpath(printing.WEIGHTS).write_bytes(weights)
-        (brought := folder / "include").mkdir()
-        for entry in (x for x in program.entries if x.startswith(machines.HEADERS)):
-            (brought / Path(entry).name).write_bytes(program.entries[entry])
-        units = [
-            (toolchain, own, list[str]()),
-            (plainest, functions, []),
-            *[(plainest, further, list(flags))] * bool(further),
-        ]
+class Build:
+    """Inside, a program's sources have been compiled, and can be linked."""
+
+    def __init__(self, program: Program, name: str, settings: Settings) -> None:
+        self._program, self._settings, chosen = program, settings, settings.instruction_set
+        self._plainest, toolchain = (find_toolchain(x.flags) for x in (machines.instruction_sets()[-1], chosen))
+        inputs, outputs = Fields(program.inputs), Fields(program.outputs)
+        self.header = printing.header(name, inputs, outputs)
+        own, self._weights, symbols = printing.machine(program, inputs)
+        functions = printing.functions(name, inputs, outputs, _FEATURES.get(chosen.name, ()))
+        self._units = [(toolchain, own, list[str]()), (self._plainest, functions, [])]
         for library in sorted({x.library for x in symbols}):
             entry = program.entries.get(machines.source_entry(library, chosen.vector_bytes))
             renames = "".join(f"#define {x} {printing.symbol_name(library, x)}\n" for x in _EXPORTED)
-            source = entry.decode() if entry else source_of(library, toolchain)
-            units.append((toolchain, renames + source, [f"-I{brought if entry else HEADERS}"]))
+            source = renames + (entry.decode() if entry else source_of(library, toolchain))
+            self._units.append((toolchain, source, [f"-I{'.' if entry else HEADERS}", *toolchain.flags_for(source)]))
 
-        def run(compiler: Toolchain, *words: str, source: str = "") -> None:
-            command = [x if settings.threads or x != "-fopenmp" else "-fopenmp-simd" for x in compiler.command]
-            command += ["-fvisibility=hidden", *compiler.flags_for(source * (source is not own)), *words]
-            done = subprocess.run(command, input=source, cwd=folder, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                raise ToolchainError(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[:2000]}")
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+    def __enter__(self) -> "Build":
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gnnopt-")))
+            (self._folder / printing.WEIGHTS).write_bytes(self._weights)
+            for entry in (x for x in self._program.entries if x.startswith(machines.HEADERS)):
+                (self._folder / Path(entry).name).write_bytes(self._program.entries[entry])
             builds = [
-                pool.submit(run, compiler, *words, "-c", "-x", "c", "-", "-o", f"{i}.o", source=source)
-                for i, (compiler, source, words) in enumerate(units)
+                pool.submit(self._run, compiler, source, *flags, "-c", "-x", "c", "-", "-o", f"{i}.o")
+                for i, (compiler, source, flags) in enumerate(self._units)
             ]
             for done, build in enumerate(builds):
                 note_progress(f"source {done + 1} of {len(builds)}")
                 build.result()
+            self._cleaning = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleaning.close()
+
+    def _run(self, compiler: Toolchain, source: str, *words: str) -> None:
+        command = [x if self._settings.threads or x != "-fopenmp" else "-fopenmp-simd" for x in compiler.command]
+        run_compiler([*command, "-fvisibility=hidden", *words], source, self._folder)
+
+    def linked(self, further: str = "", flags: Sequence[str] = ()) -> bytes:
+        """`further` is a source of its own that is linked in."""
         # OpenMP's threads outlive a call, so its library must outlive `dlclose`.
-        lasting = ["-Wl,-z,nodelete"] * settings.threads
-        objects = [f"{i}.o" for i in range(len(units))]
-        run(plainest, "-shared", *objects, f"-Wl,-soname,lib{name}.so", *lasting, *flags, "-lm", "-o", "library.so")
-        return (folder / "library.so").read_bytes()
+        words = [*(f"{i}.o" for i in range(len(self._units))), *["-Wl,-z,nodelete"] * self._settings.threads]
+        self._run(
+            self._plainest,
+            further,
+            "-shared",
+            "-Wl,-Bsymbolic",
+            *words,
+            "-x",
+            "c",
+            "-",
+            *flags,
+            "-lm",
+            "-o",
+            "library.so",
+        )
+        return (self._folder / "library.so").read_bytes()

@@ -152,12 +152,14 @@ def functions(name: str, inputs: Fields, outputs: Fields, features: Sequence[str
 {header(name, inputs, outputs)}
 #pragma GCC visibility pop
 
-int {name}_run(const {name}_inputs *inputs, {name}_outputs *outputs, int threads, char message[{upper}_MESSAGE_BYTES]) {{
+int {name}_run(const {name}_inputs *inputs, {name}_outputs *outputs, int threads,
+               char message[{upper}_MESSAGE_BYTES]) {{
     char spare[{upper}_MESSAGE_BYTES];
     if (!message) message = spare;
     if (outputs) memset(outputs, 0, sizeof *outputs);
     if (!inputs || !outputs) return strcpy(message, "the inputs or the outputs are null"), {upper}_BAD_SIZE;
-    if (!({is_fit})) return strcpy(message, "this processor lacks instructions that the library was built with"), {upper}_CHECK_FAILED;
+    if (!({is_fit}))
+        return strcpy(message, "this processor lacks the library's instructions"), {upper}_CHECK_FAILED;
     const array_t arguments[] = {{
         {(indent + "    ").join([*given, "{0}"])}
     }};

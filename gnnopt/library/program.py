@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from gnnopt.deploy import archive
 from gnnopt.deploy.default_dtype import with_default_dtype
 from gnnopt.deploy.loading import Loaded
 from gnnopt.deploy.machines import Machine
+from gnnopt.errors import FallbackWarning
 from gnnopt.graph.structure import Structure
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.coefficients import Coefficients, Literal
@@ -32,7 +34,7 @@ from gnnopt.native.graphs import Graph
 from gnnopt.native.lowering import Lowering, is_stateful
 from gnnopt.native.rules.table import RULES
 from gnnopt.native.steps import NoForm, Var
-from gnnopt.plan.terms import Call, Made
+from gnnopt.plan.terms import Call, Made, Term
 
 
 class NoCForm(ValueError):
@@ -68,7 +70,7 @@ class Constants:
 class Whole(Lowering):
     """Work on constants alone is done here and now, by torch."""
 
-    constants: Constants
+    program: "Program"
 
     def run(self, runner: Runner, inputs: Sequence[Any]) -> Any:
         self.values.update(zip(runner.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -78,7 +80,7 @@ class Whole(Lowering):
         return fx.map_arg(runner.graph.output_node().args[0], self.value)
 
     def value(self, node: Node) -> Any:
-        return pytree.tree_map(self.constants.held, super().value(node))
+        return pytree.tree_map(self.program.constants.held, super().value(node))
 
     def add(self, node: Node) -> None:
         target, raw = node.target, [self.values[x] for x in node.all_input_nodes]
@@ -92,14 +94,14 @@ class Whole(Lowering):
             self.values[node] = target(*args, **kwargs)
             return
         try:
-            if (result := self._special(node)) is NotImplemented:
+            if (result := self.special(node)) is NotImplemented:
                 return super().add(node)
             self.values[node] = result
         except NoForm as error:
             name = op_name(node) if target is not ops.on_copy else node.args[0].__name__
             raise NoCForm(f"the operator {name} has no C form{f' ({error})' if error.args else ''}") from None
 
-    def _special(self, node: Node) -> Any:
+    def special(self, node: Node) -> Any:
         target, args = node.target, functools.partial(fx.map_arg, node.args, self.value)
         if target is ops.held or getattr(target, "__name__", "") == "<lambda>":
             return args()[0]  # Format 1 has its own `held`.
@@ -124,32 +126,37 @@ class Whole(Lowering):
         return [g or T.full(x, 0, x.dtype) for x, g in zip(inputs, found, strict=True)]
 
 
+def opened(path: str | os.PathLike[str]) -> Loaded:
+    """For its programs on the CPU, which are read and never run."""
+    (machine := Machine(torch.device("cpu"))).back_end = "cpu"
+    return Loaded(*archive.read(path), machine)
+
+
 class Program:
     """Its variants are tried in order, until one does not fail as "UNSUITED"."""
 
-    def __init__(self, path: str | os.PathLike[str], lowering: type[Whole] = Whole) -> None:
-        self.manifest, self.entries = archive.read(path)
-        (machine := Machine(torch.device("cpu"))).back_end = "cpu"
-        self._loaded = loaded = Loaded(self.manifest, self.entries, machine)
-        self._lowering, self.constants, self._derived = lowering, Constants(), dict[Any, Any]()
+    supply: Any = None
+    """If set, it gives each argument's value, in place of a new input."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded, self.entries, self._derived = loaded, loaded._entries, dict[Any, Any]()
+        self.constants, names = Constants(), loaded.arguments
         with with_default_dtype(loaded._default_dtype), torch.no_grad():
             try:
-                self.arguments = Arguments(loaded._plan.checks.steps, self.manifest["arguments"], self._derive)
+                self.arguments = Arguments(loaded._plan.checks.steps, names, self._derive, self.supply)
                 self.variants = self._variants()
             except NoForm as error:
                 raise NoCForm(f"there is no C form for {error}") from None
-        self.arguments.inputs.sort(
-            key=lambda x: (self.manifest["arguments"].index(x.words[0]), "dst" in x.words, x.name)
-        )
+        self.inputs = sorted(self.arguments.inputs, key=lambda x: (names.index(x.words[0]), "dst" in x.words, x.name))
 
-    def _whole(self) -> Whole:
-        made = self._lowering({}, lambda node: None, rules=RULES | rules.RULES)
-        made.constants = self.constants
+    def lowering(self, kind: type[Whole] = Whole) -> Whole:
+        made = kind({}, lambda node: None, rules=RULES | rules.RULES)
+        made.program = self
         return made
 
     def _derive(self, arguments: Arguments, source: Derived) -> Any:
         """Recipes are numbered in order, and are shared between sources."""
-        graph, whole = fx.Graph(), self._whole()
+        graph, whole = fx.Graph(), self.lowering()
         nodes: dict[Recipe, Node] = {}
         for x in sorted(closure([source.wanted], "operands") | {source.wanted}, key=lambda x: x.serial):
             args = fx.node.map_aggregate((x.args, x.kwargs), lambda y: nodes[y] if isinstance(y, Recipe) else y)
@@ -167,7 +174,7 @@ class Program:
     @roomy
     def _variants(self) -> list[Variant]:
         programs, call, made = self._loaded._programs, Call([]), list[tuple[str, Variant]]()
-        errors, seen = [], set()
+        errors, seen = {}, set()
         needs = {"usual": self._edges_needed(programs.need_edges), "in_order": self._edges_needed([])}
         for name in ("usual", "in_order", "captured"):
             routine = programs.variant(name, call)  # type: ignore[arg-type]
@@ -175,16 +182,23 @@ class Program:
                 continue
             seen.add(entry)
             try:
-                inputs = [x.source and self.arguments.value(x.source) for x in routine.sources]
-                made.append((entry, Variant((whole := self._whole()).run(routine.run, inputs), whole.checks)))
+                inputs = [x.source and self._input(x.source) for x in routine.sources]
+                made.append((entry, Variant((whole := self.lowering()).run(routine.run, inputs), whole.checks)))
             except NoCForm as error:
-                errors.append(error)
+                errors[entry] = error
         if not made:
-            raise errors[0]
+            raise next(iter(errors.values()))
+        if "usual" in errors:
+            warnings.warn(f"{errors['usual']}. The library runs a slower program.", FallbackWarning, stacklevel=2)
         self._name_outputs([variant for _, variant in made])
         for name, variant in made[:-1]:
             variant.checks += needs[name]
         return [variant for _, variant in made]
+
+    def _input(self, source: Term) -> Any:
+        """The operands of `binding.input` are the value, and whether it needs a gradient."""
+        x = self.arguments.value(source.operands[1])
+        return self.constants.held(x).tracked() if source.operands[2] else x
 
     def _edges_needed(self, positions: Sequence[int]) -> list[Var]:
         """As in `Programs.choose`."""

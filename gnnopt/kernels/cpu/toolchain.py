@@ -40,7 +40,9 @@ class Toolchain:
 
     def build(self, source: str, library: Path, headers: Path = HEADERS) -> None:
         quick = self.flags_for(source)
-        _run([*self.command, *quick, "-shared", f"-I{headers}", "-x", "c", "-", "-o", str(library), "-lm"], source)
+        run_compiler(
+            [*self.command, *quick, "-shared", f"-I{headers}", "-x", "c", "-", "-o", str(library), "-lm"], source
+        )
 
 
 def names_in(command: Iterable[str]) -> list[str]:
@@ -66,7 +68,7 @@ def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
     options = words[len(names) :]
     # The user's own options may name another processor than this one, but not than one that was asked for.
     command = (*names, *_FLAGS, *((*processor, *options) if processor == (_NATIVE,) else (*options, *processor)))
-    macros = sorted(_run([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines())
+    macros = sorted(run_compiler([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines())
     defined = {line.split()[1] for line in macros if line.startswith("#define ")}
     vector_bytes = 64 if "__AVX512F__" in defined else 32 if "__AVX2__" in defined else 16
     headers = [path.read_text() for path in sorted(HEADERS.glob("*.h"))]
@@ -74,9 +76,9 @@ def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
     return Toolchain(command, vector_bytes, fingerprint, () if "__clang__" in defined else _QUICK_GCC)
 
 
-def _run(command: list[str], source: str) -> str:
+def run_compiler(command: list[str], source: str, folder: Path | None = None) -> str:
     try:
-        done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+        done = subprocess.run(command, input=source, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise ToolchainError(f"the C compiler {command[0]!r} cannot be run: {error.strerror}") from error
     if done.returncode:
