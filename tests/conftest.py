@@ -41,6 +41,12 @@ def kernels_at_any_size(monkeypatch):
     monkeypatch.setattr("gnnopt.passes.costs.REGION", 0)
 
 
+@pytest.fixture
+def launch_by_launch(monkeypatch):
+    """For a test that watches Python launch each kernel, as it does on a large graph."""
+    monkeypatch.setattr("gnnopt.native.segments.Native.suits", lambda *args: False)
+
+
 @pytest.fixture(autouse=True)
 def own_plans(monkeypatch):
     """A test finds the plans that it has stored itself, since others move thresholds that no key holds."""

@@ -133,7 +133,7 @@ class Arguments:
                 return self._call(self._tree(function, operands), [self._tree(x, operands) for x in args])
             case ["dict", keys, items]:
                 return dict(zip(*(self._tree(["list", *x], operands) for x in (keys, items)), strict=True))
-            case ["call", function, [number], [options]] if self._tree(function, operands) is torch.scalar_tensor:
+            case ["call", function, [number], [options, *_]] if self._tree(function, operands) is torch.scalar_tensor:
                 return self._tree(number, operands).at(self._tree(options, operands)["dtype"])
             case ["call", *_]:
                 return Path()

@@ -1,5 +1,7 @@
 """The back ends, each as a function from a region to its code, and the choice among them."""
 
+import contextlib
+import functools
 import importlib.util
 import inspect
 import warnings
@@ -18,11 +20,13 @@ from gnnopt.ir import hops
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu.cache import start_loading
 from gnnopt.kernels.cpu.dense import MAX_TRANSPOSED
 from gnnopt.kernels.cpu.launch import CpuCode
 from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError, find_toolchain
 from gnnopt.kernels.launch import MakeCode
 from gnnopt.kernels.products import TileKernel, TilesOrCsr
+from gnnopt.native.calls import source_of
 from gnnopt.native.segments import Native
 from gnnopt.passes.products import NO_PRODUCTS, Limits
 from gnnopt.runtime import dense, dropout, probation
@@ -96,6 +100,14 @@ def cpu_toolchain() -> Toolchain:
     except ToolchainError as error:
         raise NoKernels(str(error), " Install gcc or clang with OpenMP, or name one in CC.") from error
     return toolchain
+
+
+@functools.cache
+def build_ahead() -> None:
+    """The libraries that nearly every model needs, while the first is captured."""
+    with contextlib.suppress(ToolchainError):
+        toolchain, names = find_toolchain(), ("edges", "machine", "dense32", "reals32")
+        start_loading(toolchain, [source_of(name, toolchain) for name in names])
 
 
 def on_cpu(toolchain: Toolchain, method: str = "auto") -> Backend:

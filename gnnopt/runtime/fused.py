@@ -71,7 +71,7 @@ class Fused(Differentiable):
         return Prebuilt(sequence, toolchain, lambda: libraries) if libraries and toolchain else self.code
 
     def built(self) -> tuple[Any, Sequence[Any]] | None:
-        if self.probation.failure or self.backend.toolchain is None:
+        if self.probation.failure or self.probation.has_trials or self.backend.toolchain is None:
             return None
         return self._launcher.sequence, self._launcher.libraries()
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.problems import Fault, OperatorRaised, OverBudget, Problem, ProgramRaised, ReadsValue, fault
@@ -16,7 +18,7 @@ from gnnopt.ir.ops import SizeMissed
 from gnnopt.log import logger, showing_progress, timed
 from gnnopt.plan.plan import Ending, Plan
 from gnnopt.plan.terms import Call
-from gnnopt.runtime import messages
+from gnnopt.runtime import backends, messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.python import InPython
 from gnnopt.runtime.recordings import Recordings
@@ -102,6 +104,8 @@ class Job:
         if session.is_recording:
             why = f"{recordings.change.what} has changed" if recordings.captures else "this is its first call"
             logger.info("capturing %s: %s", name, why)
+        if self.compiler.options.backend in ("auto", "cpu") and not torch.cuda.is_initialized():
+            backends.build_ahead()
         outputs: Sequence[Any] = ()
         with showing_progress(name), without_full_collections():
             with timed("capture"):

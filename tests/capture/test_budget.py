@@ -89,6 +89,7 @@ def by_id(self, x, index):
 
 
 @pytest.mark.parametrize("forward", [over_nodes, after_a_break, drawing, over_graphs, by_id])
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_long_loop_is_found_out_early_and_its_children_stay_compiled(forward, spent, launches):
     def make():
         graphs = [inputs()[1] for _ in range(100)]
@@ -135,6 +136,7 @@ def test_deep_models_are_within_the_budget(make):
 
 
 @pytest.mark.parametrize("wrap", [iter, enumerate, lambda loader: (x for x in loader)])
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_loop_over_a_loader_captures_its_child_once(wrap, work, launches):
     def infer(self, loader):
         results = []
@@ -294,6 +296,7 @@ def test_a_list_of_one_length_and_a_tensor_of_tensors_leave_sizes_free(work):
     assert work.count("capture") == 1
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_batch_of_one_graph_leaves_the_other_sizes_free(work, launches):
     def forward(self, x, index):
         sizes = torch.bincount(torch.zeros(len(x), dtype=torch.long))

@@ -61,6 +61,7 @@ def test_the_first_call_of_a_lazy_model_captures_no_child(kind, work):
     assert work.count("capture") == 2
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_lazy_model_that_trains_within_one_call_is_still_compiled(monkeypatch):
     launches, call = [], CpuCode.call
     monkeypatch.setattr(CpuCode, "call", lambda *args: (launches.append(1), call(*args))[1])

@@ -13,6 +13,8 @@ from gnnopt.runtime import backends, probation, spmm
 pytest.importorskip("triton")
 from far_device import far_device
 
+pytestmark = pytest.mark.usefixtures("launch_by_launch")
+
 DGL_MODEL = """
     import gnnopt
     gnnopt.import_dgl()

@@ -107,6 +107,7 @@ def two_layers():
     return Plain(lambda self, x, i: self.b(self.a(x, i).relu(), i), a=pyg.GCNConv(4, 4), b=pyg.GCNConv(4, 2))
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_derived_structure_is_built_once_for_all_layers_and_calls(sorts):
     model, x, index = two_layers(), randn(20, 4), edges()
     index[:, :9] = 3

@@ -193,6 +193,7 @@ BETWEEN = {
 
 
 @pytest.mark.parametrize("reason", BETWEEN)
+@pytest.mark.usefixtures("launch_by_launch")
 def test_what_cannot_be_captured_runs_between_compiled_plans(reason):
     model, args = Layer(BETWEEN[reason]), (random_graph(), randn(30, 4))
     assert_matches(model, *args, compiled=assert_matches(model, *args))

@@ -66,6 +66,7 @@ def layer(self, g, x):
     return propagate(g, h) @ self.matrix + F.linear(x[..., 1:], self.frozen[:, 1:], self.bias)
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_product_is_added_onto_another(monkeypatch):
     used, product = [], dense.product
     monkeypatch.setattr(dense, "product", lambda *args: used.append(args[3]) or product(*args))
@@ -74,6 +75,7 @@ def test_a_product_is_added_onto_another(monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [0, dense.MAX_TRANSPOSED])
+@pytest.mark.usefixtures("launch_by_launch")
 def test_compiled_models_use_them_for_first_and_second_derivatives(limit, monkeypatch):
     used, product = [], dense.product
     monkeypatch.setattr(dense, "product", lambda *args: used.append(args[2].shape) or product(*args))
@@ -92,3 +94,19 @@ def test_compiled_models_use_them_for_first_and_second_derivatives(limit, monkey
 
     assert_close(penalty_gradients(compiled), penalty_gradients(model))
     assert_matches(model, random_graph(), randn(30, 2, 24), compiled=compiled)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("depth", "width"), [(130, 7), (1433, 64), (800, 100)])
+def test_zeros_are_skipped_unless_they_meet_an_infinity(depth, width, dtype):
+    toolchain, rows = find_toolchain(), 601
+    x = torch.randn(rows, depth, dtype=dtype) * (torch.rand(rows, depth) < 0.03)
+    x[5], x[7, -1] = 1, torch.nan
+    matrix, y = torch.randn(depth, width, dtype=dtype), torch.randn(rows, width, dtype=dtype)
+    close = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
+    for _ in range(2):
+        for start in (y[0], y):
+            torch.testing.assert_close(dense.product(toolchain, x, matrix, start), x @ matrix + start, **close)
+        found = dense.transposed(toolchain, x, y, by_columns=True, with_sum=True)
+        torch.testing.assert_close(found, (x.T @ y, y.sum(0)), **close)
+        matrix[3, 2] = y[9, 1] = torch.inf

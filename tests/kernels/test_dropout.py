@@ -34,6 +34,7 @@ def test_values_gradients_and_the_generator_equal_torchs(dtype, p, earlier, coun
     assert len(draws) == 2
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_compiled_model_keeps_eagers_masks_in_any_layout(draws):
     def layer(self, g, x):
         return F.dropout(propagate(g, F.dropout(x, 0.4, inplace=False)).T, 0.2).T + F.dropout(x[:, :2], 0.5).sum()

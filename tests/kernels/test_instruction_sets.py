@@ -21,6 +21,8 @@ from gnnopt.kernels.cpu.cache import source_for
 from gnnopt.kernels.cpu.calls import CpuLauncher
 from gnnopt.kernels.cpu.launch import CpuCode
 
+pytestmark = pytest.mark.usefixtures("launch_by_launch")
+
 FLAGS = [*toolchain._FLAGS, f"-I{toolchain.HEADERS}"]
 
 

@@ -16,6 +16,8 @@ from gnnopt.kernels.cpu import edges, locality
 from gnnopt.kernels.cpu.cache import call
 from gnnopt.kernels.cpu.toolchain import find_toolchain
 
+pytestmark = pytest.mark.usefixtures("launch_by_launch")
+
 NODES = 1500
 
 

@@ -200,6 +200,7 @@ def test_a_product_is_taken_in_the_layer_that_uses_it():
     assert not gnnopt.explain(model, randn(40, 24), randn(300, 30), edges()).materialised
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_gradient_for_features_alone_takes_none_for_matrices(monkeypatch):
     sources, call = [], CpuLauncher.call
     monkeypatch.setattr(

@@ -56,6 +56,7 @@ class Model(nn.Module):
         yield from self.parameters()
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_every_method_of_a_compiled_module(launches, work):
     model, args = Model().double(), inputs()
     compiled = gnnopt.compile(model, strict=True)
@@ -71,6 +72,7 @@ def test_every_method_of_a_compiled_module(launches, work):
     assert gnnopt.explain(compiled.encode, *args).kernels
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_recommenders_own_method(launches):
     model, index = pyg.models.LightGCN(20, 4, 2).double(), inputs()[1]
     compiled = gnnopt.compile(model, strict=True)
@@ -78,6 +80,7 @@ def test_a_recommenders_own_method(launches):
     assert launches
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_functions_bound_methods_and_decorated_methods(launches):
     class Decorated(Model):
         encode = gnnopt.compile(Model.encode, strict=True)
@@ -186,6 +189,7 @@ def test_checked_calls_advance_state_and_generators_once():
 
 
 @pytest.mark.usefixtures("kernels_at_any_size")
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_check_names_the_first_module_that_differs(monkeypatch):
     def forward(self, x, index):
         return self.last(self.block(self.first(x, index), index), index)

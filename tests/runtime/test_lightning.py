@@ -40,6 +40,7 @@ class Model(lightning.LightningModule):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("metrics", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("launch_by_launch")
 def test_a_trainer_gets_eagers_weights_and_logs(metrics, monkeypatch, tmp_path):
     batches = [(torch.randn(n, 4), torch.randint(n, (2, 60)), torch.randn(n, 1)) for n in (20, 21, 22)]
     launches, launch = [], CpuLauncher.call

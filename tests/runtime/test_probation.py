@@ -34,6 +34,8 @@ pytest.importorskip("triton")
 from gnnopt.kernels.triton import modules
 from gnnopt.quant import tried
 
+pytestmark = pytest.mark.usefixtures("launch_by_launch")
+
 interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="it gives CPU tensors to Triton's interpreter")
 CUDA = torch.device("cuda", 0)
 

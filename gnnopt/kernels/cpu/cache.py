@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from gnnopt.kernels.cpu.toolchain import HEADERS, Toolchain, ToolchainError
 from gnnopt.log import logger, note_progress, timed
 
 _loaded: dict[str, ctypes.CDLL] = {}
+_builds: dict[str, Future[ctypes.CDLL]] = {}
+os.register_at_fork(after_in_child=_builds.clear)
 
 
 @functools.cache
@@ -75,18 +77,24 @@ def cached_libraries(keys: Sequence[str]) -> list[ctypes.CDLL] | None:
     return [_loaded[key] for key in keys] if all(key in _loaded for key in keys) else None
 
 
+def start_loading(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL | Future[ctypes.CDLL]]:
+    """Those not yet cached are built side by side, while later sources are still made."""
+    found, pool = list[ctypes.CDLL | Future[ctypes.CDLL]](), ThreadPoolExecutor(os.cpu_count())
+    for source in sources:
+        build = _builds.get(key := key_of(toolchain, source))
+        if (build is None or build.done()) and key not in _loaded:
+            build = _builds[key] = pool.submit(_load, toolchain, key, source)
+        found.append(_loaded.get(key) or build)  # type: ignore[arg-type]
+    pool.shutdown(wait=False)
+    return found
+
+
 def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL]:
-    """A library for each source. Those not yet cached are built side by side, while later sources are still made."""
-    keys, builds = [], {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for source in sources:
-            keys.append(key := key_of(toolchain, source))
-            if key not in _loaded and key not in builds:
-                builds[key] = pool.submit(_load, toolchain, key, source)
-        for done, (key, build) in enumerate(builds.items()):
-            note_progress(f"kernel {done + 1} of {len(builds)}")
-            _loaded[key] = build.result()
-    return [_loaded[key] for key in keys]
+    found = start_loading(toolchain, sources)
+    for done, build in enumerate(builds := {x: None for x in found if isinstance(x, Future)}):
+        note_progress(f"kernel {done + 1} of {len(builds)}")
+        build.exception()
+    return [x.result() if isinstance(x, Future) else x for x in found]
 
 
 def built(toolchain: Toolchain, source: str, headers: Path = HEADERS) -> bytes:
@@ -120,7 +128,7 @@ def _cached(key: str) -> ctypes.CDLL | None:
 
 
 def _load(toolchain: Toolchain, key: str, source: str) -> ctypes.CDLL:
-    if library := _cached(key):
-        return library
-    with timed(f"kernel cache miss: building {key}"):
-        return opened(built(toolchain, source))
+    if not (library := _cached(key)):
+        with timed(f"kernel cache miss: building {key}"):
+            library = opened(built(toolchain, source))
+    return _loaded.setdefault(key, library)

@@ -19,6 +19,20 @@ enum { BLOCK = 8 * TILE, SUMMED = 96, STRIP = 22 * TILE, GROUP_ROWS = 512, MAX_G
 
 #define UNROLLED _Pragma("GCC unroll 6")
 
+/* A bit for each lane of a mask. */
+INLINE uint64_t lane_bits(vec mask) {
+#if GCC_AVX2
+    return X86(movmsk, 256)(mask);
+#elif GCC_AVX512
+    return X86(cmp, 512_mask)(mask, mask, 3 /* unordered, as all bits set are */, -1, 4);
+#else
+    uint64_t bits = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) bits |= ((uvec)mask)[i] & 1u << i;
+    return bits;
+#endif
+}
+
 INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static real *allocate(int64_t count) { return aligned_alloc(64, pieces(count, LINE) * 64); }
@@ -109,9 +123,12 @@ INLINE void multiply(const tile_t t, int64_t columns) {
 
 /* A panel is PANEL columns of the matrix, and then a row that its products start from. */
 static void pack_panel(int64_t depth, int64_t columns, int64_t depth_stride, int64_t width_stride, const real *matrix, real *panel) {
-    memset(panel, 0, (depth + 1) * PANEL * sizeof(real));
-    for (int64_t p = 0; p < depth; p++)
-        for (int64_t c = 0; c < columns; c++) panel[p * PANEL + c] = matrix[p * depth_stride + c * width_stride];
+    const int64_t blank = columns < PANEL ? 0 : depth;
+    memset(panel + blank * PANEL, 0, (depth + 1 - blank) * PANEL * sizeof(real));
+    for (int64_t p = 0; p < depth; p++) {
+        if (width_stride == 1 && columns == PANEL) memcpy(panel + p * PANEL, matrix + p * depth_stride, PANEL * sizeof(real));
+        else for (int64_t c = 0; c < columns; c++) panel[p * PANEL + c] = matrix[p * depth_stride + c * width_stride];
+    }
 }
 
 static void pack(int64_t depth, int64_t width, int64_t depth_stride, int64_t width_stride, const real *matrix, real *packed) {
@@ -134,6 +151,78 @@ APART void multiply_block(int64_t rows, int64_t depth, int64_t width, const real
     }
 }
 
+/* Features such as bags of words are mostly zeros, which are then skipped. A zero times an infinity still makes NaN. */
+enum { LEAST_SPARSE_DEPTH = 128, SAMPLED_ROWS = 8, ZEROS_TO_ONE = 5, SPARSE_STRIP = 128 * TILE, PANELS_AT_ONCE = 8 / VECTORS };
+
+/* The places of the numbers that are not zero, and how many they are. */
+static int64_t find_numbers(const real *x, int64_t length, int32_t *places) {
+    int64_t count = 0, p = 0;
+    for (; p + 64 <= length; p += 64) {
+        uint64_t bits = 0;
+#pragma GCC unroll 32
+        for (int i = 0; i < 64; i += LANES) bits |= lane_bits(v_ne(load(x + p + i), splat(0))) << i;
+        for (; bits; bits &= bits - 1) places[count++] = p + __builtin_ctzll(bits);
+    }
+    for (; p < length; p++) places[count] = p, count += x[p] != 0;
+    return count;
+}
+
+static int is_sparse(int64_t storage, const real *x, int64_t rows, int64_t depth) {
+    if (storage != REALS || depth < LEAST_SPARSE_DEPTH || rows < BLOCK) return 0;
+    int64_t count = 0;
+    for (int64_t i = 0; i < SAMPLED_ROWS; i++)
+#pragma omp simd reduction(+ : count)
+        for (int64_t p = 0; p < depth; p++) count += x[rows * i / SAMPLED_ROWS * depth + p] != 0;
+    return count * (ZEROS_TO_ONE + 1) <= SAMPLED_ROWS * depth;
+}
+
+INLINE int are_finite(const real *x, int64_t count) {
+    real sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < count; i++) sum += x[i] * 0;
+    return sum == 0;
+}
+
+/* It gives the very sums that `multiply_block` does. */
+APART void multiply_sparse_row(int64_t depth, int64_t width, const real *x, const real *packed, const real *addend, real *y) {
+    const int64_t apart = (depth + 1) * PANEL;
+    int32_t places[SPARSE_STRIP + 1];
+    int64_t count = -1;
+    for (int64_t first = 0; first < width; first += PANELS_AT_ONCE * PANEL) {
+        const real *panels[PANELS_AT_ONCE];
+        real whole[PANELS_AT_ONCE * PANEL];
+        vec sums[PANELS_AT_ONCE * VECTORS] = {0};
+        UNROLLED for (int k = 0; k < PANELS_AT_ONCE; k++) panels[k] = packed + least(first / PANEL + k, pieces(width, PANEL) - 1) * apart;
+        for (int64_t left = 0; left < depth; left += SPARSE_STRIP) {
+            if (count < 0 || depth > SPARSE_STRIP) count = find_numbers(x + left, least(SPARSE_STRIP, depth - left), places);
+            for (int64_t i = 0; i < count; i++) {
+                const int64_t p = left + places[i];
+#pragma GCC unroll 8
+                for (int v = 0; v < PANELS_AT_ONCE * VECTORS; v++)
+                    sums[v] = v_fma(splat(x[p]), load(panels[v / VECTORS] + p * PANEL + v % VECTORS * LANES), sums[v]);
+            }
+        }
+#pragma GCC unroll 8
+        for (int v = 0; v < PANELS_AT_ONCE * VECTORS; v++)
+            store(whole + v * LANES, addend ? sums[v] : load(panels[v / VECTORS] + depth * PANEL + v % VECTORS * LANES) + sums[v]);
+#pragma omp simd
+        for (int64_t c = first; c < least(width, first + PANELS_AT_ONCE * PANEL); c++) y[c] = addend ? addend[c] + whole[c - first] : whole[c - first];
+    }
+}
+
+/* Adds x' y to `sums`, for one row and at most SPARSE_STRIP of its columns. */
+APART void add_sparse_row(int64_t strip, int64_t width, const real *x, const real *y, real *sums, int64_t sums_row, real *bias) {
+    int32_t places[SPARSE_STRIP + 1];
+    const int skips = are_finite(y, width);
+    for (int64_t i = 0, count = skips ? find_numbers(x, strip, places) : strip; i < count + (bias != 0); i++) {
+        const int64_t p = skips && i < count ? places[i] : i;
+        real *const into = i < count ? sums + p * sums_row : bias;
+        const real factor = i < count ? x[p] : 1;
+#pragma omp simd
+        for (int64_t c = 0; c < width; c++) into[c] += factor * y[c];
+    }
+}
+
 /* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
  * `storage` is that of x, addend and y. Returns nonzero if out of memory. */
 int product(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
@@ -142,21 +231,27 @@ int product(int64_t threads, int64_t storage, int64_t depth, int64_t width, int6
     const int64_t packed_size = panels * (depth + 1) * PANEL, spare_size = storage == REALS ? 0 : BLOCK * (depth + width);
     real *const packed = allocate(packed_size + threads * spare_size);
     int64_t started = 0;
+    const int has_zeros = is_sparse(storage, x, rows, depth);
+    int is_finite = 1;
     if (!packed) return 1;
 #pragma omp parallel num_threads(threads)
     {
         real *const spare_x = share(packed + packed_size, spare_size, &started), *const spare_y = spare_x + BLOCK * depth;
-#pragma omp for
+#pragma omp for reduction(& : is_finite)
         for (int64_t first = 0; first < width; first += PANEL) {
             real *const panel = packed + first * (depth + 1);
             const int64_t columns = least(PANEL, width - first);
             pack_panel(depth, columns, depth_stride, width_stride, matrix + first * width_stride, panel);
+            if (has_zeros) is_finite &= are_finite(panel, depth * PANEL);
             if (bias) memcpy(panel + depth * PANEL, bias + first, columns * sizeof(real));
         }
 #pragma omp for schedule(guided, 2) nowait
         for (int64_t block = 0; block < rows; block += BLOCK) {
             const int64_t end = least(block + BLOCK, rows), later = least(BLOCK, rows - end);
             const int64_t count = end - block;
+            for (int64_t row = block; has_zeros && is_finite && row < end; row++)
+                multiply_sparse_row(depth, width, (const real *)x + row * depth, packed, addend ? (const real *)addend + row * width : 0, (real *)y + row * width);
+            if (has_zeros && is_finite) continue;
             ahead_t next[] = {ahead(storage, x, end * depth, later, depth, depth, steps),
                               ahead(storage, y, end * width, later, width, width, steps),
                               ahead(storage, addend ? addend : y, end * width, addend ? later : 0, width, width, steps)};
@@ -213,7 +308,8 @@ APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, 
  * a last row is the bias. There are few enough groups for those copies to be far smaller than the operands. */
 int transposed(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
                int64_t width_stride, const void *x, const void *y, real *matrix, real *bias) {
-    const int64_t padded = pieces(width, PANEL) * PANEL, size = (depth + 1) * padded, strips = pieces(depth, STRIP);
+    const int has_zeros = is_sparse(storage, x, rows, depth);
+    const int64_t padded = pieces(width, PANEL) * PANEL, size = (depth + 1) * padded, strips = pieces(depth, has_zeros ? SPARSE_STRIP : STRIP);
     const int64_t affordable = pieces(rows * (depth + width), 16 * size);
     const int64_t groups = least(least(pieces(rows, GROUP_ROWS), MAX_GROUPS), affordable);
     const int64_t group_rows = pieces(pieces(rows, groups), SUMMED) * SUMMED;
@@ -232,7 +328,10 @@ int transposed(int64_t threads, int64_t storage, int64_t depth, int64_t width, i
             const int64_t steps = padded / PANEL * pieces(right - left, TILE), with_bias = right == depth;
             real *const sums = copies + group * size;
             memset(sums + left * padded, 0, (right - left + with_bias) * padded * sizeof(real));
-            for (int64_t block = group * group_rows; block < last_row; block += SUMMED) {
+            for (int64_t row = group * group_rows; has_zeros && row < last_row; row++)
+                add_sparse_row(right - left, width, (const real *)x + row * depth + left, (const real *)y + row * width,
+                               sums + left * padded, padded, bias && with_bias ? sums + depth * padded : 0);
+            for (int64_t block = group * group_rows; !has_zeros && block < last_row; block += SUMMED) {
                 const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
                 ahead_t next[] = {ahead(storage, x, end * depth + left, later, right - left, depth, steps),
                                   ahead(storage, y, end * width, later, width, width, steps)};
