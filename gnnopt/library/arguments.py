@@ -151,7 +151,7 @@ class Arguments:
         return (evaluator(plain, len(given)) if isinstance(plain, str) else plain)(*given)
 
     def _call(self, function: Any, args: list[Any]) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if isinstance(function, Derived):
             return Path() if self._values is None else self._derive(self, function)
         if isinstance(function, Path):

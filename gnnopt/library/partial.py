@@ -14,6 +14,7 @@ from torch import fx
 
 from gnnopt.deploy.loading import Loaded
 from gnnopt.deploy.potential import RESULTS, Potential, path_of
+from gnnopt.graph.structure import SIDES, Side
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node
 from gnnopt.kernels.glue import Differentiable
@@ -100,9 +101,9 @@ class _Weighted(Whole):
                 x = maps.where(cast(T.arrange(own, [-(i != axis) for i in range(x.rank)]), torch.bool), x, 0)
         return x
 
-    def _pools(self, graph: Graph) -> bool:
-        """Whether its ends are the batch."""
-        step = graph.ends["dst"].ids.step
+    def _pools(self, graph: Graph, side: Side = "dst") -> bool:
+        """Whether that end is the batch."""
+        step = graph.ends[side].ids.step
         while step.operands and step is not self.program.batch.step:
             step = step.operands[step.name == "require"].step
         return step is self.program.batch.step
@@ -123,12 +124,10 @@ class _Weighted(Whole):
         groups = End.checked(computed(("eq", self.program.weights, 0), torch.int64, within=torch.float64), 2)
         flags = tuple(x.origin is not None for x in tensors)
         sequence = (function.plan(flags).forward if any(flags) else function).built()[0]
-        sides = [
-            side for side in ("src", "dst") if self._pools(Graph({"src": graph.ends[side], "dst": graph.ends[side]}))
-        ]
-        rows = [2 + ("src", "dst").index(side) for side in sides]
+        sides = [side for side in SIDES if self._pools(graph, side)]
+        rows = [2 + SIDES.index(side) for side in sides]
         given = [
             T.cat([x, x]) if buffer.rows in rows else x for x, buffer in zip(tensors, sequence.buffers, strict=False)
         ]
-        results = graphs.region(function, Graph(graph.ends | dict.fromkeys(sides, groups)), *given)  # type: ignore[operator]
+        results = graphs.region(function, Graph(graph.ends | dict.fromkeys(sides, groups)), *given)
         return [T.narrow(y, 0, 0, 1) if x.rows in rows else y for y, x in zip(results, sequence.outputs, strict=False)]

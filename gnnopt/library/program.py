@@ -32,9 +32,10 @@ from gnnopt.native import maps, steps
 from gnnopt.native import tensors as T
 from gnnopt.native.graphs import Graph
 from gnnopt.native.lowering import Lowering, is_stateful
+from gnnopt.native.rules.numbers import applied
 from gnnopt.native.rules.table import RULES
 from gnnopt.native.steps import NoForm, Var
-from gnnopt.plan.terms import Call, Made, Term
+from gnnopt.plan.terms import Call, Made
 
 
 class NoCForm(ValueError):
@@ -177,7 +178,7 @@ class Program:
         errors, seen = {}, set()
         needs = {"usual": self._edges_needed(programs.need_edges), "in_order": self._edges_needed([])}
         for name in ("usual", "in_order", "captured"):
-            routine = programs.variant(name, call)  # type: ignore[arg-type]
+            routine = programs.variant(name, call)
             if (entry := name if f"cpu/{name}.json" in self.entries else "captured") in seen:
                 continue
             seen.add(entry)
@@ -195,7 +196,7 @@ class Program:
             variant.checks += needs[name]
         return [variant for _, variant in made]
 
-    def _input(self, source: Term) -> Any:
+    def _input(self, source: Any) -> Any:
         """The operands of `binding.input` are the value, and whether it needs a gradient."""
         x = self.arguments.value(source.operands[1])
         return self.constants.held(x).tracked() if source.operands[2] else x
@@ -203,10 +204,7 @@ class Program:
     def _edges_needed(self, positions: Sequence[int]) -> list[Var]:
         """As in `Programs.choose`."""
         counts = [self.arguments.value(count) for count in self._loaded._programs.edge_counts]
-        totals = [
-            *(counts[i] for i in positions),
-            functools.reduce(lambda a, b: ("add", a, b), counts, int(not counts)),
-        ]
+        totals = [*(counts[i] for i in positions), applied("add", [0, int(not counts), *counts])]
         return [maps.provided(holds := maps.computed(("gt", x, 0)), holds, "UNSUITED", "no edges") for x in totals]
 
     def _name_outputs(self, variants: list[Variant]) -> None:

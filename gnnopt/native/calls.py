@@ -52,7 +52,7 @@ def _torchs_routines() -> Any:
         return getattr(c_interface(), f"aoti_torch_{name}")
 
     names = "create_tensor_from_blob", "cpu_sort", "get_data_ptr", "delete_tensor_object"
-    words = [ctypes.cast(routine(name), _ADDRESS).value for name in names]
+    words: list[Any] = [ctypes.cast(routine(name), _ADDRESS).value for name in names]
     words += [routine(str(dtype).replace("torch.", "dtype_"))() for dtype in CODES] + [routine("device_type_cpu")()]
     return (_WORD * len(words))(*words)
 
@@ -130,7 +130,7 @@ class Built:
 
     def words_of_graph(self, graph: Structure) -> list[int]:
         """For each end: its ids, its number of rows, and where its format is kept."""
-        words = []
+        words: list[int] = []
         for side in graph.counts:
             owner, own_side = graph.locate(side)  # type: ignore[arg-type]
             words += owner.cache.get("native", lambda: _described(self._machine, owner)).words[own_side]  # noqa: B023
@@ -138,7 +138,7 @@ class Built:
 
 
 class _Described(NamedTuple):
-    words: dict[str, tuple[int, ...]]
+    words: dict[str, Any]
     formats: Held
 
 

@@ -114,7 +114,7 @@ def _launched(function: Differentiable, graph: Graph, tensors: Sequence[Var]) ->
             words += CODES.get(kind, 0), 2 + rows if rows else -1, len(shape), *shape
         layout = graph.format(launch.side) if launch.side else counts[0]
         operands = counts[launch.rows], layout, *counts, *(memory[i] for i in reads)
-        step = Step("launch", operands, words, len(launch.writes))  # type: ignore[arg-type]
+        step = Step("launch", operands, words, len(launch.writes))
         for position, i in enumerate(launch.writes):
             memory[i] = Var(step, position, buffers[i].dtype, bool(buffers[i].rows) + len(buffers[i].shape))
     results = []

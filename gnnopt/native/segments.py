@@ -155,7 +155,9 @@ class Native:
             raise NoForm("their results may have backward passes of their own")
         copied = {x.args[0] for x in self._nodes if calls(x, _COPY)}
         lowered = Lowered(
-            *([given[x] for x in group] for group in (tensors, numbers, graphs)),  # type: ignore[arg-type]
+            [given[x] for x in tensors],
+            [given[x] for x in numbers],
+            [given[x] for x in graphs],
             [lowering.values[x] for x in results],
             lowering.checks,
             {tensors.index(x): y for x, y in lowering.updates.items()},

@@ -31,7 +31,6 @@ from gnnopt.native.segments import Native
 from gnnopt.passes.products import NO_PRODUCTS, Limits
 from gnnopt.runtime import dense, dropout, probation
 
-BACKENDS = ("auto", "cpu", "triton", "reference")
 _CPU = torch.device("cpu")
 _CPU_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     **dense.OPERATORS,
@@ -64,11 +63,6 @@ class Backend:
 
 class NoKernels(Exception):
     """The work can run in plain torch only. The arguments are the reason and the cure."""
-
-
-def check_name(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
 
 
 def select(backend: str, device: torch.device, method: str = "auto") -> Backend | None:

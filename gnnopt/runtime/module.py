@@ -1,6 +1,7 @@
 """`gnnopt.compile` and the module that it returns."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
@@ -8,7 +9,6 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.proxies import Proxy, Transparent, compiled_function, compiled_method, make_proxy, original
 
@@ -37,7 +37,7 @@ def compile(
             raise `RuntimeError`.
     """
     check_callable(model)
-    compiler = Compiler(Options.checked(backend, strict, passes, check_every))
+    compiler = Deferred(Options.checked(backend, strict, passes, check_every))
     if isinstance(model, nn.Module):
         compiled = make_proxy(Compiled, original(model), compiler.call)
         compiler.held = weakref.ref(compiled)
@@ -45,6 +45,24 @@ def compile(
     function = compiled_function(uncompiled(model), compiler.call)
     vars(function)["_gnnopt_run"] = compiler.call
     return cast(M, function)
+
+
+class Deferred:
+    """Makes the compiler at the first call, since importing it takes far longer than `compile` should."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.held: Callable[[], nn.Module | None] = lambda: None
+
+    @functools.cached_property
+    def compiler(self) -> Any:
+        from gnnopt.runtime.compiler import Compiler
+
+        (made := Compiler(self.options)).held = self.held
+        return made
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.compiler.call(function, args, kwargs)
 
 
 def check_callable(model: Any) -> None:
@@ -55,17 +73,21 @@ def check_callable(model: Any) -> None:
 def uncompiled(model: Any) -> Any:
     if isinstance(model, MethodType) and isinstance(model.__self__, Proxy):
         return getattr(original(model.__self__), model.__name__)
-    return model.__wrapped__ if compiler_of(model) and not isinstance(model, Proxy) else original(model)
+    return model.__wrapped__ if _deferred_of(model) and not isinstance(model, Proxy) else original(model)
 
 
 def compiler_of(model: Any) -> Any:
+    return (deferred := _deferred_of(model)) and deferred.compiler
+
+
+def _deferred_of(model: Any) -> Deferred | None:
     holder: Any = model.__self__ if isinstance(model, MethodType) and isinstance(model.__self__, Proxy) else model
     is_compiled = issubclass(type(holder), Compiled) or "_gnnopt_run" in getattr(holder, "__dict__", ())
     return holder._gnnopt_run.__self__ if is_compiled else None
 
 
 def options_of(model: Any) -> Options:
-    return compiler.options if (compiler := compiler_of(model)) else Options()
+    return deferred.options if (deferred := _deferred_of(model)) else Options()
 
 
 class Compiled(Transparent):

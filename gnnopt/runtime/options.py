@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from gnnopt.ir.program import Program
-from gnnopt.passes import PASSES
-from gnnopt.plan.terms import Call
-from gnnopt.runtime import backends
+from gnnopt.switches import PASSES, check_backend
+
+if TYPE_CHECKING:
+    from gnnopt.ir.program import Program
+    from gnnopt.plan.terms import Call
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Options:
     strict: bool = False
     passes: tuple[str, ...] = PASSES
     check_every: int | None = None
-    rewrite: Callable[[Program, Call, list[Program]], None] | None = None
+    rewrite: "Callable[[Program, Call, list[Program]], None] | None" = None
     """Changes what a captured program computes. It is also given the programs that came before in the call."""
     inspect: Callable[[set[int]], None] | None = None
     """Is shown the storages that each opaque call reads, the first time that it is made."""
@@ -24,7 +26,7 @@ class Options:
 
     @classmethod
     def checked(cls, backend: str, strict: bool, passes: Iterable[str] | None, check_every: int | None) -> "Options":
-        backends.check_name(backend)
+        check_backend(backend)
         if not isinstance(strict, bool):
             raise TypeError(f"strict must be True or False, not {strict!r}")
         if isinstance(passes, str) or not isinstance(passes, Iterable | None):

@@ -153,7 +153,7 @@ def _scatter(x: Var, dim: int, index: Var, source: Any, reduce: str | None = Non
     )
 
 
-rule("scatter_add.default")(lambda *args: _scatter(*args, "sum"))
+rule("scatter_add.default")(functools.partial(_scatter, reduce="sum"))
 
 
 def sort(x: Var, dim: int, descending: bool, stable: bool = True) -> list[Var]:

@@ -173,7 +173,7 @@ rule("select_scatter")(lambda x, part, dim, index: T.paste(x, T.unsqueeze(part, 
 rule("stack.default")(lambda parts, dim: _cat([T.unsqueeze(x, dim) for x in parts], dim))
 rule("unbind.int")(lambda x, dim: Parts(functools.partial(T.select, x, dim)))
 rule("split.Tensor")(
-    lambda x, n, dim: Parts(lambda i: T.narrow(x, dim, *(applied("mul", [constant(n), j]) for j in (i, i + 1))))
+    lambda x, n, dim: Parts(lambda i: T.narrow(x, dim, applied("mul", [n, i]), applied("mul", [n, i + 1])))
 )
 
 
