@@ -5,11 +5,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 logger = logging.getLogger("gnnopt")
 PATIENCE = 2.0
 """Seconds before a terminal is shown any progress."""
+around_stage: Callable[[], AbstractContextManager[object]] = nullcontext
+"""Replaced by whoever adds up the time spent compiling."""
 
 
 class _Progress(threading.local):
@@ -23,7 +25,8 @@ _progress = _Progress()
 def timed(stage: str) -> Iterator[None]:
     start = time.perf_counter()
     note_progress(stage)
-    yield
+    with around_stage():
+        yield
     logger.debug("%s took %.1f ms", stage, 1000 * (time.perf_counter() - start))
 
 
