@@ -1,4 +1,4 @@
-from gnnopt.cli import app
+from gnnopt.cli import main
 
 if __name__ == "__main__":
-    app(prog_name="gnnopt")
+    main()

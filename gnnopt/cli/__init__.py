@@ -1,26 +1,23 @@
-"""The `gnnopt` command. Each command is a module that imports torch only when it runs, so that `--help` is quick."""
+"""The `gnnopt` command."""
 
-import typer
+import sys
+from typing import Any
 
-from gnnopt.cli import bfs, cache, doctor, explain, export, partition, profile, quantize
-from gnnopt.cli.errors import OneLineErrors
 
-app = typer.Typer(
-    cls=OneLineErrors,
-    help="A compiler for graph neural networks.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    profile.profile,
-    explain.explain,
-    export.export,
-    quantize.quantize,
-    partition.partition,
-    bfs.bfs,
-    doctor.doctor,
-    cache.cache,
-):
-    app.command()(command)
+def main() -> None:
+    """A script's start counts towards its time, so `run` does without the other commands' imports."""
+    from gnnopt.cli import run
+
+    if run.is_asked_for(sys.argv[1:]):
+        run.main(sys.argv[2:])
+    from gnnopt.cli.commands import app
+
+    app(prog_name="gnnopt")
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module 'gnnopt.cli' has no attribute {name!r}")
+    from gnnopt.cli.commands import app
+
+    return app

@@ -50,7 +50,7 @@ def check_output(path: Path, is_of_its_kind: bool, otherwise: str) -> Path:
     return path
 
 
-def _check_page(path: Path | None) -> Path | None:
+def check_page(path: Path | None) -> Path | None:
     return path and check_output(path, path.suffix.lower() in (".html", ".htm"), "is not a page")
 
 
@@ -130,7 +130,7 @@ SelfLoops = Annotated[bool, typer.Option(help="Give each node exactly one self l
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 Page = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", dir_okay=False, callback=_check_page, help="Also write a self-contained page."),
+    typer.Option(metavar="FILE", dir_okay=False, callback=check_page, help="Also write a self-contained page."),
 ]
 
 

@@ -9,11 +9,14 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from gnnopt.cli import run
+
 
 class OneLineErrors(TyperGroup):
     def main(self, args: Sequence[str] | None = None, *positional: Any, **options: Any) -> Any:
-        if not (sys.argv[1:] if args is None else args):
-            args = ["--help"]
+        args = list(sys.argv[1:] if args is None else args) or ["--help"]
+        if run.is_asked_for(args):
+            run.main(args[1:])
         options["standalone_mode"] = False
         try:
             sys.exit(super().main(args, *positional, **options) or 0)

@@ -1,15 +1,13 @@
-"""One self-contained HTML page. It has no script, and Jinja escapes every name and path in it."""
+"""A profile and a report as one page."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
-
-import jinja2
 
 from gnnopt.profiling import tables
 from gnnopt.profiling.drawings import PassDrawing
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Figures, Run
+from gnnopt.profiling.templates import filled
 
 _STAGES = {
     "reorder": "moves work from edges to nodes",
@@ -30,15 +28,8 @@ class _Bar(NamedTuple):
 def render(
     title: str, about: list[str], report: Report, parts: list[list[PassDrawing]], profile: Figures | None = None
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("gnnopt.profiling", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(short=tables.short, file_name=lambda where: Path(where).name)
-    return environment.get_template("page.html").render(
+    return filled(
+        "page.html",
         title=title,
         about=about,
         report=report,

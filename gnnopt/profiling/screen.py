@@ -5,10 +5,10 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gnnopt.ir.domain import Domain
+from gnnopt.profiling.sections import short
 from gnnopt.words import counted, size
 
 MODEL = "(model)"
@@ -33,12 +33,6 @@ class LayerSummary:
     costliest_where: str
     share: float
     """Of the compiled work, as counted from shapes."""
-
-
-def short(where: str) -> str:
-    """A file and line, from the working directory if it lies below that."""
-    path = Path(where)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(where)
 
 
 def spelt(shape: Sequence[int], domain: Domain = Domain.NONE) -> str:

@@ -4,14 +4,14 @@ import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from gnnopt.profiling.results import Cost, EdgeTensor, Figures, Layer, Run, Timing
-from gnnopt.profiling.screen import listed, short, spelt
+from gnnopt.profiling.screen import listed, spelt
+from gnnopt.profiling.sections import Section, duration, short
 from gnnopt.words import counted, size
 
 _SHOWN_TENSORS, _SHOWN_COSTS = 5, 8
@@ -24,19 +24,6 @@ _KINDS = {
     "autograd": "autograd",
 }
 _NO_MEMORY = "out of memory"
-
-
-class Section(NamedTuple):
-    title: str
-    alignment: str
-    """For each column, l or r."""
-    headings: list[str]
-    rows: list[list[str]]
-    notes: list[str]
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{2 if seconds < 0.01 else 1}f} ms"
 
 
 def sections(profile: Figures) -> Iterator[Section]:

@@ -1,0 +1,23 @@
+"""What the reports are made of. It imports nothing heavy."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Section(NamedTuple):
+    title: str
+    alignment: str
+    """For each column, l or r."""
+    headings: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def short(where: str) -> str:
+    """A file and line, from the working directory if it lies below that."""
+    path = Path(where)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(where)
