@@ -78,7 +78,7 @@ def cached_libraries(keys: Sequence[str]) -> list[ctypes.CDLL] | None:
 def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL]:
     """A library for each source. Those not yet cached are built side by side, while later sources are still made."""
     keys, builds = [], {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with timed("kernels"), ThreadPoolExecutor(os.cpu_count()) as pool:
         for source in sources:
             keys.append(key := key_of(toolchain, source))
             if key not in _loaded and key not in builds:
