@@ -6,9 +6,9 @@ from typing import Any
 
 def main() -> None:
     """A script's start counts towards its time, so `run` does without the other commands' imports."""
-    from gnnopt.cli import run
+    if sys.argv[1:2] == ["run"]:
+        from gnnopt.cli import run
 
-    if run.is_asked_for(sys.argv[1:]):
         run.main(sys.argv[2:])
     from gnnopt.cli.commands import app
 

@@ -15,7 +15,7 @@ from gnnopt.cli import run
 class OneLineErrors(TyperGroup):
     def main(self, args: Sequence[str] | None = None, *positional: Any, **options: Any) -> Any:
         args = list(sys.argv[1:] if args is None else args) or ["--help"]
-        if run.is_asked_for(args):
+        if args[0] == "run":
             run.main(args[1:])
         options["standalone_mode"] = False
         try:

@@ -24,15 +24,13 @@ class Request(NamedTuple):
     compare: bool
 
 
-def is_asked_for(arguments: Sequence[str]) -> bool:
-    return list(arguments[:1]) == ["run"] and not {"-h", "--help"}.intersection(arguments[1:2])
-
-
-def parse(arguments: Sequence[str]) -> Request:
-    """An option parser would take `--` and the options after `-m MODULE` for its own."""
+def parse(arguments: Sequence[str]) -> Request | None:
+    """None if help is asked for. An option parser would take `--` and the options after `-m MODULE` for its own."""
     rest, html, compare = list(arguments), None, False
     while rest and rest[0].startswith("-"):
         option = rest.pop(0)
+        if option in ("-h", "--help"):
+            return None
         if option == "--":
             break
         if option in ("-m", "--html") and not rest:
@@ -74,9 +72,11 @@ def _refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
-def main(arguments: Sequence[str]) -> NoReturn:
-    """What the script raises is left to Python, which ends the process as it would have."""
-    request, interrupted = parse(arguments), list[bool]()
+def main(arguments: Sequence[str]) -> None:
+    """Returns only to have the help shown. What the script raises is left to Python, which ends the process."""
+    if not (request := parse(arguments)):
+        return
+    interrupted: list[bool] = []
     # Registered first, so that they run after the script's own, and after its threads have ended.
     atexit.register(_stay_interrupted, interrupted)
     processes.start(request.target, request.html, request.compare)
@@ -94,9 +94,9 @@ def main(arguments: Sequence[str]) -> NoReturn:
 def _execute(request: Request) -> None:
     module: Any = ModuleType("__main__")
     module.__builtins__, module.__annotations__ = builtins, {}
-    launcher, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
+    sys.modules["__main__"] = module
     sys.argv[:] = [request.target[0], *request.arguments]
-    # The function that `python -m` itself calls. `run_module` would put `__main__` back before threads and `atexit` end.
+    # What `python -m` itself calls. `run_module` would put `__main__` back before threads and `atexit` end.
     run_as_main = vars(runpy)["_run_module_as_main"]
     if len(request.target) == 2:
         _search_first(os.getcwd())
@@ -158,7 +158,7 @@ def _without_own(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _stay_interrupted(interrupted: list[bool]) -> None:
-    """Python ends by SIGINT if the last string that it evaluated was interrupted, and the report's imports evaluate some."""
+    """Python ends by SIGINT only if the last string it evaluated was interrupted, and imports evaluate some."""
     if any(interrupted):
         try:  # noqa: SIM105
             exec("raise KeyboardInterrupt")

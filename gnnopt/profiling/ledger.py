@@ -22,7 +22,8 @@ from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.profiling import work
 from gnnopt.profiling.report import Report
 from gnnopt.profiling.results import Cost
-from gnnopt.profiling.screen import MODEL, LayerSummary, short
+from gnnopt.profiling.screen import MODEL, LayerSummary
+from gnnopt.profiling.sections import short
 from gnnopt.profiling.work import Work
 from gnnopt.runtime.executable import Runnable
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from gnnopt.compat.training import LightMode
 _GRAPHS = (("dgl", "DGLGraph"), ("gnnopt.graph.graph", "Graph"), ("torch_sparse", "SparseTensor"))
 _GRAPH_CODE = ("dgl._sparse_ops", "dgl.core", "gnnopt.graph.operators")
 _IDS = (torch.int64, torch.int32)
+_PLAIN = (Tensor, nn.Parameter)
 _GATHERS = ("index", "index_select", "gather")
 _SCATTERS = ("scatter", "index_add", "index_reduce", "index_put", "_index_put")
 _MAX_OPERATORS, _MAX_ITEMS, _MAX_DEPTH = 5000, 32, 3
@@ -38,7 +40,7 @@ def _leaves(items: Iterable[Any], graphs: tuple[Any, ...], depth: int) -> Iterat
             yield from [x] * (not x.is_nested and not nn.parameter.is_lazy(x))
         elif isinstance(x, graphs):
             yield x
-        elif depth <= _MAX_DEPTH and not callable(x if isinstance(x, nn.Module | type) else None):
+        elif depth <= _MAX_DEPTH and not isinstance(x, nn.Module | type | ModuleType):
             inner = x if isinstance(x, list | tuple) else getattr(x, "__dict__", {}).values()
             yield from _leaves(x.values() if type(x) is dict else inner, graphs, depth + 1)
 
@@ -51,12 +53,13 @@ class Probe(LightMode):
         self.saw_ids = False
         self._operators, self._calls_left = 0, 4 * sum(1 for _ in module.modules()) + 16
 
-    def is_a_driver(self) -> bool:
-        """At each call of a module inside. One that calls its children again and again leaves them to be compiled."""
+    def keeps(self, *, is_compiled: bool) -> bool:
+        """Whether a child runs eagerly too. Not one that was compiled before, nor those of a long loop."""
         self._calls_left -= 1
+        self.saw_ids |= is_compiled
         if self.saw_ids or self._calls_left < 0:
             pop_mode(self)
-        return self._calls_left < 0
+        return self._calls_left >= 0 and not is_compiled
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -68,13 +71,13 @@ class Probe(LightMode):
 
 def _uses_ids(func: Any, args: Any, result: Any) -> bool:
     name = func.__name__.partition(".")[0]
-    floats = [x for x in args if isinstance(x, Tensor) and x.is_floating_point() and x.dim() and not x.is_nested]
+    floats = [x for x in args if type(x) in _PLAIN and x.is_floating_point() and x.dim() and not x.is_nested]
     if any(x.layout is not torch.strided for x in floats) or name == "segment_reduce":
         return True
     if func.namespace != "aten":
         return bool(floats) and any(isinstance(x, Tensor) and x.dtype in _IDS for x in args)
     if name in _GATHERS:
-        return bool(floats) and result.numel() > floats[0].numel()
+        return bool(floats) and type(result) in _PLAIN and result.numel() > floats[0].numel()
     return name.startswith(_SCATTERS) and len(floats) > 1 and ("put" not in name or args[3:4] == (True,))
 
 

@@ -65,7 +65,9 @@ def _modules(rows: list[Row]) -> Section:
     notes = list(dict.fromkeys(notes))
     if len(notes) > _SHOWN_PROBLEMS + 1:
         notes[_SHOWN_PROBLEMS:] = [f"And {len(notes) - _SHOWN_PROBLEMS} more."]
-    title = "Modules that pass messages" if rows else "No module passed messages, so nothing was compiled."
+    if "gnnopt.runtime.module" in sys.modules:
+        notes.append("What the script compiles itself is not listed.")
+    title = "Modules that pass messages" if rows else "No module was found that passes messages."
     return Section(title, "lllrr", ["module", "line", "status", "calls", "compiling"], cells, notes)
 
 

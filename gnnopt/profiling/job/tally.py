@@ -47,7 +47,7 @@ class Steps:
 
 
 class Row:
-    """The modules of one class that were outermost. Its attributes are plain data, which another process can be sent."""
+    """The modules of one class that were outermost. Its attributes are plain data, to be sent between processes."""
 
     def __init__(self, name: str, where: str) -> None:
         self.name, self.where = name, where
