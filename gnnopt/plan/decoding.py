@@ -78,7 +78,7 @@ class Decoder:
         self.entries, self._replacements = entries, replacements
         self._tensors: dict[str, Tensor] = {}
         """Gains each when a document first names it."""
-        self.kinds: Kinds = {**_KINDS, "program": self.program, "tensor": self.tensor, **kinds}
+        self.kinds: Kinds = {**_KINDS, **kinds}
 
     def document(self, name: str) -> Any:
         """Objects are made in the order in which they were written, each after its arguments."""
@@ -88,7 +88,14 @@ class Decoder:
             shared.append(x)
             return x
 
-        kinds: Kinds = {**self.kinds, "let": let, "again": shared.__getitem__}
+        # Kept on `self`, its methods would make a cycle, and the call's values would wait for a collection.
+        kinds: Kinds = {
+            "program": self.program,
+            "tensor": self.tensor,
+            **self.kinds,
+            "let": let,
+            "again": shared.__getitem__,
+        }
         return json.loads(self.entries[name], object_pairs_hook=lambda pairs: kinds[pairs[0][0]](*pairs[0][1]))
 
     @torch.inference_mode(False)
