@@ -17,7 +17,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def short(where: str) -> str:
-    """A file and line, from the working directory if it lies below that."""
-    path = Path(where)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(where)
+def short(where: str, folder: str | None = None) -> str:
+    """A file and line, from the folder or the working directory if it lies below that."""
+    path, base = Path(where), folder or Path.cwd()
+    return str(path.relative_to(base)) if path.is_relative_to(base) else str(where)

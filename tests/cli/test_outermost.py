@@ -40,7 +40,7 @@ def rows(monkeypatch):
 
 
 def table():
-    return summary._modules(summary._merged([tally.figures()]))
+    return summary._modules(summary._merged([tally.figures()]), ".")
 
 
 @pytest.fixture
@@ -173,7 +173,9 @@ def test_models_made_in_a_loop_are_freed_and_find_stored_plans(rows, captures):
             model(X, INDEX).sum().backward()
         alive += [weakref.ref(x) for x in (model, model.first.lin.weight, outermost._entries[id(model)].compiler)]
     del model
+    assert not alive[-3]() and not alive[-2]()
     gc.collect()
+    gc.collect()  # The first model's end frees its compiler only once that collection is under way.
     assert not any(x() for x in alive) and not outermost._entries
     assert rows() == {"Net (x4)": ("compiled", 20)} and len(captures) <= 1
 

@@ -19,7 +19,7 @@ class Importing:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self._before and name not in self._after:
             return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             spec.loader = _Loader(self, spec, spec.loader)  # type: ignore[assignment]

@@ -152,9 +152,11 @@ def _decide(clock: Clock, way: Hashable, module: nn.Module, args: tuple[Any, ...
     if (is_new and of_its_kind is False and entry.kind.is_short_lived) or origins.only_wraps(module):
         entry.decide(way, False)
         return torchs_call(module, *args, **kwargs)
+    if is_new and has_saved_tensor_hooks():
+        return _compiled(clock, entry, way, module, args, kwargs)
     if is_new and of_its_kind and entry.kind.is_short_lived and entry.calls < _FEW_CALLS:
         return _eagerly(clock, entry, _SHORT_LIVED, module, args, kwargs)
-    if is_new and (of_its_kind or has_saved_tensor_hooks() or is_given_a_graph(module, args, kwargs)):
+    if is_new and (of_its_kind or is_given_a_graph(module, args, kwargs)):
         return _compiled(clock, entry, way, module, args, kwargs)
     if is_transforming():
         return torchs_call(module, *args, **kwargs)

@@ -35,7 +35,7 @@ def start(target: list[str], html: str | None, compare: bool) -> None:
         return  # The script has started itself again.
     job.first_process = os.getpid()
     is_first_rank = "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
-    atexit.register(_finish, " ".join(target), html, is_first_rank)
+    atexit.register(_finish, " ".join(target), html, os.getcwd(), is_first_rank)
     _set_up([os.path.realpath(target[0])] if len(target) == 1 else target, compare)
 
 
@@ -127,7 +127,7 @@ def _save() -> None:
         pass  # The job is over, and has taken its folder away.
 
 
-def _finish(title: str, html: str | None, reports: bool) -> None:
+def _finish(title: str, html: str | None, directory: str, reports: bool) -> None:
     if job.first_process != os.getpid():
         return
     figures = [tally.figures()]
@@ -141,4 +141,4 @@ def _finish(title: str, html: str | None, reports: bool) -> None:
     if reports:
         from gnnopt.profiling.job.summary import report
 
-        report(title, figures, html, job.compare)
+        report(title, figures, html, job.compare, directory)

@@ -6,19 +6,23 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from gnnopt.profiling.job.tally import BACKWARD, COMPARING, COMPILING, FORWARD, PHASES, Row
+from gnnopt.profiling.job.tally import BACKWARD, COMPARING, FORWARD, PHASES, Row
 from gnnopt.profiling.sections import Section, duration, short
 from gnnopt.words import counted
 
 _SHOWN_PROBLEMS = 8
 
 
-def report(script: str, processes: list[dict[str, Any]], html: str | None, compare: bool) -> None:
+def report(script: str, processes: list[dict[str, Any]], html: str | None, compare: bool, folder: str) -> None:
     """The first process is the script's own. The time is that of the one which ran the model most."""
     busiest = max(processes, key=lambda x: x["seconds"][FORWARD] + x["seconds"][BACKWARD])
     rows, title = _merged(processes), f"gnnopt run {script}: {duration(sum(processes[0]['seconds']))}"
     title += f", {counted(steps, 'step')}" if (steps := busiest["steps"]["count"]) else ""
-    sections = [_modules(rows), _time(busiest["seconds"], len(processes)), *([_comparison(rows)] if compare else [])]
+    sections = [
+        _modules(rows, folder),
+        _time(busiest["seconds"], len(processes)),
+        *([_comparison(rows)] if compare else []),
+    ]
     lines = [title, *(line for section in sections for line in _lines(section))]
     if html:
         from gnnopt.profiling.job.page import write
@@ -50,7 +54,7 @@ def _merged(processes: list[dict[str, Any]]) -> list[Row]:
     return [row for row in rows.values() if row.passes_messages or not row.seconds]
 
 
-def _modules(rows: list[Row]) -> Section:
+def _modules(rows: list[Row], folder: str) -> Section:
     cells, notes = [], []
     for row in rows:
         problems = row.losses | {key: "" for key in row.breaks if key not in row.losses}
@@ -60,8 +64,8 @@ def _modules(rows: list[Row]) -> Section:
             problems = {(row.where, "its message passing ran eagerly"): ""}
         status = "not compiled" if not row.compiled_calls else "partly compiled" if problems else "compiled"
         name = f"{row.name} (x{row.modules:,})" if row.modules > 1 else row.name
-        cells.append([name, short(row.where), status, f"{row.calls:,}", duration(row.seconds)])
-        notes += [f"{short(where)}: {reason}. {then}".strip() for (where, reason), then in problems.items()]
+        cells.append([name, short(row.where, folder), status, f"{row.calls:,}", duration(row.seconds)])
+        notes += [f"{short(where, folder)}: {reason}. {then}".strip() for (where, reason), then in problems.items()]
     notes = list(dict.fromkeys(notes))
     if len(notes) > _SHOWN_PROBLEMS + 1:
         notes[_SHOWN_PROBLEMS:] = [f"And {len(notes) - _SHOWN_PROBLEMS} more."]
@@ -80,8 +84,6 @@ def _time(seconds: list[float], processes: int) -> Section:
     notes = [f"In the busiest of {processes} processes. Calls and compiling above are of them all."] * (processes > 1)
     if (ranks := os.environ.get("WORLD_SIZE", "1")) != "1" and processes == 1:
         notes.append(f"In the first of {ranks} ranks.")
-    if seconds[COMPILING] > sum(seconds) / 4:
-        notes.append("Plans and kernels are stored, for the next run to find.")
     return Section("Where the time went", "lrr", ["part", "time", "share"], cells, notes)
 
 
