@@ -24,6 +24,11 @@ def is_hooked(module: nn.Module) -> bool:
     return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
 
 
+def is_dynamos(module: nn.Module) -> bool:
+    """Whether `torch.compile` made it."""
+    return (type(module).__module__ or "").startswith("torch._dynamo")
+
+
 def has_global_hooks() -> bool:
     return any(_global_hooks(nn.modules.module))
 
@@ -32,7 +37,7 @@ def intercept_calls(take: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]],
     """From now on `take` is handed each call of a module. The modules themselves do not change."""
     global _take
     _take = take
-    nn.Module.__call__ = intercepted
+    nn.Module.__call__ = intercepted  # type: ignore[method-assign]
 
 
 def intercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

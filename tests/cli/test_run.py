@@ -182,7 +182,7 @@ def test_comparing_changes_nothing_and_checkpoints_need_no_gnnopt(write, tmp_pat
     for done in (plain, compared):
         assert reported(done) == [["Net", f"{name}:10", "partly compiled", "6"]] and not done.stdout
         assert f"{name}:13: the model reads a tensor's value in Python" in done.stderr
-    assert re.search(r"Net +training +3 .*x\n", compared.stderr) and "Eager beside" not in plain.stderr
+    assert re.search(r"Net +\S+ +training +3 .*x\n", compared.stderr) and "Eager beside" not in plain.stderr
     saved = [zipfile.ZipFile(tmp_path / file) for file in ("plain.pt", "compared.pt")]
     first, second = ([archive.read(x) for x in archive.namelist() if "serialization_id" not in x] for archive in saved)
     assert first == second and not any(b"gnnopt" in x for x in first)

@@ -18,7 +18,7 @@ from torch.optim import optimizer
 from torch.utils.data import get_worker_info
 
 from gnnopt.compat import training
-from gnnopt.compat.modules import CHILDREN, intercept_calls, torchs_call
+from gnnopt.compat.modules import CHILDREN, intercept_calls, is_dynamos, torchs_call
 from gnnopt.compat.state import has_saved_tensor_hooks, is_traced, is_transforming, pop_mode, push_mode
 from gnnopt.profiling.job import origins
 from gnnopt.profiling.job.probe import Probe, is_given_a_graph
@@ -146,7 +146,7 @@ def _decide(clock: Clock, way: Hashable, module: nn.Module, args: tuple[Any, ...
         clock.is_inside = True
         return torchs_call(module, *args, **kwargs)
     entry = _entries.get(id(module)) or _entries.setdefault(id(module), _Entry(module))
-    if origins.home(module).startswith("torch._dynamo"):
+    if is_dynamos(module):
         return _eagerly(clock, entry, _DYNAMO, module, args, kwargs)
     is_new, of_its_kind = way not in entry.passes_messages, entry.kind.passes_messages.get(way)
     if (is_new and of_its_kind is False and entry.kind.is_short_lived) or origins.only_wraps(module):

@@ -21,7 +21,7 @@ def report(script: str, processes: list[dict[str, Any]], html: str | None, compa
     sections = [
         _modules(rows, folder),
         _time(busiest["seconds"], len(processes)),
-        *([_comparison(rows)] if compare else []),
+        *([_comparison(rows, folder)] if compare else []),
     ]
     lines = [title, *(line for section in sections for line in _lines(section))]
     if html:
@@ -87,9 +87,10 @@ def _time(seconds: list[float], processes: int) -> Section:
     return Section("Where the time went", "lrr", ["part", "time", "share"], cells, notes)
 
 
-def _comparison(rows: list[Row]) -> Section:
+def _comparison(rows: list[Row], folder: str) -> Section:
     cells, notes = [], []
     for row in rows:
+        line = short(row.where, folder)
         for mode, samples in row.samples.items():
             # Eager's backward counts only where the job made one.
             pairs = [
@@ -98,13 +99,13 @@ def _comparison(rows: list[Row]) -> Section:
             ]
             eager, compiled = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
             cells.append(
-                [row.name, mode, str(len(pairs)), duration(eager), duration(compiled), f"{eager / compiled:.2f}x"]
+                [row.name, line, mode, str(len(pairs)), duration(eager), duration(compiled), f"{eager / compiled:.2f}x"]
             )
         if row.compiled_calls and not row.samples:
-            notes.append(f"{row.name} was not compared: {row.not_compared or 'it had too few calls'}.")
+            notes.append(f"{row.name} at {line} was not compared: {row.not_compared or 'it had too few calls'}.")
     title = "Eager beside compiled: the call with the median gain, with its backward"
-    headings = ["module", "mode", "calls", "eager", "compiled", "gain"]
-    return Section(title if cells else "No call was compared with eager.", "llrrrr", headings, cells, notes)
+    headings = ["module", "line", "mode", "calls", "eager", "compiled", "gain"]
+    return Section(title if cells else "No call was compared with eager.", "lllrrrr", headings, cells, notes)
 
 
 def _lines(section: Section) -> Iterator[str]:
