@@ -17,7 +17,7 @@ from helpers import STRIDES, Layer, any_graph, assert_close, assert_matches_on_t
 from torch_geometric.utils import scatter, softmax
 
 import gnnopt
-from gnnopt.passes import PASSES
+from gnnopt.switches import PASSES
 
 SEEDS = range(*map(int, os.environ.get("GNNOPT_PROGRAMS", "0:16").split(":")))
 UNARY = [

@@ -30,7 +30,7 @@ from gnnopt.capture.problems import InReducer, OperatorRaised, Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.modules import BUFFERS, are_one_module
+from gnnopt.compat.modules import BUFFERS, TORCHS_CALL, are_one_module
 from gnnopt.compat.operators import FILLED_ON_USE
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
@@ -66,6 +66,7 @@ _OWN_BACKWARD = Problem(
     "a custom autograd.Function has a backward pass of its own",
     cure="Write the message passing in plain torch, whose gradient gnnopt derives.",
 )
+_COMPILED_CALLS = (("gnnopt.runtime.module", "Deferred.call"), ("gnnopt.runtime.compiler", "Compiler.call"))
 _MAX_ITEMS = 1024
 """Each would have a guard."""
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -142,13 +143,15 @@ class Tracer(Machine, ABC):
 
     def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = names.get("__name__") or ""
+        if (module, code.co_name) == ("gnnopt.compat.modules", "intercepted"):
+            return self.call(self.class_attribute(self.type_of(args[0]), TORCHS_CALL), *args, **kwargs)
         if code in self.lessons.history.in_python and not self.is_replaying:
             raise Unsupported(self.lessons.history.in_python[code])
         if code.co_name == "forward":
             self._model_packages.add(module.split(".")[0])
         if (result := self.front_end.follow_function(module, code.co_qualname, args, kwargs)) is not MISSING:
             return result
-        if (module, code.co_qualname) == ("gnnopt.runtime.compiler", "Compiler.call"):
+        if (module, code.co_qualname) in _COMPILED_CALLS:
             # A compiled module inside another is part of it.
             _, function, positional, named = args
             return self.call(function, *self.collect(positional), **dict(self.pairs(named)))

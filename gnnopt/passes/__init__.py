@@ -26,7 +26,6 @@ from gnnopt.passes.used_rows import keep_used_rows
 Pass = Callable[[Program], None]
 Stage = tuple[str, Pass, Pass | None]
 """The name that switches it, what it does, and what takes its place when it is switched off."""
-PASSES = ("reorder", "fuse", "recompute")
 
 
 def _probing_stages(probe: Probe | None) -> list[Stage]:

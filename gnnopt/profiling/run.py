@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from gnnopt.compat.tensors import pytree
 from gnnopt.errors import hide_fallbacks
 from gnnopt.graph.devices import common_device
-from gnnopt.passes import PASSES
 from gnnopt.profiling import memory
 from gnnopt.profiling.explain import Reporter
 from gnnopt.profiling.layers import survey
@@ -25,6 +24,7 @@ from gnnopt.profiling.stopwatch import Stopwatch
 from gnnopt.profiling.tables import as_text
 from gnnopt.runtime.module import compile, options_of
 from gnnopt.runtime.spare import Copier, generators_restored
+from gnnopt.switches import PASSES
 
 ROUNDS = 5
 BURST_SECONDS = 0.15

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from gnnopt.quant.backends import integers_for
 from gnnopt.quant.codes import check_bits, pack
-from gnnopt.runtime import backends
+from gnnopt.switches import check_backend
 
 
 def bitmm(a: Tensor, b: Tensor, a_bits: int, b_bits: int, *, backend: str = "auto") -> Tensor:
     """`a @ b`, exactly and as int64, for unsigned integer matrices of 1 to 8 bits, through their bit planes."""
-    backends.check_name(backend)
+    check_backend(backend)
     for name, x, bits in (("a", a, a_bits), ("b", b, b_bits)):
         check_bits(f"{name}_bits", bits)
         if not isinstance(x, Tensor) or x.is_floating_point() or x.is_complex() or x.dim() != 2:

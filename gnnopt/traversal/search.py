@@ -16,6 +16,7 @@ from gnnopt.graph.kinds import structure_of
 from gnnopt.graph.structure import Structure, checked_ids
 from gnnopt.kernels.memory import empty
 from gnnopt.runtime import backends
+from gnnopt.switches import check_backend
 from gnnopt.traversal.cpu.search import CpuSearch
 from gnnopt.traversal.reference import Search
 from gnnopt.traversal.workers import Level, Policy
@@ -73,7 +74,7 @@ def traced(
 
 
 def prepare(graph: Any, max_hops: int | None, backend: str) -> tuple[Structure, Search, int]:
-    backends.check_name(backend)
+    check_backend(backend)
     structure = structure_of(graph)
     if not graph.is_homogeneous:
         raise ValueError("a search needs a graph with one type of node")

@@ -12,7 +12,7 @@ from torch import nn
 
 import gnnopt
 from gnnopt import Domain
-from gnnopt.passes import PASSES
+from gnnopt.switches import PASSES
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
 

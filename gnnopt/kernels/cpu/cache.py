@@ -90,10 +90,11 @@ def start_loading(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.C
 
 
 def load_libraries(toolchain: Toolchain, sources: Iterable[str]) -> list[ctypes.CDLL]:
-    found = start_loading(toolchain, sources)
-    for done, build in enumerate(builds := {x: None for x in found if isinstance(x, Future)}):
-        note_progress(f"kernel {done + 1} of {len(builds)}")
-        build.exception()
+    with timed("kernels"):
+        found = start_loading(toolchain, sources)
+        for done, build in enumerate(builds := {x: None for x in found if isinstance(x, Future)}):
+            note_progress(f"kernel {done + 1} of {len(builds)}")
+            build.exception()
     return [x.result() if isinstance(x, Future) else x for x in found]
 
 

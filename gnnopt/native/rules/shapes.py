@@ -13,7 +13,7 @@ from gnnopt.native import tensors as T
 from gnnopt.native.maps import cast, computed
 from gnnopt.native.rules.numbers import applied
 from gnnopt.native.rules.table import rule
-from gnnopt.native.steps import NoForm, Var, constant, type_of
+from gnnopt.native.steps import NoForm, Var, type_of
 
 _MAX_PARTS = 4096
 
