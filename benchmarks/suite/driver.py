@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from suite import ablation, chart, dropin, fewer_bytes, jobs, peers, potentials, scale, shapes, targets, whole
+from suite import ablation, chart, dropin, fewer_bytes, jobs, library, peers, potentials, scale, shapes, targets, whole
 from suite.cases import Row
 from suite.race import Settings
 
@@ -23,6 +23,7 @@ PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "workloads": whole.workloads,
     "starts": whole.starts,
     "potentials": potentials.potentials,
+    "library": library.library,
     "pyg": dropin.library_layers,
     "own": dropin.own_layers,
     "sampled": dropin.fresh_graphs,
