@@ -1,5 +1,6 @@
 """Keeps all that is derived from a graph, for as long as the graph or its ids last unchanged."""
 
+import contextlib
 from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -14,6 +15,7 @@ from gnnopt.compat.tensors import assert_on_device, version_of
 T = TypeVar("T")
 
 _MAX_VIEWS = 64
+_AS_IT_IS = contextlib.nullcontext()
 _by_storage: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _by_contents: WeakValueDictionary[Any, "Cache"] = WeakValueDictionary()
 
@@ -40,7 +42,7 @@ class Cache:
         if (entry := entries.get(key)) is not None and entry[0] == stamp:
             return entry[1]
         # A tensor first made during inference must still serve a later training step.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
             built = stamp, build()
         # Of two threads that built it, both take the first's, since kernels may hold its address.
         if (entry := entries.setdefault(key, built))[0] != stamp:

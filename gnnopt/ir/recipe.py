@@ -1,11 +1,11 @@
 """Recipes, and running one through the caches of graphs and ids. `derived.py` finds those of a program."""
 
+import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
-import torch
 from torch import Tensor, fx
 
 from gnnopt.compat.state import without_autocast
@@ -52,51 +52,64 @@ def leaf(slot: int, has_ids: bool) -> Recipe:
     return _interned.setdefault((slot, has_ids), made)
 
 
+class _Route(NamedTuple):
+    given: list[Recipe]
+    run: Runner
+    results: list[Recipe]
+
+
 class Derived:
     """Only the wanted value is cached with the graph. Steps that others need too last as long as the call."""
 
     def __init__(self, recipes: Any, wanted: Recipe, sources: Sequence[Source] | Mapping[int, Source]) -> None:
         self.recipes = recipes
         self.wanted, self.sources = wanted, {slot: sources[slot] for slot in wanted.slots}
-        self._runners: dict[tuple[Recipe, ...], tuple[Runner, list[Recipe]]] = {}
+        self._routes: dict[tuple[bool, ...], _Route] = {}
         wanted.users.add(self)
 
     def __call__(self, call: Any) -> Any:
         leaves = [source(call) for source in self.sources.values()]
         owners = [owner_of(x, call.memo) for x in leaves]
         cache, stamp = _place(owners)
-        if cache is not None and (found := cache.find(self.wanted, stamp, _MISSING)) is not _MISSING:
-            return found
-        given, homes = (dict(zip(self.sources, items, strict=True)) for items in (leaves, owners))
-        return (cache or Cache()).get(self.wanted, lambda: self._compute(given, homes, call.memo), stamp)
+        return (cache or Cache()).get(self.wanted, lambda: self._compute(leaves, owners, call), stamp)
 
-    def _compute(self, leaves: dict[int, Any], owners: dict[int, Any], memo: dict[Any, Any]) -> Any:
+    @functools.cached_property
+    def _steps(self) -> list[Recipe]:
+        return sorted(closure([self.wanted], "operands") | {self.wanted}, key=lambda x: x.serial)
+
+    @functools.cached_property
+    def _shared(self) -> dict[Recipe, list[int]]:
+        """The leaves, and the steps that others compute too, each with the places of its own leaves."""
+        own, slots = set(self._steps), list(self.sources)
+        shared = (x for x in self._steps if x.target is None or not own.issuperset(x.users))
+        return {x: [slots.index(slot) for slot in x.slots] for x in shared}
+
+    def _route(self, known: Container[Recipe]) -> _Route:
+        needed = closure([self.wanted], lambda x: () if x in known else x.operands) | {self.wanted}
+        given, steps = ([x for x in self._steps if x in needed and (x in known) == flag] for flag in (True, False))
+        results = [x for x in steps if x in self._shared]
+        return _Route(given, Runner(_graph(given, steps, results)), results)
+
+    def _compute(self, leaves: list[Any], owners: list[Any], call: Any) -> Any:
         found: dict[Recipe, Any] = {}
-
-        def missing_operands(x: Recipe) -> list[Recipe]:
-            cache, stamp = _place([owners[slot] for slot in x.slots])
-            known = memo.get((x, stamp), cache.find(x, stamp, _MISSING) if cache else _MISSING)
+        memo, stamps = call.memo, {}
+        for x, places in self._shared.items():
+            cache, stamps[x] = _place([owners[i] for i in places])
+            known = memo.get((x, stamps[x]), _MISSING)
             if known is _MISSING and x.target is None:
                 # What is cached must not share memory with the caller's ids.
-                given = leaves[x.slots[0]]
-                known = memo[x, stamp] = given.clone() if isinstance(given, Tensor) else given
-            if known is _MISSING:
-                return x.operands
-            found[x] = known
-            return []
-
-        needed = sorted(closure([self.wanted], missing_operands) | {self.wanted}, key=lambda x: x.serial)
-        given, steps = tuple(x for x in needed if x in found), [x for x in needed if x not in found]
-        if given not in self._runners:
-            own = set(steps)
-            shared = [x for x in steps if not own.issuperset(x.users)]
-            self._runners[given] = Runner(_graph(given, steps, shared)), shared
-        run, shared = self._runners[given]
-        # It must serve later calls in any mode.
-        with torch.inference_mode(False), without_autocast():
-            results = run([found[x] for x in given])
-        for x, result in zip(shared, results, strict=True):
-            found[x] = memo[x, _place([owners[slot] for slot in x.slots])[1]] = result
+                given = leaves[places[0]]
+                known = memo[x, stamps[x]] = given.clone() if isinstance(given, Tensor) else given
+            elif known is _MISSING and cache:
+                known = cache.find(x, stamps[x], _MISSING)
+            if known is not _MISSING:
+                found[x] = known
+        if (key := tuple([x in found for x in self._shared])) not in self._routes:
+            self._routes[key] = self._route(found)
+        given, run, results = self._routes[key]
+        with without_autocast():
+            for x, result in zip(results, run([found[x] for x in given]), strict=True):
+                found[x] = memo[x, stamps[x]] = result
         return found[self.wanted]
 
 
