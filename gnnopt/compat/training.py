@@ -9,7 +9,8 @@ from torch.utils.data import dataloader
 
 from gnnopt.compat.state import TorchDispatchMode
 
-LOADING = ((dataloader.DataLoader, "__iter__"), (dataloader._BaseDataLoaderIter, "__next__"))
+_WITH_WORKERS, _WITHOUT = dataloader._MultiProcessingDataLoaderIter, dataloader._SingleProcessDataLoaderIter
+LOADING = ((_WITH_WORKERS, "__init__"), (_WITH_WORKERS, "_next_data"), (_WITHOUT, "_next_data"))
 BACKWARD = ((torch.autograd, "_engine_run_backward"),)
 """Each an owner and the name of its function. `backward` and `grad` both end in this one."""
 
@@ -31,11 +32,20 @@ def nodes_since(first: int, outputs: Iterable[Tensor]) -> Iterator[Any]:
             yield node
 
 
+def hide_from_dynamo(function: Any) -> None:
+    """With all that it calls. `torch.compiler.disable` would import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
 class LightMode(TorchDispatchMode):
-    """One whose first operator does not import Dynamo."""
+    """One whose first operator does not import Dynamo, and under which `torch.compile` works as ever."""
 
     supports_higher_order_operators = True
 
+    def __init_subclass__(cls) -> None:
+        hide_from_dynamo(cls.__torch_dispatch__)
+
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    def ignore_compile_internals(cls) -> bool:
+        return True

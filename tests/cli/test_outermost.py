@@ -206,6 +206,21 @@ def test_torchs_tracers_see_the_models_own_code(rows):
     assert [status for status, _ in rows().values()] == ["compiled"] * 2
 
 
+@pytest.mark.slow
+def test_what_torch_compiles_is_left_to_it(rows):
+    graphs = []
+    double = torch.compile(lambda x: x + x, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+
+    class Head(nn.Module):
+        def forward(self, x):
+            return double(x)
+
+    assert torch.equal(Head()(X), 2 * X) and len(graphs) == 1
+    model = Net()
+    assert_right(model, torch.compile(model, backend="eager")(X, INDEX))
+    assert rows() == {"OptimizedModule": ("not compiled", 1)}
+
+
 def test_eager_message_passing_is_reported_with_its_line(rows):
     class Product(nn.Module):
         def forward(self, x, index):

@@ -1,23 +1,22 @@
-import pytest
 import torch
 from torch import nn
 
 from gnnopt.compat import modules, training
 
 
-@pytest.mark.parametrize("places", [training.LOADING, training.BACKWARD])
-def test_a_loop_goes_through_each_place(places, monkeypatch):
-    met = []
-    for owner, name in places:
-        real = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *xs, real=real, name=name, **named: met.append(name) or real(*xs, **named)
-        )
+def test_a_loop_goes_through_each_place(monkeypatch):
+    met, places = [], (*training.LOADING, *training.BACKWARD)
+
+    def noted(place, real):
+        return lambda *args, **kwargs: met.append(place) or real(*args, **kwargs)
+
+    for place in places:
+        monkeypatch.setattr(*place, noted(place, getattr(*place)))
     weight = torch.ones(1, requires_grad=True)
-    for x in torch.utils.data.DataLoader(torch.ones(1)):
-        (x * weight).backward()
-        torch.autograd.grad(x * weight, weight)
-    assert set(met) == {name for _, name in places} and met.count(places[-1][1]) == 2
+    (x,), (y,) = (torch.utils.data.DataLoader(torch.ones(1), num_workers=workers) for workers in (0, 1))
+    (x * weight).backward()
+    torch.autograd.grad(y * weight, weight)
+    assert [met.count(place) for place in places] == [1, 2, 2, 2]
 
 
 def test_the_nodes_of_one_stretch_of_forward_are_found():

@@ -3,7 +3,7 @@
 A script pays for each of these only once it needs it:
 
     processes, imports, tally    at the start, with no package but Python's own
-    outermost, probe             when the script imports torch
+    outermost, origins, probe    when the script imports torch
     compiling                    when a module may pass messages
     comparing                    with --compare
     summary, page                at the end

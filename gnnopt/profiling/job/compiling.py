@@ -84,7 +84,8 @@ class JobCompiler(Compiler):
         return backend
 
     def note_break(self, problem: Problem) -> None:
-        self.row.breaks[str(problem.where), problem.reason] = ""
+        if problem.reason:  # Once capture has given up, its calls have none.
+            self.row.breaks[str(problem.where), problem.reason] = ""
         if not isinstance(problem, ReadsValue) and "dgl" in sys.modules:
             self.row.not_compared = "it calls code that may draw from DGL's generator, which cannot be set back"
 

@@ -79,6 +79,7 @@ def install(compare: bool, note_call: Callable[[int], None]) -> None:
     """`note_call` is told after each call of the compiler how many there have been."""
     global _compares, _note_call
     _compares, _note_call = compare, note_call
+    training.hide_from_dynamo(_take)
     intercept_calls(_take)
     for phase, places in ((LOADING, training.LOADING), (BACKWARD, training.BACKWARD)):
         for owner, name in places:

@@ -57,7 +57,8 @@ def _merged(processes: list[dict[str, Any]]) -> list[Row]:
 def _modules(rows: list[Row], folder: str) -> Section:
     cells, notes = [], []
     for row in rows:
-        problems = row.losses | {key: "" for key in row.breaks if key not in row.losses}
+        explained = {where for where, _ in row.losses}
+        problems = row.losses | {key: "" for key in row.breaks if key[0] not in explained}
         if not row.passes_messages:
             problems = {(row.where, "its only call was watched, to see whether it passes messages"): ""}
         elif not row.compiled_calls and not problems:
