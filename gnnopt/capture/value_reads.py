@@ -15,6 +15,7 @@ from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.problems import ReadsValue
 from gnnopt.capture.recorder import Recorder
+from gnnopt.capture.scalars import from_scalars
 from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import assume_index
 from gnnopt.compat.tensors import pytree
@@ -28,7 +29,8 @@ _MAX_LISTED = 256
 
 def _recipe(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Recipe | None:
     operands = pytree.tree_map(recorder.node, (list(args), kwargs))
-    recipes = {x: recorder.recipe(x) for x in pytree.tree_leaves(operands) if isinstance(x, fx.Node)}
+    nodes = [x for x in pytree.tree_leaves(operands) if isinstance(x, fx.Node)]
+    recipes = {x: recorder.recipe(x) or from_scalars(recorder, x) for x in nodes}
     if not all(recipes.values()):
         return None
     args, kwargs = pytree.tree_map_only(fx.Node, recipes.__getitem__, operands)

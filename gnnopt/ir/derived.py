@@ -34,7 +34,7 @@ class Recipes:
 
     def _recipe(self, node: Node, known: dict[Node, Recipe | None]) -> Recipe | None:
         if node.op == "placeholder" and (kind := info(node).derives):
-            return leaf(self._slots.setdefault(info(node).source, len(self._slots)), kind == "ids")
+            return self.leaf(node, has_ids=kind == "ids")
         if node.op != "call_function" or has_effect(node):
             return None
         # Ids are often written into empty memory, a part at a time.
@@ -44,6 +44,9 @@ class Recipes:
             return None
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)  # type: ignore[arg-type]
         return recipe(node.target, *args, **kwargs)
+
+    def leaf(self, placeholder: Node, *, has_ids: bool) -> Recipe:
+        return leaf(self._slots.setdefault(info(placeholder).source, len(self._slots)), has_ids)
 
     def source(self, wanted: Recipe) -> Source:
         return Derived(self, wanted, list(self._slots))
