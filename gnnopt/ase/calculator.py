@@ -15,7 +15,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from gnnopt.ase import learning
 from gnnopt.ase.adapter import fetch
-from gnnopt.ase.packages import NoDirectCall, Package, default_dtype
+from gnnopt.ase.packages import NoDirectCall, Package, default_dtype, frozen
 from gnnopt.ase.quantities import Neighbours, Quantities
 from gnnopt.deploy.loading import Loaded, load
 from gnnopt.deploy.potential import ENERGY_UNITS, LENGTH_UNITS, RESULTS, Potential, path_of, results_by_place
@@ -140,7 +140,7 @@ class _Package:
         assert self._interface is not None
         quantities = Quantities(atoms, self._neighbours(atoms), None, self._interface.angle_cutoff)
         given = {name: x.to(self._device) for name, x in learning.tensors_for(self._adapter, quantities).items()}
-        with default_dtype(self._default_dtype), torch.enable_grad():
+        with default_dtype(self._default_dtype), torch.enable_grad(), frozen(self._adapter):
             results = self._compiled(self._template, given, torch.tensor(len(atoms)))
         return _as_results({name: results[name] for name in self._served()}, atoms)
 

@@ -48,6 +48,15 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+@contextlib.contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Inside, the compiler can see that nobody will take the weights' gradients."""
+    with contextlib.ExitStack() as undoing:
+        for weight in (x for x in module.parameters() if x.requires_grad):
+            undoing.callback(weight.requires_grad_(False).requires_grad_, True)
+        yield
+
+
 class Package:
     def __init__(self, calculator: Any) -> None:
         self.calculator = calculator

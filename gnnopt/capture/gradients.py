@@ -6,11 +6,12 @@
 Any other use of autograd is an opaque call.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from gnnopt.capture.interpreter.signals import Unsupported
@@ -19,7 +20,7 @@ from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.tensors import has_hooks, storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, calls, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
 from gnnopt.ir.recursion import closure
 from gnnopt.plan.terms import Term
 
@@ -85,8 +86,46 @@ def take_gradient(
         with recorder.fake_mode, torch.inference_mode(False), torch.enable_grad():
             results = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
             results = [x.requires_grad_().clone() if create_graph else x for x in results]
-        recorder.record(gradients.gradient, ((ends, pinned, given, create_graph, []), {}), results, effect=True)
+        if earlier := _same_pass(recorder, ends, pinned, given, create_graph):
+            # Forces and stress, when asked for one after the other, still take one backward pass.
+            for position, result in enumerate(results, len(earlier.args[1])):
+                recorder.record(operator.getitem, ((earlier, position), {}), result)
+            earlier.update_arg(1, [*earlier.args[1], *pinned])
+            info(earlier).value = [*info(earlier).value, *results]
+            tracer.tick += 1
+        else:
+            recorder.record(gradients.gradient, ((ends, pinned, given, create_graph, []), {}), results, effect=True)
     return tuple(results)
+
+
+def _same_pass(recorder: Recorder, ends: Any, inputs: list[Node], seeds: Any, create_graph: bool) -> Node | None:
+    """An earlier gradient of the same outputs, for other inputs."""
+    for node in recorder.graph.find_nodes(op="call_function", target=gradients.gradient):
+        is_other = set(inputs).isdisjoint(node.args[1]) and all(x < node for x in inputs)
+        if is_other and node.args[3] == create_graph and _are_same([ends, seeds], [node.args[0], node.args[2]]):
+            return node
+    return None
+
+
+def _are_same(a: Any, b: Any, depth: int = 4) -> bool:
+    """Whether two operands are computed alike, in the last few steps, from the same values."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(_are_same(x, y, depth) for x, y in zip(a, b, strict=True))
+    if a is b or not isinstance(a, fx.Node) or not isinstance(b, fx.Node):
+        return type(a) is type(b) and a == b
+    is_alike = a.op == b.op == "call_function" and (a.target, a.kwargs) == (b.target, b.kwargs) and not has_effect(a)
+    return depth > 0 and is_alike and _are_same(a.args, b.args, depth - 1)
+
+
+def drop_unused_graphs(program: Program) -> None:
+    """`create_graph=True` is for a later backward pass. There can be none if the results leave only detached."""
+
+    def carriers(node: Node) -> list[Node]:
+        return [user for user in node.users if not calls(user, torch.ops.aten.detach.default, gradients.track)]
+
+    for node in program.graph.find_nodes(op="call_function", target=gradients.gradient):
+        if not any(x.op == "output" or has_effect(x) for x in closure([node], carriers)):
+            node.update_arg(3, False)
 
 
 def _check(recorder: Recorder, outputs: list[Any], inputs: list[Any], seeds: Sequence[Any]) -> None:

@@ -18,6 +18,8 @@ class History:
     """Its budget, as a multiple of the usual one."""
     in_python: dict[CodeType, OverBudget] = field(default_factory=dict)
     """The functions that it calls which have run out of budget."""
+    has_one_graph: bool = field(default=False, kw_only=True)
+    """Whether an exported file need serve no larger batch than its example, as a potential's."""
     known: dict[Any, set[Any]] = field(default_factory=dict)
     """The numbers that were taken for constants."""
     varying: set[Any] = field(default_factory=set)
@@ -42,3 +44,6 @@ class Lessons:
     fail_anyway: set[tuple[int, str]] = field(default_factory=set)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     """The features', on which graphs appear to be."""
+
+    def __post_init__(self) -> None:
+        self.fixes_few |= self.history.has_one_graph

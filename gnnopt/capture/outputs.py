@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gnnopt.capture.copies import order_of_fake
+from gnnopt.capture.gradients import drop_unused_graphs
 from gnnopt.compat.tensors import pytree, storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info, set_info
@@ -42,6 +43,7 @@ def hold_outputs(program: Program, saved: set[int]) -> set[Node]:
     No pass rewrites across a node with an effect. So a result that is used further becomes one, and its gradient then
     passes through the very tensor that the caller holds.
     """
+    drop_unused_graphs(program)
     graph = program.graph
     output: Node = graph.output_node()
     live = closure([output, *filter(has_effect, graph.nodes)], "all_input_nodes") | set(filter(has_effect, graph.nodes))

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from gnnopt.capture.gradients import DRIVES_AUTOGRAD, require_gradient
 from gnnopt.capture.interpreter.calls import name_of
+from gnnopt.capture.interpreter.objects import Later
 from gnnopt.capture.interpreter.reads import Ref, source_of
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.capture.modes import Probability
+from gnnopt.capture.problems import Problem
 from gnnopt.capture.value_reads import real_number
 from gnnopt.compat import operators as private
+from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import is_query
 from gnnopt.compat.tensors import is_wrapper, pytree
 from gnnopt.graph.operators import accumulation_type
@@ -103,6 +106,7 @@ _TAKE_TENSORS = frozenset(
     | {"__rdiv__", "clamp", "clip", "clamp_min", "clamp_max", "where", "lerp", "masked_fill"}
 )
 """Where a number may just as well be a tensor with no dimension."""
+_IN_NUMPY = (torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.from_numpy, torch.asarray)
 _OVERRIDE_TESTS = tuple(getattr(torch.overrides, f"has_torch_function{x}") for x in ("", "_unary", "_variadic"))
 
@@ -154,6 +158,8 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
     name = function.__name__
     if getattr(function, "__objclass__", None) is torch.Size:
         return tracer.run(function, args, kwargs, is_query=True)
+    if name == "numpy" and len(args) == 1 and not kwargs and _becomes_array(tracer, args[0]):
+        return Later(function, args[0], Problem(_NEED_REAL_TENSORS[name], tracer.where()))
     if name in _NEED_REAL_TENSORS:
         raise Unsupported(_NEED_REAL_TENSORS[name])
     if name == "requires_grad_":
@@ -190,6 +196,12 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
     if any(id(x) not in tracer.recorder.nodes and not is_wrapper(x) for x in made):
         raise Unsupported(f"{name_of(function)} makes a tensor outside torch's operators")
     return result
+
+
+def _becomes_array(tracer: "Tracer", x: Any) -> bool:
+    """Whether `numpy()` cannot raise."""
+    is_made = type(x) is FakeTensor and tracer.outside(x) is None and x.layout is torch.strided
+    return is_made and x.is_cpu and x.dtype in _IN_NUMPY and not (x.requires_grad or x.is_neg())
 
 
 def _number(tracer: "Tracer", name: str, x: Any) -> Any:

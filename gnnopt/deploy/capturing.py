@@ -90,7 +90,7 @@ def _without_native_attention() -> Iterator[None]:
 
 
 @_without_native_attention()
-def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Captured:
+def capture(model: Any, args: tuple[Any, ...], argument_names: list[str], *, has_one_graph: bool = False) -> Captured:
     where, rewrite = definition_line(getattr(model, "forward", model)), None
     if isinstance(model, Rewritten):
         spare = copy.deepcopy(model)
@@ -103,7 +103,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         function = _Frozen(tensors=False)(model)
     first_use = None
     while True:
-        plan, call, takes_gradients = _whole(function, args, where, may_take_gradients=not rewrite)
+        plan, call, takes_gradients = _whole(function, args, where, not rewrite, has_one_graph)
         trace = plan.trace
         assert trace is not None
         if rewrite:
@@ -166,27 +166,37 @@ def _new_call(function: Any, args: tuple[Any, ...]) -> Call:
     return call
 
 
-def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
+def _whole(
+    function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool, has_one_graph: bool
+) -> tuple[Plan, Call, bool]:
     """The plan, its call, and whether it needs autograd."""
     try:
-        return _freest(function, args, where, may_take_gradients)
+        return _freest(function, args, where, may_take_gradients, has_one_graph)
     except CaptureError:
         if not may_take_gradients:
             raise
     # This raises the model's own error, if it has one, and imports what it imports at its first call.
     with messages.explained(args, {}), torch.enable_grad():
         Copier(tensors=True)(function)(*example(args))
-    return _freest(function, args, where, may_take_gradients)
+    return _freest(function, args, where, may_take_gradients, has_one_graph)
 
 
-def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
+def _freest(
+    function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool, has_one_graph: bool
+) -> tuple[Plan, Call, bool]:
     for fixed_kinds in _FIXED_KINDS:
         for takes_gradients in (False, True)[: 1 + may_take_gradients]:
             (call := _new_call(function, args)).fixed_kinds = fixed_kinds
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
                     plan = Session(
-                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, History()
+                        Request(0, ()),
+                        call,
+                        [],
+                        refuse_break,
+                        FrontEnds,
+                        without_checkpoint,
+                        History(has_one_graph=has_one_graph),
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"

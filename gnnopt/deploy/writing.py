@@ -62,7 +62,7 @@ def export(
         )
     names = _argument_names(model, len(example_args))
     with generators_restored(), showing_progress(messages.name_of(model)), without_full_collections():
-        captured = capturing.capture(model, example_args, names)
+        captured = capturing.capture(model, example_args, names, has_one_graph=bool(potential))
         try:
             manifest, entries = _contents(captured, passes)
         except Unstorable as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import attributes, containers, functions, operators
 from gnnopt.capture.interpreter.frames import Frame, obstacle
-from gnnopt.capture.interpreter.objects import Generator
+from gnnopt.capture.interpreter.objects import Generator, Weak
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 from gnnopt.ir.recursion import roomy
@@ -140,7 +140,7 @@ def _call_slot(vm: "Machine", owner: Any, name: str, args: tuple[Any, ...], kwar
     if owner is contextvars.ContextVar and name == "get":
         return vm.compute(vm.pin(x).get, tuple(rest), kwargs, each_call=True)
     if owner is weakref.ref and name == "__call__":
-        return vm.reader.read("{0}()", x)
+        return x.target if type(x) is Weak else vm.reader.read("{0}()", x)
     if owner is type and name in ("__or__", "__ror__"):
         return vm.compute(vars(type)[name], args, kwargs)
     if owner is type and name == "__call__":

@@ -8,12 +8,13 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import attributes, primitives
-from gnnopt.capture.interpreter.objects import Items
+from gnnopt.capture.interpreter.objects import Items, Weak
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
@@ -189,6 +190,12 @@ def _partial(vm: "Machine", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.own(vm.native(partial, function, *args, **kwargs))
 
 
+def _weak(vm: "Machine", x: Any, *callback: Any) -> Weak:
+    if callback or not vm.is_own(x) or not type(x).__weakrefoffset__:
+        raise Unsupported("a weak reference is made")
+    return Weak(x)
+
+
 def _of_values(function: Any, vm: "Machine", /, *args: Any, **kwargs: Any) -> Any:
     return vm.compute(function, args, kwargs)
 
@@ -237,6 +244,7 @@ MODELS: dict[Any, Callable[..., Any]] = {
     sorted: _sorted,
     functools.reduce: _reduce,
     partial: _partial,
+    weakref.ref: _weak,
     types.MethodType: lambda vm, function, first: types.MethodType(function, first),
     itertools.chain: lambda vm, *iterables: _chain(vm, iterables),
     itertools.chain.from_iterable: _chain,

@@ -4,6 +4,7 @@ import enum
 import math
 import operator
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, UnionType
@@ -13,7 +14,7 @@ from gnnopt.capture.interpreter import attributes, calls, containers, plain
 from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.memo import Memo, dispatch_once
-from gnnopt.capture.interpreter.objects import Generator, Items, Super, View
+from gnnopt.capture.interpreter.objects import Generator, Items, Later, Super, View, Weak
 from gnnopt.capture.interpreter.reads import Reader, Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
 from gnnopt.capture.interpreter.state import State
@@ -193,6 +194,10 @@ class Machine(ABC):
         elif kind in _BUILT_IN and id(x) not in self._moved:
             return kind
         elif (ref := self.outside(x)) is None:
+            if kind is Later:
+                raise Unsupported(x.problem)
+            if kind is Weak:
+                return weakref.ref
             if kind is View:
                 return containers.VIEWS[x.part]
             return GeneratorType if kind is Generator else super if kind is Super else self.special_type(x)

@@ -27,6 +27,23 @@ class View:
 
 
 @dataclass(eq=False)
+class Weak:
+    """A weak reference to an object that the call has made, as PyG's `Data` holds to itself."""
+
+    target: Any
+
+
+@dataclass(eq=False)
+class Later:
+    """A call that only native code can make. It waits until its result is used, or leaves the plan."""
+
+    function: Any
+    operand: Any
+    problem: Any
+    """Why a use is an opaque call."""
+
+
+@dataclass(eq=False)
 class Items:
     """An iterator."""
 

@@ -5,6 +5,7 @@ import gc
 import inspect
 import operator
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, MethodType
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import attributes, calls, containers
 from gnnopt.capture.interpreter.frames import Frame
-from gnnopt.capture.interpreter.objects import Super, View
+from gnnopt.capture.interpreter.objects import Later, Super, View, Weak
 from gnnopt.capture.interpreter.reads import Ref, source_of
 from gnnopt.plan.terms import Made, Term, calling
 
@@ -62,6 +63,8 @@ class Builder:
     def plan(self, x: Any) -> Term:
         if id(x) in self._places:
             return self.made(x)
+        if type(x) is Later and self._vm.outside(x) is None:
+            return self.once(x, lambda: self.call(x.function, x.operand))
         if (term := self._special(self, x)) is not None:
             return term
         if (ref := self._vm.outside(x)) is not None:
@@ -77,6 +80,8 @@ class Builder:
             return self.call(MethodType, x.__func__, x.__self__)
         if kind is View:
             return self.call(operator.methodcaller(x.part), x.mapping)
+        if kind is Weak:
+            return self.call(weakref.ref, x.target)
         if kind is Super:
             return self.call(super, x.after, x.instance)
         if kind is functools.partial:
