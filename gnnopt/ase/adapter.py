@@ -47,13 +47,15 @@ def replaced(x: Any, changes: list[tuple[Path, Any]]) -> Any:
     """A copy of all that holds a change."""
     if changes and not changes[0][0]:
         return changes[0][1]
-    made = list(x) if isinstance(x, tuple) else copy.copy(x)
+    made: Any = list(x) if isinstance(x, tuple) else copy.copy(x) if _has_items(x) else object.__new__(type(x))
+    if not _has_items(x):
+        vars(made).update(vars(x))
     for key in {path[0]: None for path, _ in changes}:
         part = replaced(fetch(x, (key,)), [(path[1:], item) for path, item in changes if path[0] == key])
         if _has_items(x):
             made[key] = part
         else:
-            setattr(made, key, part)
+            vars(made)[key] = part
     return getattr(type(x), "_make", tuple)(made) if isinstance(x, tuple) else made
 
 

@@ -44,7 +44,7 @@ def export(calculator: Any, atoms: Atoms, path: str | os.PathLike[str], **option
     except NoDirectCall as reason:
         raise CaptureError(f"this {type(calculator).__name__} cannot be exported, since {reason}") from reason.__cause__
     given = learning.tensors_for(adapter, quantities(atoms))
-    model: Any = standing_alone(adapter, learning.without(template, [x.path for x in adapter.arguments]), list(given))
+    model: Any = standing_alone(adapter, template, list(given))
     model.__signature__ = inspect.Signature([inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in given])
     potential = Potential(interface.cutoff, elements, angle_cutoff=interface.angle_cutoff)
     with default_dtype(seen.default_dtype):

@@ -20,6 +20,7 @@ from gnnopt.capture.value_reads import real_number
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import is_query
+from gnnopt.compat.symbols import example_of
 from gnnopt.compat.tensors import is_wrapper, pytree
 from gnnopt.graph.operators import accumulation_type
 
@@ -169,11 +170,12 @@ def _operator(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: di
             raise Unsupported(DRIVES_AUTOGRAD)
         return require_gradient(tracer, _operator(tracer, function, args, kwargs | {"requires_grad": False}))
     if name in ("__len__", "__iter__"):
-        return (
-            tracer.run(lambda x: x.shape[0], args, {}, is_query=True)
-            if name == "__len__"
-            else tracer.call(iter, tracer.call(Tensor.unbind, *args))
-        )
+        length = tracer.run(lambda x: x.shape[0], args, {}, is_query=True)
+        if name == "__len__":
+            return length
+        if tracer.sizes.actual(length) != example_of(length):
+            tracer.try_exact_sizes()  # Or the loop would take turns that the model does not.
+        return tracer.call(iter, tracer.call(Tensor.unbind, *args))
     if name in ("item", "__float__", "__int__", "__index__"):
         return _number(tracer, name, args[0])
     leaves = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Ref)] if function in _FROM_DATA else []

@@ -236,12 +236,12 @@ class Tracer(Machine, ABC):
         except IdOutOfRange as error:
             self.reject(error)
         except Exception as error:
-            self._try_exact_sizes()
+            self.try_exact_sizes()
             logger.debug("tracing raised", exc_info=True)
             summary = str(error).partition("\n")[0]
             raise Unsupported(OperatorRaised(f"tracing raised {type(error).__name__}: {summary}")) from None
 
-    def _try_exact_sizes(self) -> None:
+    def try_exact_sizes(self) -> None:
         """After an operator has raised. If it does so with fixed sizes too, they were not the cause, and go free."""
         lessons, place = self.lessons, (self.breaks, self.where())
         if not self.reader.is_recording or self.is_replaying or place in lessons.fail_anyway:
