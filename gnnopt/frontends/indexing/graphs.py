@@ -64,8 +64,10 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
         for access in members:
             groups[-1][_End(access.ids, extent(access.num_rows))].append(access)
         _merge_segments(groups[-1], recipes, recorder)
-    # An end that names its own graph's edges, as a reverse bond does, does not make nodes of them.
-    node_counts = {end.count for ends in groups if len(ends) > 1 for end in ends if end.count != shape(end.ids)[0]}
+    # An end that names its own graph's edges, as a reverse bond does, does not make nodes of them. Nor does a table,
+    # such as the bonds that a graph of angles looks up.
+    sides = (end for ends in groups if len(ends) > 1 for end in _sides(ends, is_pooling=False))
+    node_counts = {end.count for end in sides if end.count != shape(end.ids)[0]}
     node_counts |= {extent(n) for graph in program.graphs for n in value(graph).counts.values()}
     rewriter = _Rewriter(program, recorder, recipes)
     for ends in sorted(groups, key=lambda ends: len(ends) == 1):
@@ -74,6 +76,21 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
         old.replace_all_uses_with(new)
     sort_nodes(program.graph)
     program.prune()
+
+
+def _scatters(accesses: list[Access]) -> int:
+    return sum(access.messages is not None for access in accesses)
+
+
+def _sides(uses: dict[_End, list[Access]], *, is_pooling: bool) -> list[_End]:
+    """The destination, and then each end that makes a graph with it."""
+    dst = max(uses, key=lambda end: (_scatters(uses[end]), not is_static((end.count,)), len(uses[end])))
+    others = [end for end in uses if end != dst]
+    others.sort(key=lambda end: (end.count != dst.count, is_static((end.count,)), -len(uses[end])))
+    # Rows that are only read, beside the graph's own two ends, are a table, such as a weight for each edge type.
+    return [dst] + [
+        x for i, x in enumerate(others) if _scatters(uses[x]) or not (i or (is_pooling and is_static((x.count,))))
+    ]
 
 
 def _connected(nodes: list[Node], accesses: dict[Node, Access]) -> Iterator[list[Access]]:
@@ -150,9 +167,6 @@ class _Rewriter:
         self._wrapped: dict[_End, Node] = {}
 
     def rewrite_group(self, uses: dict[_End, list[Access]], *, is_pooling: bool) -> None:
-        def scatters(end: _End) -> int:
-            return sum(access.messages is not None for access in uses[end])
-
         for end in [end for end in uses if calls(end.ids, ops.ends)]:
             graph, side = end.ids.args[:2]
             if extent(value(graph).counts[side]) == end.count:
@@ -161,12 +175,9 @@ class _Rewriter:
             self._rewrite(uses.popitem()[1], *found)
         if not uses:
             return
-        dst = max(uses, key=lambda end: (scatters(end), not is_static((end.count,)), len(uses[end])))
+        dst, *paired = _sides(uses, is_pooling=is_pooling)
         others = [end for end in uses if end != dst]
-        others.sort(key=lambda end: (end.count != dst.count, is_static((end.count,)), -len(uses[end])))
-        # Rows that are only read, beside the graph's own two ends, are a table, such as a weight for each edge type.
-        paired = [x for i, x in enumerate(others) if scatters(x) or not (i or (is_pooling and is_static((x.count,))))]
-        if not paired and not scatters(dst):
+        if not paired and not _scatters(uses[dst]):
             others, paired = list(uses), []
         else:
             for i, src in enumerate(paired or [dst]):
