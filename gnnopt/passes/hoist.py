@@ -10,6 +10,8 @@ from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.registry import entry_of
 from gnnopt.ir.rowwise import row_operands
 
+_FEW_EDGES = 256
+
 
 def hoist_rowwise(program: Program, node: Node) -> Node | None:
     """f(to_edges(x), to_edges(y)) -> to_edges(f(x, y)), for a deterministic row-wise f and one endpoint."""
@@ -34,9 +36,13 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
 
 
 def has_fewer_rows(gather: Node) -> bool:
-    """Whether work is less before a gather than after. A table may have as many rows as there are edges, or more."""
+    """Whether work is less before a gather than after. A table may have as many rows as there are edges, or more.
+
+    So may a large graph, as one of angles does, which joins only the shortest bonds. A small one says little of the next.
+    """
     graph, side = value(gather.args[0]), gather.args[2]
-    return not graph.is_looked_up(side) or typical(graph.counts[side]) < typical(graph.num_edges)
+    rows, edges = typical(graph.counts[side]), typical(graph.num_edges)
+    return rows < edges if graph.is_looked_up(side) else rows <= edges or edges < _FEW_EDGES
 
 
 def only_touched(program: Program, graph: Node, x: Node, sides: tuple[Side, ...]) -> Node:
