@@ -1,15 +1,14 @@
 """Trains a small potential for copper, exports it, and runs molecular dynamics from the file through ASE.
 
-    pip install ase && python examples/dynamics.py
+    pip install 'gnnopt[ase]' && python examples/dynamics.py
 
 The reference energies and forces are those of ASE's effective-medium theory. Only `Potential` and `train` need the
-model's code: `Calculator` works from the file alone.
+model's code: `gnnopt.ase.Calculator` works from the file alone.
 """
 
 import argparse
 import math
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ CUTOFF, BASIS, WIDTH = 4.0, 12, 32
 
 
 class Potential(nn.Module):
-    """Continuous-filter convolutions. The energy is in eV, and the forces are its gradient."""
+    """Continuous-filter convolutions. It returns the energy in eV, the forces, the stress and each atom's energy."""
 
     def __init__(self, depth: int = 2) -> None:
         super().__init__()
@@ -38,22 +37,26 @@ class Potential(nn.Module):
         self.updates = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU()) for _ in range(depth))
         self.out = nn.Linear(WIDTH, 1)
 
-    def forward(self, numbers: Tensor, positions: Tensor, pairs: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
-        positions = positions.detach().requires_grad_()
-        length = (positions[pairs[1]] - positions[pairs[0]] + shifts).norm(dim=1, keepdim=True)
+    def forward(
+        self, numbers: Tensor, positions: Tensor, pairs: Tensor, shifts: Tensor, volume: Tensor
+    ) -> tuple[Tensor, ...]:
+        positions, strain = positions.detach().requires_grad_(), positions.new_zeros(3, 3, requires_grad=True)
+        vectors = positions[pairs[1]] - positions[pairs[0]] + shifts
+        length = (vectors + vectors @ strain).norm(dim=1, keepdim=True)
         basis = torch.exp(-4 * (length - torch.linspace(1.5, CUTOFF, BASIS, dtype=length.dtype)) ** 2)
         envelope = (torch.cos(length * math.pi / CUTOFF) + 1) / 2
         h = self.species(numbers)
         for filter_, update in zip(self.filters, self.updates, strict=True):
             h = h + update(torch.zeros_like(h).index_add(0, pairs[0], h[pairs[1]] * filter_(basis) * envelope))
-        energy = self.out(h).sum()
-        return energy, -torch.autograd.grad(energy, positions, create_graph=self.training)[0]
+        energy = (energies := self.out(h)).sum()
+        by_position, by_strain = torch.autograd.grad(energy, (positions, strain), create_graph=self.training)
+        return energy, -by_position, by_strain / volume, energies
 
 
 def arguments(atoms: Atoms) -> tuple[Tensor, ...]:
     first, second, cells = neighbor_list("ijS", atoms, CUTOFF)
-    arrays = atoms.numbers, atoms.positions, np.stack([first, second]), cells @ atoms.cell.array
-    return tuple(map(torch.tensor, arrays))
+    arrays = atoms.numbers, atoms.positions, np.stack([first, second]), cells @ atoms.cell.array, atoms.cell.volume
+    return tuple(torch.tensor(np.asarray(x)) for x in arrays)
 
 
 def copper(cells: int, disorder: float, seed: int) -> Atoms:
@@ -72,7 +75,7 @@ def train(steps: int) -> Potential:
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for step in range(steps):
         given, true_energy, true_forces = samples[step % len(samples)]
-        energy, forces = compiled(*given)
+        energy, forces, *_ = compiled(*given)
         optimiser.zero_grad()
         ((forces - true_forces).square().mean() + ((energy - true_energy) / len(forces)).square()).backward()
         optimiser.step()
@@ -83,32 +86,32 @@ def train(steps: int) -> Potential:
     return potential.eval()
 
 
-class Calculator(calculator.Calculator):
+class Eager(calculator.Calculator):
+    """To compare with."""
+
     implemented_properties = ["energy", "forces"]  # noqa: RUF012
 
-    def __init__(self, model: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self, model: Potential) -> None:
         super().__init__()
-        self.model, self.seconds = model, 0.0
+        self.model = model
 
     def calculate(self, atoms: Any = None, properties: Any = None, system_changes: Any = None) -> None:
         super().calculate(atoms)
-        given, start = arguments(atoms), time.perf_counter()
-        energy, forces = self.model(*given)
-        self.seconds += time.perf_counter() - start
-        self.results = {"energy": energy.item(), "forces": forces.detach().numpy()}
+        energy, forces, *_ = self.model(*arguments(atoms))
+        self.results = {"energy": energy.item(), "forces": forces.numpy()}
 
 
-def simulate(name: str, model: Callable[..., Sequence[Tensor]], cells: int, steps: int) -> None:
+def simulate(name: str, calc: calculator.Calculator, cells: int, steps: int) -> None:
     """At constant energy, from rest, in steps of 2 fs."""
     atoms, energies = copper(cells, 0.08, 100), []
-    atoms.calc = calculator = Calculator(model)
+    atoms.calc, start = calc, time.perf_counter()
     dynamics = VelocityVerlet(atoms, 2 * units.fs)
     dynamics.attach(lambda: energies.append(atoms.get_total_energy() / len(atoms)))
     dynamics.run(steps)
     drift = max(abs(energy - energies[0]) for energy in energies)
     print(
         f"{name}: {len(atoms)} atoms reach {atoms.get_temperature():.0f} K, the energy strays by at most "
-        f"{drift:.6e} eV an atom, and the model takes {1000 * calculator.seconds / (steps + 1):.2f} ms a step"
+        f"{drift:.6e} eV an atom, and a step takes {1000 * (time.perf_counter() - start) / (steps + 1):.2f} ms"
     )
 
 
@@ -122,10 +125,12 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     potential = train(options.training_steps)
-    gnnopt.export(potential, arguments(copper(2, 0.1, 0)), options.file)
-    simulate(str(options.file), gnnopt.load(options.file), options.cells, options.steps)
+    gnnopt.export(
+        potential, arguments(copper(2, 0.1, 0)), options.file, potential=gnnopt.Potential(CUTOFF, elements=[29])
+    )
+    simulate(str(options.file), gnnopt.ase.Calculator(options.file), options.cells, options.steps)
     if options.eager:
-        simulate("eager", potential, options.cells, options.steps)
+        simulate("eager", Eager(potential), options.cells, options.steps)
 
 
 if __name__ == "__main__":

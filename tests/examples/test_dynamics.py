@@ -8,7 +8,7 @@ from helpers import ROOT
 
 @pytest.mark.slow
 def test_dynamics_from_the_file_drift_as_eagers_do(tmp_path, monkeypatch, capsys, few_kernels):
-    pytest.importorskip("ase")
+    pytest.importorskip("vesin")
     options = ["--file", str(tmp_path / "a"), "--training-steps", "60", "--steps", "40", "--cells", "2", "--eager"]
     monkeypatch.setattr(sys, "argv", ["dynamics.py", *options])
     runpy.run_path(str(ROOT / "examples" / "dynamics.py"), run_name="__main__")
