@@ -5,6 +5,7 @@ Capture follows this module as it does a model, so an exported file holds these 
 
 import copy
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,9 @@ def _has_items(x: Any) -> bool:
 
 def leaves(x: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     parts: Any
-    if isinstance(x, Tensor) or (callable(x) and not _has_items(x)) or len(path) == _MAX_DEPTH:
+    if type(x) in (nn.ModuleList, nn.ModuleDict):
+        parts = dict(x.named_children())
+    elif isinstance(x, Tensor | nn.Module | type | ModuleType) or len(path) == _MAX_DEPTH:
         parts = None
     elif isinstance(x, list | tuple):
         parts = dict(enumerate(x))
@@ -31,7 +34,7 @@ def leaves(x: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         parts = keys and {key: x[key] for key in (keys() if callable(keys) else keys)}
     else:
         parts = getattr(x, "__dict__", None)
-    if parts is None:
+    if not parts:
         yield path, x
     for key, part in (parts or {}).items():
         yield from leaves(part, (*path, key))
@@ -45,18 +48,18 @@ def fetch(x: Any, path: Path) -> Any:
 
 def replaced(x: Any, changes: list[tuple[Path, Any]]) -> Any:
     """A copy of all that holds a change."""
-    if changes and not changes[0][0]:
-        return changes[0][1]
-    made: Any = list(x) if isinstance(x, tuple) else copy.copy(x) if _has_items(x) else object.__new__(type(x))
+    kind: Any = type(x)
+    made = list(x) if isinstance(x, tuple) else copy.copy(x) if _has_items(x) else kind.__new__(kind)
     if not _has_items(x):
         vars(made).update(vars(x))
     for key in {path[0]: None for path, _ in changes}:
-        part = replaced(fetch(x, (key,)), [(path[1:], item) for path, item in changes if path[0] == key])
+        inner = [(path[1:], item) for path, item in changes if path[0] == key]
+        part = replaced(fetch(x, (key,)), inner) if inner[0][0] else inner[0][1]
         if _has_items(x):
             made[key] = part
         else:
             vars(made)[key] = part
-    return getattr(type(x), "_make", tuple)(made) if isinstance(x, tuple) else made
+    return getattr(kind, "_make", tuple)(made) if isinstance(x, tuple) else made
 
 
 class Argument(NamedTuple):

@@ -1,5 +1,6 @@
 """`gnnopt.ase.Calculator`."""
 
+import copy
 import dataclasses
 import math
 import os
@@ -55,6 +56,7 @@ class Calculator(calculator.Calculator):
         self.results = {}
         if self.atoms is None or not len(self.atoms):
             raise ValueError("there are no atoms")
+        self.atoms.info = copy.deepcopy(self.atoms.info)  # ASE's copy would share an array that is then edited.
         self.results = self._source(self.atoms, properties or ("energy",))
 
 
@@ -123,8 +125,8 @@ class _Package:
         self.properties = list(dict.fromkeys([*source.implemented_properties, "free_energy"]))
         self._is_direct = True
         self._interface: learning.Interface | None = None
-        self._tried: dict[tuple[bool, ...], tuple[set[int], set[str]]] = {}
-        """For each periodicity: the elements that a direct call has been tried with, and the results that agreed."""
+        self._tried: dict[Any, tuple[set[int], set[str]]] = {}
+        """For each kind of atoms: the elements that a direct call has been tried with, and the results that agreed."""
         self._atoms: Atoms | None = None
 
     def __call__(self, atoms: Atoms, properties: Sequence[str]) -> dict[str, Any]:
@@ -135,18 +137,14 @@ class _Package:
             self._is_direct, name = False, type(self._package.calculator).__name__
             message = f"{name} builds its own neighbour list at each step, since {reason}. Its modules are compiled."
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        if not self._is_direct or not self._served() >= set(properties) - {"free_energy"}:
+        if not self._is_direct or not self._served >= set(properties) - {"free_energy"}:
             return self._package.calculate(atoms, self._forwards, properties)
         assert self._interface is not None
         quantities = Quantities(atoms, self._neighbours(atoms), None, self._interface.angle_cutoff)
         given = {name: x.to(self._device) for name, x in learning.tensors_for(self._adapter, quantities).items()}
         with default_dtype(self._default_dtype), torch.enable_grad(), frozen(self._adapter):
             results = self._compiled(self._template, given, torch.tensor(len(atoms)))
-        return _as_results({name: results[name] for name in self._served()}, atoms)
-
-    def _served(self) -> set[str]:
-        assert self._atoms is not None
-        return self._tried[tuple(self._atoms.pbc)][1]
+        return _as_results({name: x for name, x in results.items() if name in self._served}, atoms)
 
     def _meet(self, atoms: Atoms) -> None:
         """Atoms that the package refuses raise its own error, before any made-up ones do."""
@@ -157,15 +155,19 @@ class _Package:
             self._compiled: Callable[..., Any] = compile(self._adapter, **self._options)
             self._interface, self._neighbours = interface, Neighbours(interface.cutoff, self._skin)
         interface, elements = self._interface, set(atoms.numbers.tolist())
-        tried, agreed = self._tried.get(tuple(atoms.pbc), (set(), set(RESULTS)))
+        kind = tuple(atoms.pbc), frozenset(atoms.info), frozenset(atoms.arrays) - {"momenta"}
+        tried, agreed = self._tried.get(kind, (set(), set(RESULTS)))
         if not elements <= tried:
-            trial = self._package.watch(learning.crystal(atoms, sorted(elements), 3, pbc=atoms.pbc))
+            trial = learning.watch_trial(self._package, learning.crystal(atoms, sorted(elements), 3, pbc=atoms.pbc))
             quantities = Quantities(
                 trial.atoms, Neighbours(interface.cutoff)(trial.atoms), None, interface.angle_cutoff
             )
             template = learning.without(trial.template, interface.moving)
             agreed = agreed & learning.agreeing(self._adapter, template, trial, quantities)
-            self._tried[tuple(atoms.pbc)] = tried | elements, agreed
+            self._tried[kind] = tried | elements, agreed
+        pairs = fetch(seen.template, next(x.path for x in interface.arguments if x.quantity == "edge_index"))
+        if pairs.numel() < 2 * (Quantities(atoms, self._neighbours(atoms)).lengths < interface.cutoff - 1e-5).sum():
+            raise NoDirectCall("it leaves out some pairs within its cutoff")
         self._template = learning.without(seen.template, interface.moving)
-        self._device = fetch(seen.template, self._adapter.arguments[0].path).device
-        self._atoms, self._default_dtype = atoms, seen.default_dtype
+        self._device = pairs.device
+        self._atoms, self._default_dtype, self._served = atoms, seen.default_dtype, agreed

@@ -38,7 +38,7 @@ def export(calculator: Any, atoms: Atoms, path: str | os.PathLike[str], **option
             return Quantities(x, Neighbours(interface.cutoff)(x), elements, interface.angle_cutoff)
 
         for some in np.array_split(elements, -(-len(elements) // 16)):
-            trial = package.watch(learning.crystal(atoms, some.tolist(), 3))
+            trial = learning.watch_trial(package, learning.crystal(atoms, some.tolist(), 3))
             agreed = learning.agreeing(adapter, template, trial, quantities(trial.atoms))
             adapter.results = {name: x for name, x in adapter.results.items() if name in agreed}
     except NoDirectCall as reason:

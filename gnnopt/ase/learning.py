@@ -39,7 +39,18 @@ def crystal(like: Atoms, elements: Sequence[int], seed: int, *, pbc: Any = True,
     random, grid = np.random.default_rng(seed), np.array([max(2, -(-len(elements) // 2)) + larger, 2, 1])
     sites = (np.indices(grid).reshape(3, -1).T + 0.5 + random.uniform(-0.12, 0.12, (grid.prod(), 3))) / grid
     cell = _SPACING * grid[:, None] * (np.eye(3) + random.uniform(-0.08, 0.08, (3, 3)))
-    return Atoms(numbers=np.resize(elements, len(sites)), scaled_positions=sites, cell=cell, pbc=pbc, info=like.info)
+    atoms = Atoms(numbers=np.resize(elements, len(sites)), scaled_positions=sites, cell=cell, pbc=pbc, info=like.info)
+    atoms.arrays = {name: x[np.arange(len(atoms)) % len(x)] for name, x in like.arrays.items()} | atoms.arrays
+    return atoms
+
+
+def watch_trial(package: Package, atoms: Atoms, *, runs: bool = True) -> Seen:
+    try:
+        return package.watch(atoms, runs=runs)
+    except NoDirectCall:
+        raise
+    except Exception as error:
+        raise NoDirectCall(f"it fails on a small crystal ({type(error).__name__}: {error})") from error
 
 
 @dataclass
@@ -70,8 +81,8 @@ def tensors_for(adapter: Adapter, quantities: Quantities) -> dict[str, Tensor]:
 
 def learn(package: Package, like: Atoms) -> Interface:
     elements = np.unique(like.numbers)[:4].tolist()
-    both = [package.watch(crystal(like, elements, seed, larger=bool(seed))) for seed in range(2)]
-    moved = package.watch(crystal(like, elements, 2), runs=False)
+    both = [watch_trial(package, crystal(like, elements, seed, larger=bool(seed))) for seed in range(2)]
+    moved = watch_trial(package, crystal(like, elements, 2), runs=False)
     held = (*leaves(both[0].template), *leaves(vars(package.calculator)), *leaves(vars(both[0].module)))
     lengths = sorted({float(x) for _, x in held if _is_number(x) and 1 < x < 20})
     for edges, *_ in _common([_edges(seen) for seen in both], key=lambda found: found[:2]):

@@ -57,7 +57,7 @@ class Quantities:
             known = ", ".join(chemical_symbols[z] for z in elements)
             raise ValueError(f"the potential does not know {chemical_symbols[unknown[0]]}. It knows {known}")
 
-    def tensor(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, name: str, dtype: torch.dtype | None) -> torch.Tensor:
         return torch.tensor(np.asarray(getattr(self, name), order="C"), dtype=dtype)
 
     @property

@@ -102,10 +102,11 @@ class Loaded:
         self.device = machine.device
         self.potential = Potential(**manifest["potential"]) if "potential" in manifest else None
 
-    def tensors(self) -> dict[str, torch.dtype]:
-        """The type of each tensor that it reads from its arguments, by a name such as `pos` or `data.pos`."""
-        typed = (x for x in self._plan.checks.steps if x.slot is None and x.term.template == "{0}.dtype")
-        return {x.name.removesuffix(".dtype"): x.answer for x in typed}
+    def tensors(self) -> dict[str, torch.dtype | None]:
+        """Each that it reads from its arguments, by a name such as `pos` or `data.pos`, with its type if that is fixed."""
+        steps = self._plan.checks.steps
+        types = {x.name: x.answer for x in steps if x.slot is None and x.term.template == "{0}.dtype"}
+        return {x.name: types.get(f"{x.name}.dtype") for x in steps if x.term.operands[0] is binding.tensor}
 
     def to(self, device: torch.device | str) -> "Loaded":
         """The same file on another device."""

@@ -60,7 +60,7 @@ class Odd(nn.Module):
 
     def forward(self, graph, *, task):
         one_hot = nn.functional.one_hot(graph.kind, 4).double()
-        energy, forces, stress, _ = self.inner(one_hot, graph.links.T, -graph.back, graph.size[0])
+        energy, forces, stress, _ = self.inner(one_hot, graph.links.T, -graph.back, graph.room[0])
         six = torch.stack([stress[i, j] for i, j in ((0, 0), (1, 1), (2, 2), (0, 1), (1, 2), (0, 2))])
         return {"e": (energy + graph.charge) / len(forces), "g": [-forces], "p": -six / units.GPa, "m": one_hot[:, 0]}
 
@@ -76,7 +76,7 @@ class Package(calculator.Calculator):
         super().calculate(atoms)
         self.calls += 1
         one_hot, pairs, vectors, volume = arguments(atoms)
-        fields = {"kind": one_hot.argmax(1), "links": pairs.T, "back": -vectors, "size": volume[None]}
+        fields = {"kind": one_hot.argmax(1), "links": pairs.T, "back": -vectors, "room": volume[None]}
         graph = self.holder(**fields, charge=torch.tensor(float(atoms.info.get("charge", 0))))
         out = self.models[0].forward(graph, task="all")
         self.results = {

@@ -157,3 +157,10 @@ def test_naive_layers_do_no_more_per_edge_than_the_stock_ones(naive, split):
     after, stock = (gnnopt.explain(model, *args).edge_work for model in (naive, split.double()))
     assert before > 2 * after
     assert after == stock if isinstance(naive, NaiveGATConv) else after <= stock
+
+
+@pytest.mark.parametrize(("nodes", "moves"), [(100, True), (2000, False)])
+def test_work_stays_on_the_edges_of_a_large_graph_with_more_nodes(nodes, moves):
+    model, given = CASES[0][2], (random_graph(nodes, 400, loops=False), randn(nodes, 8), randn(400, 1))
+    compiled = assert_matches(model, *given, backend="reference")
+    assert ("hoist_rowwise" in str(gnnopt.explain(compiled, *given))) == moves

@@ -35,6 +35,43 @@ def test_forces_and_stress(training, grad, work):
     assert bool(report.breaks) != grad, "only switching gradients on splits the call"
 
 
+def one_after_the_other(self, pos, index):
+    pos, strain = pos.detach().requires_grad_(), pos.new_zeros(3, 3, requires_grad=True)
+    energy, _ = energy_of(self, moved := pos + pos @ strain, index)
+    (forces,) = torch.autograd.grad(energy.sum(), moved, create_graph=True)
+    (stress,) = torch.autograd.grad(
+        (energy * self.factor).sum() if self.factor else energy.sum(), strain, create_graph=True
+    )
+    return [x if self.training else x.detach() for x in (energy, forces, stress)]
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(0, 1), (2, 2)])
+@pytest.mark.parametrize("training", [True, False])
+def test_one_backward_pass_for_each_output_and_a_graph_only_where_it_can_be_used(factor, passes, training, monkeypatch):
+    model = Plain(one_after_the_other, radial=nn.Linear(1, 8)).train(training)
+    model.factor, given, graphs = factor, atoms(), []
+    compiled, run = assert_matches(model, *given), torch.autograd._engine_run_backward
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", lambda *a, **k: (graphs.append(a[3]), run(*a, **k))[1])
+    compiled(*given)
+    assert graphs == [training] * passes
+
+
+def with_angles(self, x, pairs, angles):
+    """Bonds are the edges of one graph, and rows that another looks up."""
+    vectors = x[pairs[0]] - x[pairs[1]]
+    cosine = (vectors[angles[:, 0]] * vectors[angles[:, 1]]).sum(1, keepdim=True)
+    h = x + torch.zeros_like(x).index_add(0, angles[:, 2], cosine * x[angles[:, 3]])
+    return torch.zeros_like(h).index_add(0, pairs[0], (h[pairs[0]] * h[pairs[1]]).tanh() * vectors)
+
+
+def test_edges_that_angles_look_up_are_still_edges():
+    x, pairs = atoms()
+    angles = torch.cat([torch.randint(pairs.shape[1], (50, 2)), torch.randint(len(x), (50, 2))], 1)
+    assert_matches(model := Plain(with_angles), x, pairs, angles)
+    recomputed = gnnopt.explain(model, x.requires_grad_(), pairs, angles).recomputed
+    assert [value.domain for value in recomputed if value.name == "tanh"] == [gnnopt.Domain.EDGE]
+
+
 def test_on_triton():
     assert_matches_on_triton(Plain(potential, radial=nn.Linear(1, 8)), *atoms())
 
