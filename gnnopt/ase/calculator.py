@@ -42,7 +42,7 @@ class Calculator(calculator.Calculator):
         source = load(source) if isinstance(source, str | os.PathLike) else source
         if not isinstance(source, Loaded | calculator.BaseCalculator):
             raise TypeError(f"source must be an exported potential or an ASE calculator, not {type(source).__name__}")
-        self._source = (_File if isinstance(source, Loaded) else _Package)(source, skin, options)
+        self._source = _File(source, skin, options) if isinstance(source, Loaded) else _Package(source, skin, options)
         self.implemented_properties = self._source.properties
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
@@ -71,7 +71,7 @@ def _are_alike(a: Atoms | None, b: Atoms) -> bool:
 
 def _as_results(tensors: dict[str, Any], atoms: Atoms, energy: float = 1.0, length: float = 1.0) -> dict[str, Any]:
     count, results = len(atoms), dict[str, Any]()
-    shapes = {"energy": [()], "energies": [(count,)], "forces": [(count, 3)], "stress": [(6,), (3, 3)]}
+    shapes: dict[str, Any] = {"energy": [()], "energies": [(count,)], "forces": [(count, 3)], "stress": [(6,), (3, 3)]}
     for name, tensor in tensors.items():
         x = tensor.detach().cpu().double().numpy() * energy / length ** {"forces": 1, "stress": 3}.get(name, 0)
         if (shape := next((y for y in shapes[name] if np.empty(y).squeeze().shape == x.squeeze().shape), None)) is None:

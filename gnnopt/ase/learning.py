@@ -8,8 +8,9 @@ No name or class plays a part. What is found is then tried on another crystal, a
 
 import itertools
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,16 @@ from gnnopt.ase.packages import NoDirectCall, Package, Seen, default_dtype
 from gnnopt.ase.quantities import Neighbours, Quantities
 from gnnopt.deploy.potential import RESULTS
 
-MOVING = ("positions", "fractional", "cell", "volume", "edge_index", "unit_shifts", "shifts", "vectors")
+MOVING: tuple[str, ...] = (
+    "positions",
+    "fractional",
+    "cell",
+    "volume",
+    "edge_index",
+    "unit_shifts",
+    "shifts",
+    "vectors",
+)
 MOVING += ("bonds", "bond_edges", "angles")
 """The quantities that change while the atoms stay the same."""
 _FIXED = ("numbers", "count", "batch", "ptr", "pbc")
@@ -37,7 +47,7 @@ _SIXES = [(0, xy, xz, xy, 1, yz, xz, yz, 2) for yz, xz, xy in itertools.permutat
 def crystal(like: Atoms, elements: Sequence[int], seed: int, *, pbc: Any = True, larger: bool = False) -> Atoms:
     """A few atoms with no symmetry, so that no two quantities are equal by chance."""
     random, grid = np.random.default_rng(seed), np.array([max(2, -(-len(elements) // 2)) + larger, 2, 1])
-    sites = (np.indices(grid).reshape(3, -1).T + 0.5 + random.uniform(-0.12, 0.12, (grid.prod(), 3))) / grid
+    sites = (np.indices(tuple(grid)).reshape(3, -1).T + 0.5 + random.uniform(-0.12, 0.12, (grid.prod(), 3))) / grid
     cell = _SPACING * grid[:, None] * (np.eye(3) + random.uniform(-0.08, 0.08, (3, 3)))
     atoms = Atoms(numbers=np.resize(elements, len(sites)), scaled_positions=sites, cell=cell, pbc=pbc, info=like.info)
     atoms.arrays = {name: x[np.arange(len(atoms)) % len(x)] for name, x in like.arrays.items()} | atoms.arrays
@@ -85,22 +95,16 @@ def learn(package: Package, like: Atoms) -> Interface:
     moved = watch_trial(package, crystal(like, elements, 2), runs=False)
     held = (*leaves(both[0].template), *leaves(vars(package.calculator)), *leaves(vars(both[0].module)))
     lengths = sorted({float(x) for _, x in held if _is_number(x) and 1 < x < 20})
-    for edges, *_ in _common([_edges(seen) for seen in both], key=lambda found: found[:2]):
-        given = [Quantities(seen.atoms, _read_edges(seen, *edges[:2])) for seen in both]
-        if cutoff := _only(
-            [x for x in lengths if all(_is_whole(y, seen, x) for y, seen in zip(given, both, strict=True))]
-        ):
+    for edges in _common(*map(_edges, both)):
+        given = [Quantities(seen.atoms, _read_edges(seen, *edges)) for seen in both]
+        if cutoff := _only([x for x in lengths if all(map(partial(_is_whole, x), given, both))]):
             break
     else:
         raise NoDirectCall("its module is not given all pairs of atoms within a cutoff that it holds")
-    angle_cutoffs = [
-        _angle_cutoff(x, seen, [y for y in lengths if y <= cutoff]) for x, seen in zip(given, both, strict=True)
-    ]
-    angle_cutoff = _only(sorted(set.intersection(*angle_cutoffs)))
+    angle_cutoff = _only(_common(*map(partial(_angle_cutoffs, [x for x in lengths if x <= cutoff]), given, both)))
     for quantities in given:
         quantities.angle_cutoff = angle_cutoff
-    found = _common([_arguments(seen, x) for seen, x in zip(both, given, strict=True)], key=lambda x: x)
-    arguments = list({x.path: x for x, _ in reversed(found)}.values())[::-1]
+    arguments = list({x.path: x for x in _common(*map(_arguments, both, given))[::-1]}.values())[::-1]  # The first fit.
     results = {name: result for name in RESULTS if (result := _result(name, both))}
     if missing := [x for x in ("energy", "forces") if x in both[0].results and x not in results]:
         raise NoDirectCall(f"its module does not return the {missing[0]} that it gives")
@@ -126,10 +130,9 @@ def agreeing(adapter: Adapter, template: Any, seen: Seen, quantities: Quantities
     return agree
 
 
-def _common(found: Sequence[Iterator[Any]], key: Any) -> list[tuple[Any, Any]]:
-    first, second = found
-    others = {key(x): x for x in second}
-    return [(x, others[key(x)]) for x in first if key(x) in others]
+def _common(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
+    others = set(second)
+    return [x for x in first if x in others]
 
 
 def _is_number(x: Any) -> bool:
@@ -152,7 +155,7 @@ def arrays(tree: Any) -> dict[Path, np.ndarray]:
 def _differing(a: Seen, b: Seen) -> Iterator[Path]:
     others = dict(leaves(b.template))
     for path, x in leaves(a.template):
-        y = others.get(path)
+        y: Any = others.get(path)
         if not (torch.equal(x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else np.array_equal(x, y)):
             yield path
 
@@ -182,15 +185,15 @@ def _rows(x: np.ndarray) -> np.ndarray:
     return x[np.lexsort(x.T)]
 
 
-def _is_whole(given: Quantities, seen: Seen, cutoff: float) -> bool:
+def _is_whole(cutoff: float, given: Quantities, seen: Seen) -> bool:
     """Whether the edges are just those within the cutoff."""
     if not 0 <= cutoff - given.lengths.max() < 1:
         return False
-    edges = Neighbours(cutoff)(seen.atoms), (given.edge_index, given.unit_shifts)
-    return np.array_equal(*(_rows(np.hstack([ids.T, shifts])) for ids, shifts in edges))
+    ids, shifts = Neighbours(cutoff)(seen.atoms)
+    return np.array_equal(_rows(np.hstack([ids.T, shifts])), _rows(np.hstack([given.edge_index.T, given.unit_shifts])))
 
 
-def _angle_cutoff(given: Quantities, seen: Seen, lengths: list[float]) -> set[float]:
+def _angle_cutoffs(lengths: list[float], given: Quantities, seen: Seen) -> list[float]:
     """Those of the lengths that give its angles. Bonds take the package's numbers, so that they can be compared."""
     found, first = set(), np.minimum(np.arange(len(given.reverse)), given.reverse)
     for x in arrays(seen.template).values():
@@ -201,7 +204,7 @@ def _angle_cutoff(given: Quantities, seen: Seen, lengths: list[float]) -> set[fl
             trial = Quantities(seen.atoms, (given.edge_index, given.unit_shifts), angle_cutoff=length)
             trial.bonds = given.bonds
             found |= {length} if np.array_equal(_rows(trial.angles), _rows(x)) else set()
-    return found
+    return sorted(found)
 
 
 def _arguments(seen: Seen, given: Quantities) -> Iterator[Argument]:
@@ -211,7 +214,7 @@ def _arguments(seen: Seen, given: Quantities) -> Iterator[Argument]:
         for path, x in values.items():
             plain = Argument(path, quantity, tensors[path].dtype, tensors[path].requires_grad)
             if quantity == "angles":
-                forms = [(plain, x[np.lexsort(x.T)].copy())] if x.shape == ours.shape and len(x) else []
+                forms = [(plain, _rows(x))] if x.shape == ours.shape and len(x) else []
                 ours = _rows(ours)
             elif x.shape != ours.shape and x.size == ours.size and quantity in ("cell", "volume", "count", "pbc"):
                 forms = [(plain._replace(shape=x.shape), x.reshape(ours.shape))]

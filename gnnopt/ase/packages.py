@@ -89,7 +89,7 @@ class Package:
             results = dict(calculator.results)
         finally:
             calculator.atoms, calculator.results = None, {}
-        if np.shape(results.get("stress")) == (3, 3):
+        if np.shape(results.get("stress", ())) == (3, 3):
             results["stress"] = full_3x3_to_voigt_6_stress(results["stress"])
         return results
 

@@ -103,7 +103,7 @@ class Loaded:
         self.potential = Potential(**manifest["potential"]) if "potential" in manifest else None
 
     def tensors(self) -> dict[str, torch.dtype | None]:
-        """Each that it reads from its arguments, by a name such as `pos` or `data.pos`, with its type if that is fixed."""
+        """Each that it reads from its arguments, by a name such as `pos` or `data.pos`, with its type if fixed."""
         steps = self._plan.checks.steps
         types = {x.name: x.answer for x in steps if x.slot is None and x.term.template == "{0}.dtype"}
         return {x.name: types.get(f"{x.name}.dtype") for x in steps if x.term.operands[0] is binding.tensor}

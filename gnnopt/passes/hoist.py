@@ -38,7 +38,7 @@ def hoist_rowwise(program: Program, node: Node) -> Node | None:
 def has_fewer_rows(gather: Node) -> bool:
     """Whether work is less before a gather than after. A table may have as many rows as there are edges, or more.
 
-    So may a large graph, as one of angles does, which joins only the shortest bonds. A small one says little of the next.
+    So may a large graph, such as one of angles between the shortest bonds. A small one says little of the next.
     """
     graph, side = value(gather.args[0]), gather.args[2]
     rows, edges = typical(graph.counts[side]), typical(graph.num_edges)
