@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from gnnopt.errors import CaptureError
 from gnnopt.frontends import FrontEnds
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, Program, calls, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, extent, is_static, is_tensor, value
 from gnnopt.ir.runner import Runner
 from gnnopt.plan.plan import Plan, Writes
 from gnnopt.plan.terms import Call
@@ -35,6 +35,7 @@ from gnnopt.runtime.spare import Copier
 
 _FIXED_KINDS: tuple[tuple[type, ...], ...] = ((), (float,), (int, float))
 """Numbers among the arguments stay free if the model lets them."""
+_TOO_FEW = "the example has too few nodes, edges or graphs to stand for others"
 
 
 def refusal(where: str, reason: str) -> CaptureError:
@@ -207,9 +208,18 @@ def _freest(
             else:
                 if plan.trace is not None and not plan.trace.exact:
                     return plan, call, takes_gradients
-                few = "the example has too few nodes, edges or graphs to stand for others"
-                cause = where, few if plan.trace else "it computes no tensor"
+                cause = where, _TOO_FEW if plan.trace else "it computes no tensor"
+    if cause[1] == _TOO_FEW and not has_one_graph:
+        # A model may treat one graph as a case of its own. The file then takes one graph, of any size.
+        with suppress(CaptureError):
+            if _has_free_edges((found := _freest(function, args, where, may_take_gradients, True))[0]):
+                return found
     raise refusal(*cause)
+
+
+def _has_free_edges(plan: Plan) -> bool:
+    counts = [extent(value(graph).num_edges) for graph in plan.trace.program.graphs] if plan.trace else []
+    return bool(counts) and not any(is_static((count,)) for count in counts)
 
 
 def _changed(plan: Plan, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:

@@ -267,3 +267,14 @@ def test_kept_neighbours_are_those_of_a_fresh_search(seed):
         assert sorted(given.angles.tolist()) == sorted(angles)
         assert np.allclose(given.vectors[given.bond_edges[bonds]] ** 2, given.vectors**2)
         assert not angles or given.angles[:, 1].max() == len(given.bond_edges) - 1
+
+
+def test_a_model_that_treats_one_graph_apart_exports_for_one_graph(tmp_path, few_kernels):
+    def model(x, index, cell, head):
+        return torch.zeros_like(x).index_add(0, index[1], x[index[0]] @ cell.view(-1, 3, 3).sum(0)) + head.sum()
+
+    def given(nodes):
+        return torch.randn(nodes, 3), torch.randint(nodes, (2, 4 * nodes)), torch.randn(3, 3), torch.ones(1).long()
+
+    gnnopt.export(model, given(8), tmp_path / "a")
+    torch.testing.assert_close(gnnopt.load(tmp_path / "a")(*(other := given(13))), model(*other))
