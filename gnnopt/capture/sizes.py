@@ -42,7 +42,7 @@ class Sizes(Symbols):
         self._vm, self._few, self.exact = vm, lessons.few, lessons.exact
         self.in_model = False
         """Whether the model's own Python is asking, rather than an operator or the compiler."""
-        self.has_few = False
+        self.has_few = bool(lessons.few)
         self._lessons = lessons
         self._degrees: set[Any] = set()
         self._refs: dict[sympy.Basic, Ref] = {}
