@@ -38,13 +38,13 @@ def export(calculator: Any, atoms: Atoms, path: str | os.PathLike[str], **option
             return Quantities(x, Neighbours(interface.cutoff)(x), elements, interface.angle_cutoff)
 
         for some in np.array_split(elements, -(-len(elements) // 16)):
-            trial = package.watch(learning.crystal(atoms, some.tolist(), 3))
+            trial = learning.watch_trial(package, learning.crystal(atoms, some.tolist(), 3))
             agreed = learning.agreeing(adapter, template, trial, quantities(trial.atoms))
             adapter.results = {name: x for name, x in adapter.results.items() if name in agreed}
     except NoDirectCall as reason:
         raise CaptureError(f"this {type(calculator).__name__} cannot be exported, since {reason}") from reason.__cause__
     given = learning.tensors_for(adapter, quantities(atoms))
-    model: Any = standing_alone(adapter, learning.without(template, [x.path for x in adapter.arguments]), list(given))
+    model: Any = standing_alone(adapter, template, list(given))
     model.__signature__ = inspect.Signature([inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in given])
     potential = Potential(interface.cutoff, elements, angle_cutoff=interface.angle_cutoff)
     with default_dtype(seen.default_dtype):

@@ -48,6 +48,15 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+@contextlib.contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Inside, the compiler can see that nobody will take the weights' gradients."""
+    with contextlib.ExitStack() as undoing:
+        for weight in (x for x in module.parameters() if x.requires_grad):
+            undoing.callback(weight.requires_grad_(False).requires_grad_, True)
+        yield
+
+
 class Package:
     def __init__(self, calculator: Any) -> None:
         self.calculator = calculator
@@ -80,7 +89,7 @@ class Package:
             results = dict(calculator.results)
         finally:
             calculator.atoms, calculator.results = None, {}
-        if np.shape(results.get("stress")) == (3, 3):
+        if np.shape(results.get("stress", ())) == (3, 3):
             results["stress"] = full_3x3_to_voigt_6_stress(results["stress"])
         return results
 

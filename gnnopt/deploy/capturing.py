@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from gnnopt.errors import CaptureError
 from gnnopt.frontends import FrontEnds
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
-from gnnopt.ir.program import Node, Program, calls, is_tensor, value
+from gnnopt.ir.program import Node, Program, calls, extent, is_static, is_tensor, value
 from gnnopt.ir.runner import Runner
 from gnnopt.plan.plan import Plan, Writes
 from gnnopt.plan.terms import Call
@@ -35,6 +35,7 @@ from gnnopt.runtime.spare import Copier
 
 _FIXED_KINDS: tuple[tuple[type, ...], ...] = ((), (float,), (int, float))
 """Numbers among the arguments stay free if the model lets them."""
+_TOO_FEW = "the example has too few nodes, edges or graphs to stand for others"
 
 
 def refusal(where: str, reason: str) -> CaptureError:
@@ -90,7 +91,7 @@ def _without_native_attention() -> Iterator[None]:
 
 
 @_without_native_attention()
-def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Captured:
+def capture(model: Any, args: tuple[Any, ...], argument_names: list[str], *, has_one_graph: bool = False) -> Captured:
     where, rewrite = definition_line(getattr(model, "forward", model)), None
     if isinstance(model, Rewritten):
         spare = copy.deepcopy(model)
@@ -103,7 +104,7 @@ def capture(model: Any, args: tuple[Any, ...], argument_names: list[str]) -> Cap
         function = _Frozen(tensors=False)(model)
     first_use = None
     while True:
-        plan, call, takes_gradients = _whole(function, args, where, may_take_gradients=not rewrite)
+        plan, call, takes_gradients = _whole(function, args, where, not rewrite, has_one_graph)
         trace = plan.trace
         assert trace is not None
         if rewrite:
@@ -166,27 +167,37 @@ def _new_call(function: Any, args: tuple[Any, ...]) -> Call:
     return call
 
 
-def _whole(function: Any, args: tuple[Any, ...], where: str, *, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
+def _whole(
+    function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool, has_one_graph: bool
+) -> tuple[Plan, Call, bool]:
     """The plan, its call, and whether it needs autograd."""
     try:
-        return _freest(function, args, where, may_take_gradients)
+        return _freest(function, args, where, may_take_gradients, has_one_graph)
     except CaptureError:
         if not may_take_gradients:
             raise
     # This raises the model's own error, if it has one, and imports what it imports at its first call.
     with messages.explained(args, {}), torch.enable_grad():
         Copier(tensors=True)(function)(*example(args))
-    return _freest(function, args, where, may_take_gradients)
+    return _freest(function, args, where, may_take_gradients, has_one_graph)
 
 
-def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool) -> tuple[Plan, Call, bool]:
+def _freest(
+    function: Any, args: tuple[Any, ...], where: str, may_take_gradients: bool, has_one_graph: bool
+) -> tuple[Plan, Call, bool]:
     for fixed_kinds in _FIXED_KINDS:
         for takes_gradients in (False, True)[: 1 + may_take_gradients]:
             (call := _new_call(function, args)).fixed_kinds = fixed_kinds
             try:
                 with torch.inference_mode(False), torch.set_grad_enabled(takes_gradients):
                     plan = Session(
-                        Request(0, ()), call, [], refuse_break, FrontEnds, without_checkpoint, History()
+                        Request(0, ()),
+                        call,
+                        [],
+                        refuse_break,
+                        FrontEnds,
+                        without_checkpoint,
+                        History(has_one_graph=has_one_graph),
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"
@@ -197,9 +208,18 @@ def _freest(function: Any, args: tuple[Any, ...], where: str, may_take_gradients
             else:
                 if plan.trace is not None and not plan.trace.exact:
                     return plan, call, takes_gradients
-                few = "the example has too few nodes, edges or graphs to stand for others"
-                cause = where, few if plan.trace else "it computes no tensor"
+                cause = where, _TOO_FEW if plan.trace else "it computes no tensor"
+    if cause[1] == _TOO_FEW and not has_one_graph:
+        # A model may treat one graph as a case of its own. The file then takes one graph, of any size.
+        with suppress(CaptureError):
+            if _has_free_edges((found := _freest(function, args, where, may_take_gradients, True))[0]):
+                return found
     raise refusal(*cause)
+
+
+def _has_free_edges(plan: Plan) -> bool:
+    counts = [extent(value(graph).num_edges) for graph in plan.trace.program.graphs] if plan.trace else []
+    return bool(counts) and not any(is_static((count,)) for count in counts)
 
 
 def _changed(plan: Plan, call: Call, function: Any, args: tuple[Any, ...], constants: set[int]) -> str:
