@@ -197,7 +197,7 @@ def _freest(
                         refuse_break,
                         FrontEnds,
                         without_checkpoint,
-                        History(has_one_graph=has_one_graph),
+                        History(has_one_graph=has_one_graph, finds_sizes=may_take_gradients),
                     ).trace()
             except Uninitialised:
                 cause = where, "it has lazy parameters, which take their shapes at its first call"

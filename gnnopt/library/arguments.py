@@ -128,6 +128,8 @@ class Arguments:
                 return owner.attribute(name) if isinstance(owner, Path) else getattr(owner, name)
             case ["item", owner, key]:
                 owner, key = self._tree(owner, operands), self._tree(key, operands)
+                if isinstance(owner, Var):  # A list that ids decide.
+                    return item if (item := T.select(owner, 0, key)).rank else numbers.as_number(item)
                 return owner.item(key) if isinstance(owner, Path) else owner[key]
             case ["call", function, args, []]:
                 return self._call(self._tree(function, operands), [self._tree(x, operands) for x in args])
@@ -154,6 +156,8 @@ class Arguments:
         first: Any = args[0] if args else None
         if isinstance(function, Derived):
             return Path() if self._values is None else self._derive(self, function)
+        if function is len and isinstance(first, Var):
+            return T.size(first)
         if isinstance(function, Path):
             return function.at("call")
         if function is binding.are_same and all(isinstance(self.resolved(x), Var) for x in args):

@@ -48,6 +48,19 @@ for _name, _descends in {"max": True, "min": False}.items():
     rule(f"arg{_name}")(lambda *args, best=_best: best(*args)[1])
 
 
+rule(ops.as_list)(Var.detach)
+
+
+@rule("_linalg_det")
+def _determinant(x: Var) -> list[Var | None]:
+    """Of a cell."""
+    is_cell = computed(("and", ("eq", T.size(x, -1), 3), ("eq", T.size(x, -2), 3)), torch.bool)
+    a, b, c = (
+        T.select(maps.provided(x, is_cell, "BAD_SIZE", "a determinant must be of 3 x 3"), -2, i) for i in range(3)
+    )
+    return [reductions.total(formula(Value.__mul__, a, reductions.cross(b, c, -1)), -1), None, None]
+
+
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(q: Var, k: Var, v: Var, dropout: float, is_causal: bool, mask: Var | None, scale: Any) -> list[Any]:
     if dropout or is_causal:

@@ -31,6 +31,7 @@ TRACED = {
     "arithmetic": lambda x, y, w, v, i: (x * y - v) / (y.abs() + 1) + 2 - x.sub(v, alpha=3),
     "activations": lambda x, y, w, v, i: F.gelu(x) + F.elu(y) * F.silu(x) + x.relu() + F.softplus(y) + x.tanh(),
     "functions": lambda x, y, w, v, i: x.exp() * y.sin() + (x * x + 1).log() + (y * y + 1).rsqrt() + x.sigmoid().acos(),
+    "powers": lambda x, y, w, v, i: (x * x + 1) ** (i[:6].sum() % 3 - 0.5) * y**3,
     "choices": lambda x, y, w, v, i: torch.where(x > y, x, v).masked_fill(y < 0, 2).clamp(-1, 1) + x.maximum(y),
     "masks": lambda x, y, w, v, i: ((x > 0) & ~(y > v) | (x == y)) * x,
     "promotion": lambda x, y, w, v, i: (x.double() * v + (i.max() + 1) * 0.5 + (i / 2).sum() + i.int().sum()).float(),

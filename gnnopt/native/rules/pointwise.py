@@ -111,3 +111,13 @@ def _acos(x: Var) -> Var:
         raise NoForm(f"it is given {x.dtype}")
     y = computed(("acos", x), within=x.dtype)
     return y.derived([x], lambda g: [formula(lambda g, x: -g / V.apply(Op.SQRT, 1 - x * x), g, x.detach())])
+
+
+@rule("pow.Tensor_Tensor")
+def _pow(x: Var, power: Var) -> Var:
+    if not (dtype := torch.result_type(sample(x), sample(power))).is_floating_point:
+        raise NoForm(f"it is given {dtype}")
+    without_derivative(power)
+    slope, shape = ("where", power, ("mul", power, ("pow", x, ("sub", power, 1))), 0), maps.shape_of(x)
+    y = computed(("pow", x, power), within=dtype)
+    return y.derived([x], lambda g: [maps.sum_to(computed(("mul", g, slope), x.dtype, within=dtype), shape, x.rank)])

@@ -237,7 +237,7 @@ def contract(equation: str, *operands: Var) -> Var:
 
 
 @rule("linalg_cross")
-def _cross(a: Var, b: Var, dim: int) -> Var:
+def cross(a: Var, b: Var, dim: int) -> Var:
     def turned(x: Var, by: int) -> Var:
         return T.cat([T.narrow(_real(x), dim, by, 3), T.narrow(x, dim, 0, by)], dim)
 
