@@ -93,6 +93,11 @@ def _sum(terms: Sequence[Value | None]) -> Value | None:
     return functools.reduce(operator.add, present) if (present := [x for x in terms if x is not None]) else None
 
 
+def _is_joined(x: Value) -> bool:
+    """Whether it is a concatenation, of which a component needs one part and none of the zeros round the others."""
+    return x.op is Op.ADD and x.args[1].op is Op.PAD
+
+
 class _Unroller:
     def __init__(self, outputs: list[Value], known: dict[Value, NDArray[Any]]) -> None:
         self._roots, self._known, self._order = outputs, known, V.walk(outputs)
@@ -203,6 +208,8 @@ class _Unroller:
                 return None if sources.max() < 0 else self._component(x.args[0], _places(sources))
         if x.op is Op.GATHER and len(places) > 1:
             return self._across(x, places)
+        if x not in self._labels and _is_joined(x):
+            return self._pointwise(x, places)
         if x not in self._labels or x.op in _MOVES:
             return self._taken(x, places)
         if x.op is Op.EDGE_SUM:
