@@ -56,7 +56,8 @@ class Sizes(Symbols):
 
     def count(self, ref: Ref) -> Any:
         """Of a graph's nodes or edges, or of ids. If one is under two, all sizes are traced as if two larger."""
-        if ref.value < 2 and ref.value not in self._few and self._vm.reader.is_recording:
+        is_new = ref.value < 2 and ref.value not in self._few and not self._lessons.fixes_few
+        if is_new and self._vm.reader.is_recording:
             self._few.add(ref.value)
             raise Restart
         return self.length(ref)
@@ -86,8 +87,9 @@ class Sizes(Symbols):
 
     def try_fixing_few(self) -> None:
         """Before all sizes are fixed, which leaves nothing to optimise. A file must take a batch of any size."""
-        if self.has_few and not (self._few or self._lessons.fixes_few or self._vm.reader.call.arguments):
+        if self.has_few and not (self.exact or self._lessons.fixes_few or self._vm.reader.call.arguments):
             self._lessons.fixes_few = True
+            self._few.clear()
             raise Restart from None
 
     def _fixed(self, ref: Ref) -> int:
