@@ -20,6 +20,7 @@ _BY_MODULE = {
     "updated",
     "graph.kinds": "topology_of",
     "graph.operators": "degree edge_softmax ends reshape_rows to_edges to_nodes",
+    "ir.coefficients": "is_one_hot",
     "ir.gradients": "gradient track",
     "ir.hops": "block dropout_rows first_rows hops ids_at places_of sliced_ids",
     "ir.ids": "same_ids=are_same covers flat_ids has_no_negative kept_ids members within wrapped",
