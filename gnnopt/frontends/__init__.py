@@ -7,7 +7,7 @@ from typing import Any
 from gnnopt.capture.front_end import FrontEnd
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.rebuild import Builder
-from gnnopt.capture.interpreter.signals import MISSING
+from gnnopt.capture.interpreter.signals import MISSING, Restart
 from gnnopt.capture.problems import Problem
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.state import without_autocast
@@ -20,9 +20,11 @@ from gnnopt.frontends.indexing.graphs import find_graphs, uncompiled
 from gnnopt.frontends.indexing.segments import Segments
 from gnnopt.frontends.indexing.wrapped_ids import WrappedIds
 from gnnopt.frontends.layouts import flatten_rows
+from gnnopt.frontends.one_hot import look_up_kinds
+from gnnopt.frontends.polynomials import write_polynomials
 from gnnopt.frontends.script.objects import Scripts
 from gnnopt.frontends.sparse.objects import SparseMatrices
-from gnnopt.ir.program import Program
+from gnnopt.ir.program import Program, extent, value
 from gnnopt.ir.recursion import roomy
 from gnnopt.plan.terms import Term
 
@@ -85,11 +87,23 @@ class FrontEnds(FrontEnd):
             flatten_rows(program, self.tracer.recorder)
             select_ids(program)
             find_graphs(program, self.tracer.recorder)
+            self._refuse_tiny_graphs(program)
             left = uncompiled(program)
             if program.graphs:
                 fix_coefficients(program, self.tracer)
+                write_polynomials(program, self.tracer.recorder)
+                look_up_kinds(program, self.tracer)
                 join_contractions(program)
             canonicalise(program)
             fold_coefficients(program, self.tracer.recorder)
         check_reducers(program)
         return left
+
+    def _refuse_tiny_graphs(self, program: Program) -> None:
+        """Lengths under two may be fixed for a batch of one graph. Rows of that length look like a broadcast."""
+        lessons = self.tracer.lessons
+        for graph in map(value, program.graphs) if lessons.fixes_few and not lessons.exact else ():
+            counts = [graph.num_edges, *([] if graph.is_pooling else graph.counts.values())]
+            if any(extent(count) in (0, 1) for count in counts):
+                lessons.exact = True
+                raise Restart

@@ -15,21 +15,18 @@ from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.tracer import Tracer
 from gnnopt.compat.tensors import storage_of
 from gnnopt.graph.cache import cache_of, digest
-from gnnopt.ir.coefficients import MAX_TERMS, Coefficients, is_coefficients
+from gnnopt.ir.coefficients import MAX_NUMBERS, MAX_TERMS, Coefficients, is_coefficients
 from gnnopt.ir.program import Node, Program, calls, has_effect, is_static, is_tensor, shape, value
 from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
-
-_MAX_NUMBERS = 2**23
-"""Each call reads them all, for the guard."""
 
 
 def fix_coefficients(program: Program, tracer: Tracer) -> None:
     known: dict[Node, Node | None] = {}
     for node in [x for x in program.graph.nodes if has_role(x, Role.PRODUCT) or calls(x, torch.ops.aten.mm.default)]:
         for x in filter(_is_fixed, node.all_input_nodes):
-            if x not in known and len(shape(x)) > 1 and math.prod(shape(x)) <= _MAX_NUMBERS:
+            if x not in known and len(shape(x)) > 1 and math.prod(shape(x)) <= MAX_NUMBERS and not program.rows(x):
                 with tracer.recorder.for_real(), program.replacing(node):
                     known[x] = _constant(program, tracer, x)
             if known.get(x):
@@ -42,7 +39,8 @@ def fold_coefficients(program: Program, recorder: Recorder) -> None:
     """What is computed from them alone, such as another layout, is a constant too."""
     for node in list(program.graph.nodes):
         operands = node.all_input_nodes
-        if operands and all(map(is_coefficients, operands)) and _is_fixed(node) and not has_role(node, Role.PRODUCT):
+        is_known = operands and all(map(is_coefficients, operands)) and _is_fixed(node)
+        if is_known and not has_role(node, Role.PRODUCT) and math.prod(shape(node)) <= MAX_NUMBERS:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.target())  # type: ignore[operator]
             with recorder.for_real(), torch.inference_mode(False):
                 tensor = node.target(*args, **kwargs).contiguous()

@@ -14,7 +14,7 @@ import torch
 
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.ir import ops
-from gnnopt.ir.coefficients import is_coefficients
+from gnnopt.ir.coefficients import MAX_NUMBERS, is_coefficients
 from gnnopt.ir.program import Node, Program, calls, is_static, shape
 
 aten = torch.ops.aten
@@ -32,16 +32,21 @@ def join_contractions(program: Program) -> None:
     """A chain of them that takes in coefficients becomes one. Its order was chosen with no thought of their zeros."""
     for node in [x for x in program.graph.nodes if calls(x, ops.contract)]:
         while inner := next((x for x in node.args[1:] if _joins(node, x)), None):
-            given, wanted = node.args[0].split("->")
-            names, position = given.split(","), node.args.index(inner)
-            inner_given, inner_wanted = inner.args[0].split("->")
-            summed = dict.fromkeys(x for x in inner_given if x not in inner_wanted + ",")
-            renamed = dict(zip(summed, (x for x in string.ascii_letters if x not in given), strict=False))
-            renamed |= zip(inner_wanted, names[position - 1], strict=True)
-            names[position - 1] = inner_given.translate(str.maketrans(renamed))
-            operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
-            node.args = (f"{','.join(names)}->{wanted}", *operands)
-            program.graph.erase_node(inner)
+            join(program, node, inner)
+
+
+def join(program: Program, node: Node, inner: Node) -> None:
+    """Puts the operands of `inner`, which has no other use, in its place."""
+    given, wanted = node.args[0].split("->")
+    names, position = given.split(","), node.args.index(inner)
+    inner_given, inner_wanted = inner.args[0].split("->")
+    summed = dict.fromkeys(x for x in inner_given if x not in inner_wanted + ",")
+    renamed = dict(zip(summed, (x for x in string.ascii_letters if x not in given), strict=False))
+    renamed |= zip(inner_wanted, names[position - 1], strict=True)
+    names[position - 1] = inner_given.translate(str.maketrans(renamed))
+    operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
+    node.args = (f"{','.join(names)}->{wanted}", *operands)
+    program.graph.erase_node(inner)
 
 
 def _joins(node: Node, inner: Node) -> bool:
@@ -90,6 +95,8 @@ def _cheapest(operands: _Shapes, wanted: str, sizes: dict[str, int]) -> list[tup
             # Only a kernel skips zeros, and it takes only what has rows.
             share = min(terms / size, 1) if wanted[0] in both else 1
             cost, steps = search((*others, (kept, share)))
+            if wanted[0] not in both and size > MAX_NUMBERS:
+                cost += terms * _MANY_ROWS
             options.append((cost + terms + size * share, [(i, j, kept), *steps]))
         return min(options, default=(0, []))
 

@@ -4,6 +4,8 @@ from torch import Tensor, fx
 
 MAX_TERMS = 2**13
 """The most nonzero coefficients that are written out."""
+MAX_NUMBERS = 2**23
+"""The most in one tensor, zeros included. Each call reads them all, for the guard."""
 LEAST_CHANNELS = 8
 """How many numbers of a row a coefficient must multiply at once, for vectors to run along them."""
 
@@ -22,6 +24,11 @@ class Coefficients:
 
 def is_coefficients(node: fx.Node) -> bool:
     return isinstance(node.target, Coefficients)
+
+
+def is_one_hot(x: Tensor) -> bool:
+    """Whether each row has a single one, and zeros."""
+    return bool((x.count_nonzero(1) == 1).all()) and bool((x.sum(1) == 1).all())
 
 
 class Literal:
