@@ -36,7 +36,7 @@ def join_contractions(program: Program) -> None:
 
 
 def join(program: Program, node: Node, inner: Node) -> None:
-    """Puts the operands of `inner`, which has no other use, in its place."""
+    """Puts the operands of `inner` in its place."""
     given, wanted = node.args[0].split("->")
     names, position = given.split(","), node.args.index(inner)
     inner_given, inner_wanted = inner.args[0].split("->")
@@ -46,11 +46,16 @@ def join(program: Program, node: Node, inner: Node) -> None:
     names[position - 1] = inner_given.translate(str.maketrans(renamed))
     operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
     node.args = (f"{','.join(names)}->{wanted}", *operands)
-    program.graph.erase_node(inner)
+    if not inner.users:
+        program.graph.erase_node(inner)
 
 
 def _joins(node: Node, inner: Node) -> bool:
-    if not calls(inner, ops.contract) or len(inner.users) > 1 or node.args.count(inner) > 1:
+    if not calls(inner, ops.contract) or node.args.count(inner) > 1:
+        return False
+    given, wanted = inner.args[0].split("->")
+    # An outer product saves its several users nothing that they could not each do better.
+    if len(inner.users) > 1 and set(given) - {*wanted, ","}:
         return False
     operands = [*node.args[1:], *inner.args[1:]]
     fits = len(operands) - 1 <= _MAX_OPERANDS and len(set(node.args[0])) + len(set(inner.args[0])) <= 52

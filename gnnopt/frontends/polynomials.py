@@ -9,7 +9,6 @@ All five matrices are coefficients, and mostly zero, so kernels write the produc
 import functools
 import itertools
 import math
-import string
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -50,8 +49,7 @@ def write_polynomials(program: Program, recorder: Recorder) -> None:
         if not node.users:
             program.graph.erase_node(node)
             continue
-        rank = len(shape(node))
-        terms = _expanded(node, tuple(range(rank)), chain, itertools.count(rank)) if program.rows(node) else []
+        terms = _expanded(node, chain) if program.rows(node) else []
         if terms and all(_suits(term, node) for term in terms) and any(map(_repeats, terms)):
             with program.replacing(node):
                 writer = _Writer(program, recorder, node)
@@ -59,6 +57,8 @@ def write_polynomials(program: Program, recorder: Recorder) -> None:
                 node.replace_all_uses_with(total)
             program.note_rewrite("fuse", "a chain of contractions written as a sparse polynomial", node)
             program.graph.erase_node(node)
+    if chain:
+        program.prune()
 
 
 def _is_link(node: Node) -> bool:
@@ -67,23 +67,28 @@ def _is_link(node: Node) -> bool:
     return calls(node, ops.contract) and not has_effect(node)
 
 
-def _expanded(node: Node, axes: tuple[int, ...], chain: dict[Node, None], fresh: Any) -> list[Term]:
+def _expanded(result: Node, chain: dict[Node, None]) -> list[Term]:
     """As a sum of products. There are none if they would be too many or too long."""
+    rank = len(shape(result))
+    fresh = itertools.count(rank)
 
-    def terms_of(x: Node, own: tuple[int, ...]) -> list[Term]:
-        return _expanded(x, own, chain, fresh) if x in chain and len(x.users) == 1 else [[_Factor(x, own)]]
+    def terms_of(node: Node, axes: tuple[int, ...], depth: int) -> list[Term]:
+        is_open = node in chain or (_is_link(node) and sum(axis >= rank for axis in axes) > 1)
+        if not is_open or depth > _MAX_TERMS or (depth and len(node.users) > 1):
+            return [[_Factor(node, axes)]]
+        if calls(node, ops.contract):
+            given, wanted = node.args[0].split("->")
+            numbers = {name: next(fresh) for name in given} | dict(zip(wanted, axes, strict=True))
+            named = zip(node.args[1:], given.split(","), strict=True)
+            parts = [terms_of(x, tuple(numbers[name] for name in names), depth + 1) for x, names in named]
+            choices = itertools.islice(itertools.product(*parts), _MAX_TERMS + 1)
+            terms = [list(itertools.chain(*choice)) for choice in choices]
+        else:
+            parts = [terms_of(x, axes, depth + 1) for x in node.args[:2]]
+            terms = [*parts[0], *parts[1]] if all(parts) else []
+        return terms if len(terms) <= _MAX_TERMS and all(len(term) <= _MAX_FACTORS for term in terms) else []
 
-    if calls(node, ops.contract):
-        given, wanted = node.args[0].split("->")
-        numbers = {name: next(fresh) for name in given} | dict(zip(wanted, axes, strict=True))
-        named = zip(node.args[1:], given.split(","), strict=True)
-        parts = [terms_of(x, tuple(numbers[name] for name in names)) for x, names in named]
-        choices = itertools.islice(itertools.product(*parts), _MAX_TERMS + 1)
-        terms = [list(itertools.chain(*choice)) for choice in choices]
-    else:
-        parts = [terms_of(x, axes) for x in node.args[:2]]
-        terms = [*parts[0], *parts[1]] if all(parts) else []
-    return terms if len(terms) <= _MAX_TERMS and all(len(term) <= _MAX_FACTORS for term in terms) else []
+    return terms_of(result, tuple(range(rank)), 0)
 
 
 def _parted(term: Term) -> tuple[_Factor, list[_Factor]]:

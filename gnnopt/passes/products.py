@@ -4,13 +4,14 @@ The choice follows from shapes and from the size of the graph, never from a timi
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import networkx as nx
 import torch
 
 from gnnopt.compat.symbols import typical
-from gnnopt.ir import ops
+from gnnopt.ir import gradients, ops
 from gnnopt.ir import values as V
 from gnnopt.ir.coefficients import LEAST_CHANNELS, MAX_TERMS, is_coefficients
 from gnnopt.ir.domain import Domain
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 
 MIN_NUMBERS = 2**18
 """In a product's operand and result on nodes. Fewer stay in the cache between operators, and are not worth a build."""
+_WIDENING, _NARROW = 4, 16
 _CHEAP = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, aten.clone.default)
 
 
@@ -37,6 +39,8 @@ class Limits(NamedTuple):
     numbers: int = 0
     """In the largest matrix."""
     dtypes: tuple[torch.dtype, ...] = ()
+    widening: int = 0
+    """In the largest that makes many numbers for each edge out of few, which no library could keep in the cache."""
 
 
 NO_PRODUCTS = Limits()
@@ -57,12 +61,13 @@ def choose_products(program: Program, limits: Limits) -> None:
             info(node).in_kernel = True
         elif not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
             info(node).in_kernel = rows[node].domain is Domain.EDGE or node in after
-        elif reason := _obstacle(node, matrices[0].size, limits):
+        elif reason := _obstacle(node, matrices[0].size, limits, is_on_edges=is_on_edges):
             if is_on_edges:
                 program.note_rewrite("fuse", f"a product is left to the library: {reason}", node)
         elif is_on_edges:
             info(node).in_kernel = info(node).is_costly = True
-            program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
+            result_width = 0 if _widens(node) and _stays_in_one_kernel(program, node) else _width(node)
+            program.passed_on = max(program.passed_on, result_width, _width(node.args[0]))
         elif typical(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
             on_nodes.append(node)
     for chain in _dense_chains(program, on_nodes, rows):
@@ -85,6 +90,28 @@ def _is_written_out(product: Node) -> bool:
 
 def _width(node: Node) -> int:
     return math.prod(shape(node)[1:])
+
+
+def _widens(product: Node) -> bool:
+    return _width(product) >= _WIDENING * _width(product.args[0])
+
+
+def _stays_in_one_kernel(program: Program, product: Node) -> bool:
+    """Whether it only weighs rows from one end that are summed at the other. The first derivative then has one sweep."""
+    if any(calls(x, gradients.gradient) and x.args[3] for x in program.graph.nodes):
+        return False
+
+    def on_edges(nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in nodes if program.domain(x) is Domain.EDGE]
+
+    after = closure([product], lambda x: on_edges(x.users)) | {product}
+    ends = {y for x in after for y in x.users} - after
+    if not all(calls(x, ops.to_nodes) and x.args[3] in ("sum", "mean") for x in ends):
+        return False
+    before = closure(after, lambda x: () if x is product else on_edges(x.all_input_nodes))
+    gathers = [x for x in before if calls(x, ops.to_edges) and _width(x) > _NARROW]
+    is_plain = not any(calls(x, ops.edge_softmax) for x in after)
+    return is_plain and len({x.args[2] for x in gathers}) <= 1 and len({x.args[2] for x in ends}) == 1
 
 
 def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]) -> list[set[Node]]:
@@ -115,9 +142,10 @@ def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]
     return list(nx.connected_components(links))
 
 
-def _obstacle(node: Node, size: int, limits: Limits) -> str | None:
+def _obstacle(node: Node, size: int, limits: Limits, *, is_on_edges: bool) -> str | None:
     if not limits.numbers:
         return "a value on all edges would take too much memory"
     if any(value(x).dtype not in limits.dtypes for x in node.all_input_nodes if is_tensor(x)):
         return f"kernels take no products in {value(node).dtype}"
-    return f"its matrix has more than {limits.numbers:,} numbers" if size > limits.numbers else None
+    most = max(limits.numbers, limits.widening * (is_on_edges and _widens(node)))
+    return f"its matrix has more than {most:,} numbers" if size > most else None

@@ -72,13 +72,18 @@ def _look_up(program: Program, gather: Node) -> None:
     program.graph.erase_node(gather)
 
 
+def _is_scalar(node: Node, operands: list[Node]) -> bool:
+    """A number for each edge takes less memory than its ids, and is not worth cutting the graph for."""
+    return all(math.prod(shape(x)[1:]) == 1 for x in (node, *operands))
+
+
 class _Search:
     def __init__(self, program: Program) -> None:
         self.rows = rows = assign_rows(program)
         self.local = {node: operands for node in program.graph.nodes if (operands := self._operands(node)) is not None}
         """The operators that could run on a subgraph, with the operands that they read by row."""
         edges = [node for node in self.local if rows[node].domain is Domain.EDGE and value(node).is_floating_point()]
-        self.heavy = {node for node in edges if not fusable_type(node, rows[node])}
+        self.heavy = {x for x in edges if not fusable_type(x, rows[x]) and not _is_scalar(x, self.local[x])}
         self.unique: set[Node] = set()
         """Edge values that must be computed once only: they are costly or random."""
         for node in self.local:
