@@ -95,7 +95,7 @@ def on_cpu(toolchain: Toolchain, method: str = "auto") -> Backend:
     operators: dict[Any, Any] = {
         operator: partial(function, toolchain) for operator, function in _CPU_OPERATORS.items()
     }
-    limits = Limits(MAX_TRANSPOSED, tuple(x for x in FLOATS if not multiplies_on_tiles(x)))
+    limits = Limits(MAX_TRANSPOSED, tuple(x for x in FLOATS if not multiplies_on_tiles(x)), 8 * MAX_TRANSPOSED)
     return Backend(partial(CpuCode, toolchain=toolchain), None, method, toolchain, operators, limits=limits)
 
 
