@@ -97,7 +97,7 @@ def _widens(product: Node) -> bool:
 
 
 def _stays_in_one_kernel(program: Program, product: Node) -> bool:
-    """Whether it only weighs rows from one end that are summed at the other. The first derivative then has one sweep."""
+    """Whether it only weighs rows from one end that are summed at one end. The first derivative then has one sweep."""
     if any(calls(x, gradients.gradient) and x.args[3] for x in program.graph.nodes):
         return False
 

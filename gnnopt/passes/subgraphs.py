@@ -28,6 +28,8 @@ from gnnopt.passes.fusable import fusable_type
 
 aten = torch.ops.aten
 
+_NARROW = 16
+
 
 @dataclass(eq=False)
 class _Group:
@@ -72,9 +74,9 @@ def _look_up(program: Program, gather: Node) -> None:
     program.graph.erase_node(gather)
 
 
-def _is_scalar(node: Node, operands: list[Node]) -> bool:
-    """A number for each edge takes less memory than its ids, and is not worth cutting the graph for."""
-    return all(math.prod(shape(x)[1:]) == 1 for x in (node, *operands))
+def _is_narrow(node: Node, operands: list[Node]) -> bool:
+    """A few numbers for each edge take no more memory than the graph, and are not worth cutting it for."""
+    return not has_role(node, Role.PRODUCT) and all(math.prod(shape(x)[1:]) <= _NARROW for x in (node, *operands))
 
 
 class _Search:
@@ -83,7 +85,7 @@ class _Search:
         self.local = {node: operands for node in program.graph.nodes if (operands := self._operands(node)) is not None}
         """The operators that could run on a subgraph, with the operands that they read by row."""
         edges = [node for node in self.local if rows[node].domain is Domain.EDGE and value(node).is_floating_point()]
-        self.heavy = {x for x in edges if not fusable_type(x, rows[x]) and not _is_scalar(x, self.local[x])}
+        self.heavy = {x for x in edges if not fusable_type(x, rows[x]) and not _is_narrow(x, self.local[x])}
         self.unique: set[Node] = set()
         """Edge values that must be computed once only: they are costly or random."""
         for node in self.local:

@@ -28,7 +28,7 @@ from gnnopt.ir.region import Region
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.values import Op, Value
 
-_MAX_COMPONENTS = 81
+_MAX_COMPONENTS, _MAX_SUMMED = 81, 16
 _MAX_COMPUTED = 16 * MAX_TERMS
 _MOVES = V.IDENTITIES | V.LAYOUT - {Op.SUM}
 
@@ -94,7 +94,9 @@ def _sum(terms: Sequence[Value | None]) -> Value | None:
 
 
 def _is_joined(x: Value) -> bool:
-    """Whether it is a concatenation, of which a component needs one part and none of the zeros round the others."""
+    """Whether it is a concatenation, perhaps scaled. A component needs one part, and no zeros round the others."""
+    while x.op in (Op.MUL, Op.DIV, Op.RESHAPE, Op.SLICE) and x.domain is Domain.EDGE:
+        x = x.args[0]
     return x.op is Op.ADD and x.args[1].op is Op.PAD
 
 
@@ -110,6 +112,9 @@ class _Unroller:
                 known[x] = _moved(known[x.args[0]], x, 0)
             elif x.kind == "real" and x.domain is not Domain.NONE and (labels := self._label(x)) is not None:
                 self._labels[x] = labels
+        for x in filter(self._is_short_sum, self._order if self._labels else ()):
+            self._labels[x.args[0]] = _along(x.args[0].shape, len(x.shape) - 1)
+            self._labels[x] = _along(x.shape, len(x.shape) - 1)
 
     def outputs(self) -> list[Value]:
         return [self._whole(x) for x in self._roots] if self._labels else self._roots
@@ -152,6 +157,12 @@ class _Unroller:
         is_awkward = inner % 2 and inner > 1 and x.size // x.shape[axis] <= _MAX_COMPONENTS
         return _along(x.shape, axis) if is_awkward and any(arg.op is Op.EXPAND for arg in x.args) else None
 
+    def _is_short_sum(self, x: Value) -> bool:
+        """A few numbers times as many rows of channels, which would otherwise be broadcast and summed in memory."""
+        if x.op is not Op.SUM or x.domain is not Domain.EDGE or x.args[0] in self._labels or x.args[0].op is not Op.MUL:
+            return False
+        return x.size == x.shape[-1] >= LEAST_CHANNELS and x.args[0].size <= _MAX_SUMMED * x.size
+
     # Whole rows
 
     @shallow
@@ -159,6 +170,8 @@ class _Unroller:
         if x not in self._wholes:
             if x in self._labels:
                 self._wholes[x] = V.spread(V.reshape(self._joined(x), x.shape), x.domain)
+            elif x.op is Op.SLICE and x.size == 1 and x.domain is Domain.EDGE and _is_joined(x.args[0]):
+                self._wholes[x] = V.spread(V.reshape(self._component(x, range(1)) or V.const(0), x.shape), x.domain)
             else:
                 args = [self._whole(arg) for arg in x.args]
                 self._wholes[x] = V.make(x.op, args, x.domain, x.shape, x.kind, x.attr)
