@@ -13,8 +13,10 @@ from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import load_libraries, source_for
 from gnnopt.kernels.cpu.calls import CpuLauncher
 from gnnopt.kernels.cpu.printer import print_kernel
+from gnnopt.kernels.cpu.rows import with_joined_rows
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.kernels.launch import Code
+from gnnopt.kernels.plan import Schedule
 
 _COMMENT = re.compile(r" /\*.*?\*/")
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -29,6 +31,9 @@ class CpuCode(Code, CpuLauncher):
     def __init__(self, region: Region, toolchain: Toolchain) -> None:
         super().__init__(region, torch.device("cpu"))
         self._toolchain, self.sources = toolchain, self.printed(toolchain.vector_bytes)
+
+    def scheduled(self, region: Region) -> Schedule:
+        return super().scheduled(with_joined_rows(region))
 
     def printed(self, vector_bytes: int) -> list[str]:
         itemsize, is_exact = self.region.dtype.itemsize, any(map(_compares, V.walk(self.region.outputs)))

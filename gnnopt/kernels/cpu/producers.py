@@ -10,6 +10,7 @@ For `sum(tanh(relu(a[src] + b[dst]) W) V)`, whenever the loop over edges reaches
 The loop itself then adds `s[j]` to its row. A block runs across rows, and all its arrays stay in the cache.
 """
 
+import itertools
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -21,12 +22,13 @@ from gnnopt.kernels.cpu import lanes
 from gnnopt.kernels.cpu.expressions import Expressions, Scope
 from gnnopt.kernels.cpu.loops import Supply, each_edge, prefetches_of
 from gnnopt.kernels.cpu.shared_loops import together
-from gnnopt.kernels.plan import stored_as, within
+from gnnopt.kernels.plan import Kernel, edge_values, stored_as, within
 
 _BLOCKS = (96, 48, 24)
 """Rows in a block: the first whose arrays fit in `_CACHE_BYTES`. All are whole tiles of dense.c."""
 _CACHE_BYTES = 192 << 10
 _WIDEST_PANEL = 64
+_MANY_SHARED = 24
 _DEAR = V.FUNCTIONS | {Op.SUM, Op.DIV, Op.POW, Op.SURVIVES}
 """Operators whose results a later loop loads, where it would compute any other again."""
 
@@ -54,7 +56,8 @@ class Producers:
         code, reads = self._code, set(self._code.kernel.reads)
         # Without sweeps, rows come in the order of memory.
         in_place = {x for x in reads if not code.kernel.sweeps and code.buffers[x] not in code.narrow}
-        if not (steps := _steps(roots, domain, reads, code.located, in_place)):
+        beside = _companions(roots, code.kernel, code.located) if code.kernel.sweeps else {}
+        if not (steps := _steps(roots, domain, reads, code.located, in_place, beside)):
             return Supply([], {})
         made = [x for step in steps for x in step.held + step.contractions if x.op is not Op.OUTER]
         size = sum(x.size for x in made) * self._real_bytes
@@ -115,8 +118,39 @@ class Producers:
         return f"call->dense->multiply({rows}, {depth}, {width}, {block_of(first)}, {packed}, {arrays[x]});"
 
 
+def _companions(roots: list[Value], kernel: Kernel, stashed: Container[Value]) -> dict[Value, list[Value]]:
+    """For a product's operand that shares much work with the roots: what else is best computed in the same loop.
+
+    In a tensor product's derivative, the gradients of the weights and of the rows are both made of the same sums.
+    """
+    reads = set(kernel.reads)
+    values = [x for x in edge_values(roots, reads) if x not in reads]
+    if not (products := {x for x in values if x.op in V.CONTRACTIONS}):
+        return {}
+    own = {x for x in edge_values(roots, reads | products) if x.op in V.POINTWISE and x.size > 1} - reads
+    operands = dict.fromkeys(stored_as(x.args[0]) for x in values if x.op is Op.PRODUCT)
+    shares = {x: own.intersection(edge_values([x], reads | products)) for x in operands}
+    operand, shared = max(shares.items(), key=lambda pair: len(pair[1]), default=(None, set()))
+    if operand is None or len(shared) < _MANY_SHARED:
+        return {}
+    loadable, blocked, following = set(kernel.indexed(reads)), {operand}, set(shared)
+    for x in values:
+        if x in stashed or (x.op is Op.GATHER and x not in loadable) or not blocked.isdisjoint(x.args):
+            blocked.add(x)
+        elif not following.isdisjoint(x.args):
+            following.add(x)
+    ends = [*roots, *(arg for x in values if x in blocked and x is not operand for arg in x.args)]
+    found = [*dict.fromkeys(stored_as(x) for x in ends if x in following and x not in blocked)]
+    return {operand: found} if 2 * sum(x.size for x in found) <= sum(x.size for x in shared) else {}
+
+
 def _steps(
-    roots: list[Value], domain: Domain, reads: set[Value], stashed: Container[Value], in_place: set[Value]
+    roots: list[Value],
+    domain: Domain,
+    reads: set[Value],
+    stashed: Container[Value],
+    in_place: set[Value],
+    beside: dict[Value, list[Value]],
 ) -> list[_Step]:
     """What is stashed belongs to the present row, and so serves the roots but no product.
 
@@ -126,8 +160,8 @@ def _steps(
     wanted = [x for x in within(roots, domain, known) if x.op in V.CONTRACTIONS and x not in known]
     steps: list[_Step] = []
     depth: dict[Value, int] = {}
-    for x in within(wanted, domain, reads):
-        depth[x] = 0 if x in reads else max((depth.get(arg, 0) for arg in x.args), default=0)
+    for x in within([*itertools.chain(*beside.values()), *wanted], domain, reads):
+        depth[x] = 0 if x in reads else max((depth.get(arg, 0) for arg in (*x.args, *beside.get(x, ()))), default=0)
         if x.op in V.CONTRACTIONS and x not in reads:
             steps += [_Step()] * (depth[x] == len(steps))
             steps[depth[x]].contractions.append(x)
@@ -136,6 +170,7 @@ def _steps(
     ready, computed_in = set(reads), dict[Value, _Step]()
     for step in [*steps, None] if steps else ():
         operands = [stored_as(y) for x in step.contractions for y in x.args if y.domain is domain] if step else roots
+        operands = [*operands, *(y for x in operands for y in beside.get(x, ()))]
         fresh = [x for x in dict.fromkeys(operands) if x not in ready or (step and x in reads - in_place)]
         fresh = [x for x in fresh if not any(x in other.held for other in steps)]
         dear = _dear(list(computed_in), ready)
