@@ -24,12 +24,13 @@ aten = torch.ops.aten
 
 _LEAST_TABLE = 2**13
 """Numbers. A product with fewer costs no more than the guard and the lookup."""
+_EXACT = (torch.float32, torch.float64)
 _SAME_NUMBERS = (aten.expand.default, aten.reshape.default, aten.clone.default, aten.detach.default, aten.alias.default)
 
 
 class _Kinds(NamedTuple):
     source: Node
-    """One-hot along its second axis."""
+    """One-hot along its second axis. If it is a comparison, a row may also be empty."""
     scale: float
 
 
@@ -74,8 +75,9 @@ def _origin(x: Node) -> _Kinds:
         if shape(before)[:1] != shape(x)[:1] or math.prod(shape(before)[1:]) != math.prod(shape(x)[1:]):
             break
         is_scaled = calls(x, aten.mul.Scalar, aten.mul.Tensor) and isinstance(x.args[1], float)
-        is_cast = calls(x, private.to_copy.default) and scale == 1 and value(x).device == value(before).device
-        if is_scaled and value(x).dtype in (torch.float32, torch.float64):
+        is_cast = calls(x, private.to_copy.default) and value(x).device == value(before).device
+        is_cast &= value(x).dtype in _EXACT or value(before).dtype == torch.bool
+        if is_scaled and value(x).dtype == value(before).dtype in _EXACT:
             scale *= x.args[1]
         elif not (is_cast or has_role(x, Role.RESHAPE) or calls(x, *_SAME_NUMBERS)):
             break
@@ -84,9 +86,13 @@ def _origin(x: Node) -> _Kinds:
 
 
 def _is_one_hot(x: Node, tracer: Tracer) -> bool:
-    if len(shape(x)) != 2 or x.op != "placeholder":
-        return len(shape(x)) == 2 and calls(x, aten.one_hot.default)
-    storage = storage_of(value(x))
+    if calls(x, aten.eq.Tensor):
+        # This is how `one_hot` is traced.
+        ids, classes = x.args
+        is_column = len(shape(x)) == 2 and shape(ids)[1:] == (1,) and value(ids).dtype == torch.int64
+        return is_column and calls(classes, aten.arange.default) and value(classes).dtype == torch.int64
+    if len(shape(x)) != 2 or x.op != "placeholder" or (storage := storage_of(value(x))) not in tracer.recorder.inputs:
+        return False
     # On a GPU the guard would make the host wait.
     if storage in tracer.recorder.written or not value(x).is_cpu:
         return False
@@ -117,7 +123,10 @@ def _looked_up(program: Program, node: Node, x: Node, table: Node, axis: str, ki
     own, row = names.pop(table), names.pop(x)[0]
     # The axes that are summed come first, as in the matrix of a product.
     order = axis + "".join(sorted(own.replace(axis, ""), key=lambda name: name in wanted))
-    ids = emit(aten.argmax.default, kinds.source, 1)
+    is_compared = kinds.source.op != "placeholder"
+    rows = emit(private.to_copy.default, kinds.source, dtype=value(node).dtype) if is_compared else kinds.source
+    rows = rows if value(rows).dtype != torch.bool else emit(private.to_copy.default, rows, dtype=torch.int8)
+    ids = emit(aten.argmax.default, rows, 1)
     result = emit(ops.lookup, ids, emit(aten.permute.default, table, [own.index(name) for name in order]), None)
     given = [*names.values(), row + order[1:]]
     kept = "".join(name for name in wanted if name in "".join(given))
@@ -125,4 +134,7 @@ def _looked_up(program: Program, node: Node, x: Node, table: Node, axis: str, ki
         result = emit(ops.contract, f"{','.join(given)}->{kept}", *names, result)
     if kept != wanted:
         result = emit(ops.reshape_rows, result, shape(node)[1:])
+    if is_compared:
+        found = emit(ops.reshape_rows, emit(aten.sum.dim_IntList, rows, [1]), (1,) * len(wanted[1:]))
+        result = emit(aten.mul.Tensor, result, found)
     return result if kinds.scale == 1 else emit(aten.mul.Tensor, result, kinds.scale)

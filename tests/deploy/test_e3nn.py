@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from frontends.test_polynomials import typed_case
 from helpers import assert_close, assert_matches
 from torch import nn
 
@@ -46,3 +47,11 @@ def test_it_is_compiled_whole_and_exported(exported, work):
     assert not work
     loaded, given = exported(model.eval(), *atoms(12)), atoms(25)
     assert_close(loaded(*given), model(*given))
+
+
+def test_an_exported_model_checks_its_one_hot_rows(exported):
+    model, *args = typed_case()
+    loaded, (_, x, kinds, index) = exported(model, args[0].detach(), *args[1:]), typed_case(count=30)
+    assert_close(loaded(x.detach(), kinds, index), model(x, kinds, index))
+    with pytest.raises(ValueError, match="is_one_hot"):
+        loaded(x.detach(), kinds * 0.5, index)

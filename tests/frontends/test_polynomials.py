@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from helpers import (
     WITHOUT_INTERPRETER,
     Plain,
-    assert_close,
     assert_matches,
     assert_matches_on_triton,
     output_of,
@@ -146,7 +145,8 @@ def test_machine_code():
 def typed(self, x, kinds, index):
     x = pooled(x, index)
     if not kinds.is_floating_point():
-        kinds = F.one_hot(kinds, 20).to(x.dtype)
+        is_compared = self.spelling == "outer"
+        kinds = (kinds[:, None] == torch.arange(20) if is_compared else F.one_hot(kinds, 20)).to(x.dtype)
     if self.spelling == "whole":
         return torch.einsum("nui,ne,uev->nvi", x, kinds, self.weight)
     if self.spelling == "matrices":
@@ -174,6 +174,12 @@ def test_one_hot_rows_that_the_model_makes():
     assert LOOKUP in str(gnnopt.explain(model, x, kinds.argmax(1), index))
 
 
+def test_a_comparison_may_match_no_class():
+    model, x, _, index = typed_case("outer")
+    assert_matches(model, x, torch.arange(12) * 3 - 5, index)
+    assert LOOKUP in str(gnnopt.explain(model, x, torch.arange(12), index))
+
+
 @pytest.mark.parametrize("row", [(0, 0), (1, 1), (0.5, 0.5), (2, -1), (2, 0), (-1, 0)])
 def test_rows_that_are_not_one_hot(row, work):
     model, x, kinds, index = typed_case()
@@ -188,11 +194,3 @@ def test_a_one_hot_operand_that_needs_a_gradient_is_multiplied():
     model, x, kinds, index = typed_case()
     assert_matches(model, x, kinds.requires_grad_(), index, backend="reference")
     assert LOOKUP not in str(gnnopt.explain(model, x, kinds, index))
-
-
-def test_an_exported_model_checks_its_one_hot_rows(exported):
-    model, *args = typed_case()
-    loaded, (_, x, kinds, index) = exported(model, args[0].detach(), *args[1:]), typed_case(count=30)
-    assert_close(loaded(x.detach(), kinds, index), model(x, kinds, index))
-    with pytest.raises(ValueError, match="one.hot"):
-        loaded(x.detach(), kinds * 0.5, index)

@@ -9,6 +9,11 @@ from helpers import WITHOUT_INTERPRETER, Plain, assert_matches, assert_matches_o
 from torch import nn
 
 import gnnopt
+from gnnopt.ir import values as V
+from gnnopt.kernels.cpu import launch
+from gnnopt.kernels.cpu.nests import concatenated
+from gnnopt.kernels.cpu.printer import print_kernel
+from gnnopt.kernels.plan import edge_values
 
 
 def coefficients(*shape):
@@ -91,3 +96,56 @@ def test_machine_code():
     """
     atomics = json.loads(output_of(start_python(source, env=WITHOUT_INTERPRETER)))
     assert len(atomics) >= 3 and not any(atomics)
+
+
+def convolution(self, x, pos, index):
+    """Scalar paths come first in the message, and each path has weights of its own from one product."""
+    with torch.enable_grad():
+        pos = pos.detach().requires_grad_()
+        offset = pos[index[0]] - pos[index[1]]
+        angular = torch.stack([(offset * k).sum(1).sin() for k in range(1, x.shape[2] + 1)], 1) * 1.5
+        weights = self.radial(offset.square()).split(x.shape[1], 1)
+        source = (x * pos[:, None, :1].cos())[index[0]]
+        outer = torch.einsum("eui,ej->euij", source, angular)
+        parts = [source[..., 0] * weights[0] * angular[:, :1], source[..., 1] * weights[1]]
+        for w, coupling in zip(weights[2:], (self.first, self.second), strict=True):
+            parts.append(torch.einsum("euk,eu->euk", torch.einsum("euij,ijk->euk", outer, coupling), w).flatten(1))
+        message = torch.cat(parts, 1)
+        h = message.new_zeros(len(x), message.shape[1]).index_add(0, index[1], message) / 3
+        return h, *torch.autograd.grad(h.sin().sum(), pos, create_graph=self.training)
+
+
+def convolution_case(channels=16, size=5, edges=130):
+    torch.manual_seed(0)
+    model = Plain(convolution, radial=nn.Sequential(nn.Linear(3, 16), nn.SiLU(), nn.Linear(16, 4 * channels)))
+    model.register_buffer("first", coefficients(size, size, size))
+    model.register_buffer("second", coefficients(size, size, size + 2))
+    x = torch.randn(12, channels, size, dtype=torch.float64, requires_grad=True)
+    return model, x, torch.randn(12, 3, dtype=torch.float64), torch.randint(12, (2, edges))
+
+
+@pytest.mark.parametrize("channels", [16, 19])
+def test_a_convolution_of_several_paths(channels):
+    assert_matches(*convolution_case(channels))
+
+
+def test_a_convolution_on_triton():
+    model, x, *args = convolution_case(8, 2, 10)
+    assert_matches_on_triton(model.eval().requires_grad_(False), x.detach(), *args)
+
+
+def test_the_derivative_of_a_convolution_costs_a_small_multiple(monkeypatch):
+    costs = []
+
+    def counted(kernel, *args, **options):
+        values = edge_values(kernel.roots(), reads := set(kernel.reads))
+        work = [x for x in values if x not in reads and (x.op in V.POINTWISE or x.op is V.Op.PERMUTE)]
+        costs.append(sum(x.size for x in work if x.size > 8 and not concatenated(x, reads)))
+        assert all(x.size <= 8 for x in kernel.writes if x.domain is gnnopt.Domain.EDGE)
+        return print_kernel(kernel, *args, **options)
+
+    monkeypatch.setattr(launch, "print_kernel", counted)
+    model, x, *args = convolution_case(24)
+    gnnopt.compile(model.double().eval().requires_grad_(False), strict=True)(x.detach(), *args)
+    forward = next(cost for cost in costs if cost > 1000)
+    assert forward < 24 * 150 and sum(costs) - forward <= 3 * forward
