@@ -89,6 +89,7 @@ def _is_one_hot(x: Node, tracer: Tracer) -> bool:
     if calls(x, aten.eq.Tensor):
         # This is how `one_hot` is traced.
         ids, classes = x.args
+        classes = classes.args[0] if calls(classes, aten.detach.default) else classes
         is_column = len(shape(x)) == 2 and shape(ids)[1:] == (1,) and value(ids).dtype == torch.int64
         return is_column and calls(classes, aten.arange.default) and value(classes).dtype == torch.int64
     if len(shape(x)) != 2 or x.op != "placeholder" or (storage := storage_of(value(x))) not in tracer.recorder.inputs:

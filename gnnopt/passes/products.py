@@ -66,8 +66,8 @@ def choose_products(program: Program, limits: Limits) -> None:
                 program.note_rewrite("fuse", f"a product is left to the library: {reason}", node)
         elif is_on_edges:
             info(node).in_kernel = info(node).is_costly = True
-            result_width = 0 if _widens(node) and _stays_in_one_kernel(program, node) else _width(node)
-            program.passed_on = max(program.passed_on, result_width, _width(node.args[0]))
+            if not _stays_in_one_kernel(program, node):
+                program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
         elif typical(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
             on_nodes.append(node)
     for chain in _dense_chains(program, on_nodes, rows):
@@ -97,7 +97,7 @@ def _widens(product: Node) -> bool:
 
 
 def _stays_in_one_kernel(program: Program, product: Node) -> bool:
-    """Whether it only weighs rows from one end that are summed at one end. The first derivative then has one sweep."""
+    """Whether it only helps to make the weights of rows from one end, for a sum. Its derivative then has one sweep."""
     if any(calls(x, gradients.gradient) and x.args[3] for x in program.graph.nodes):
         return False
 
@@ -108,10 +108,15 @@ def _stays_in_one_kernel(program: Program, product: Node) -> bool:
     ends = {y for x in after for y in x.users} - after
     if not all(calls(x, ops.to_nodes) and x.args[3] in ("sum", "mean") for x in ends):
         return False
-    before = closure(after, lambda x: () if x is product else on_edges(x.all_input_nodes))
-    gathers = [x for x in before if calls(x, ops.to_edges) and _width(x) > _NARROW]
-    is_plain = not any(calls(x, ops.edge_softmax) for x in after)
-    return is_plain and len({x.args[2] for x in gathers}) <= 1 and len({x.args[2] for x in ends}) == 1
+    if any(calls(x, ops.edge_softmax) for x in after) or len({x.args[2] for x in ends}) > 1:
+        return False
+
+    def wide_ends(nodes: Iterable[Node]) -> set[str]:
+        before = closure(nodes, lambda x: on_edges(x.all_input_nodes))
+        return {x.args[2] for x in before if calls(x, ops.to_edges) and _width(x) > _NARROW}
+
+    widens = any(has_role(x, Role.PRODUCT) and _widens(x) for x in after)
+    return widens and not wide_ends([product]) and len(wide_ends(after)) <= 1
 
 
 def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]) -> list[set[Node]]:

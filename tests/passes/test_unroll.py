@@ -112,7 +112,7 @@ def convolution(self, x, pos, index):
             parts.append(torch.einsum("euk,eu->euk", torch.einsum("euij,ijk->euk", outer, coupling), w).flatten(1))
         message = torch.cat(parts, 1)
         h = message.new_zeros(len(x), message.shape[1]).index_add(0, index[1], message) / 3
-        return h, *torch.autograd.grad(h.sin().sum(), pos, create_graph=self.training)
+        return h, *torch.autograd.grad(h.sin().sum(), pos, retain_graph=True, create_graph=self.training)
 
 
 def convolution_case(channels=16, size=5, edges=130):
@@ -131,7 +131,7 @@ def test_a_convolution_of_several_paths(channels):
 
 def test_a_convolution_on_triton():
     model, x, *args = convolution_case(8, 2, 10)
-    assert_matches_on_triton(model.eval().requires_grad_(False), x.detach(), *args)
+    assert_matches_on_triton(model.eval(), x, *args)
 
 
 def test_the_derivative_of_a_convolution_costs_a_small_multiple(monkeypatch):
@@ -149,3 +149,10 @@ def test_the_derivative_of_a_convolution_costs_a_small_multiple(monkeypatch):
     gnnopt.compile(model.double().eval().requires_grad_(False), strict=True)(x.detach(), *args)
     forward = next(cost for cost in costs if cost > 1000)
     assert forward < 24 * 150 and sum(costs) - forward <= 3 * forward
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_wide_weights_cut_a_large_graph_only_for_second_derivatives(training, monkeypatch):
+    monkeypatch.setattr("gnnopt.runtime.executable.MAX_PASSED_ON", 1000)
+    model, *args = convolution_case(24, 2, 40)
+    assert any("subgraph" in x.rule for x in gnnopt.explain(model.train(training), *args).rewrites) == training
