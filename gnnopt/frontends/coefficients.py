@@ -21,6 +21,9 @@ from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.runner import Runner
 
+_MAX_NONZERO = 16 * MAX_TERMS
+"""In a tensor of four axes or more. As a polynomial it has far fewer terms."""
+
 
 def fix_coefficients(program: Program, tracer: Tracer) -> None:
     known: dict[Node, Node | None] = {}
@@ -75,7 +78,8 @@ def _constant(program: Program, tracer: Tracer, wanted: Node) -> Node | None:
     graph.output(copies[wanted])
     with torch.inference_mode(False), torch.no_grad():
         tensor = Runner(graph)([ref.value for ref in refs]).clone(memory_format=torch.contiguous_format)
-    if tensor.is_meta or not 0 < tensor.count_nonzero() <= min(tensor.numel() // 2, MAX_TERMS):
+    most = _MAX_NONZERO if tensor.dim() > 3 else MAX_TERMS
+    if tensor.is_meta or not 0 < tensor.count_nonzero() <= min(tensor.numel() // 2, most):
         return None
     if any(ref.varies or tracer.inputs.varies(Ref(fingerprint(ref.value), None, ref.path)) for ref in refs):
         return None

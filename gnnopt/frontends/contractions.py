@@ -14,7 +14,7 @@ import torch
 
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.ir import ops
-from gnnopt.ir.coefficients import MAX_NUMBERS, is_coefficients
+from gnnopt.ir.coefficients import MAX_NUMBERS, is_coefficients, is_sparse
 from gnnopt.ir.program import Node, Program, calls, is_static, shape
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def _joins(node: Node, inner: Node) -> bool:
 
 
 def _density(node: Node) -> float:
-    return int(node.target.tensor.count_nonzero()) / node.target.tensor.numel() if is_coefficients(node) else 1
+    return int(node.target.tensor.count_nonzero()) / node.target.tensor.numel() if is_sparse(node) else 1
 
 
 def as_products(program: Program, node: Node) -> Node | None:

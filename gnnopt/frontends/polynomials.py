@@ -24,6 +24,8 @@ from gnnopt.ir.program import Node, Program, arguments, calls, has_effect, is_st
 aten = torch.ops.aten
 
 _MAX_TERMS, _MAX_FACTORS = 16, 8
+_MAX_WORK = 2**26
+"""In the search for independent columns: rows times columns squared."""
 _ROUNDINGS = 8
 """Coefficients that agree to this many of their own roundings are taken to be equal."""
 
@@ -165,7 +167,7 @@ class _Writer(NamedTuple):
         count, *lengths = math.prod(sizes[own:]), *numbers.shape[len(sizes) - own :]
         error = _ROUNDINGS * float(np.finfo(numbers.dtype).eps)
         places, matrix = _symmetrised(numbers.reshape(count, *lengths[: len(inner)], -1), error)
-        if len(outer) == 1 and matrix.any():
+        if len(outer) == 1 and matrix.any() and matrix.size * matrix.shape[1] <= _MAX_WORK:
             matrix, made = _independent(matrix, error)
             weighings = [made.T]
         else:

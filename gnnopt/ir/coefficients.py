@@ -26,6 +26,11 @@ def is_coefficients(node: fx.Node) -> bool:
     return isinstance(node.target, Coefficients)
 
 
+def is_sparse(node: fx.Node) -> bool:
+    """Whether it is coefficients that are few enough to write out."""
+    return isinstance(node.target, Coefficients) and int(node.target.tensor.count_nonzero()) <= MAX_TERMS
+
+
 def is_one_hot(x: Tensor) -> bool:
     """Whether each row has a single one, and zeros."""
     return bool((x.count_nonzero(1) == 1).all()) and bool((x.sum(1) == 1).all())

@@ -13,7 +13,7 @@ import torch
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import gradients, ops
 from gnnopt.ir import values as V
-from gnnopt.ir.coefficients import LEAST_CHANNELS, MAX_TERMS, is_coefficients
+from gnnopt.ir.coefficients import LEAST_CHANNELS, is_sparse
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
@@ -81,9 +81,7 @@ def choose_products(program: Program, limits: Limits) -> None:
 
 def _is_written_out(product: Node) -> bool:
     """With a small matrix any product is. With a large one it needs coefficients, and channels to run along."""
-    if not (known := [x for x in product.all_input_nodes if is_coefficients(x)]):
-        return False
-    if int(known[0].target.tensor.count_nonzero()) > MAX_TERMS:
+    if not (known := [x for x in product.all_input_nodes if is_sparse(x)]):
         return False
     return math.prod(shape(known[0])) <= MAX_FUSED_WEIGHT or math.prod(shape(product)[1:-1]) >= LEAST_CHANNELS
 

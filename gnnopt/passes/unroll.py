@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnnopt.ir import values as V
-from gnnopt.ir.coefficients import LEAST_CHANNELS, MAX_TERMS, Coefficients
+from gnnopt.ir.coefficients import LEAST_CHANNELS, MAX_TERMS, is_sparse
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Program
@@ -45,8 +45,8 @@ class _Unsuited(Exception):
 def unroll_contractions(program: Program) -> None:
     for node in [x for x in program.graph.nodes if isinstance(x.target, Region)]:
         region = node.target
-        given = zip(region.inputs, (x.target for x in node.args[1:]), strict=True)
-        known = {x: y.tensor.numpy(force=True) for x, y in given if isinstance(y, Coefficients)}
+        given = zip(region.inputs, node.args[1:], strict=True)
+        known = {x: y.target.tensor.numpy(force=True) for x, y in given if is_sparse(y)}
         try:
             outputs = _Unroller(region.outputs, known).outputs()
         except _Unsuited:

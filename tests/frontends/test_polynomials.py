@@ -194,3 +194,26 @@ def test_a_one_hot_operand_that_needs_a_gradient_is_multiplied():
     model, x, kinds, index = typed_case()
     assert_matches(model, x, kinds.requires_grad_(), index, backend="reference")
     assert LOOKUP not in str(gnnopt.explain(model, x, kinds, index))
+
+
+@pytest.mark.usefixtures("kernels_at_any_size")
+def test_too_many_terms_are_left_to_the_library(monkeypatch):
+    monkeypatch.setattr("gnnopt.ir.coefficients.MAX_TERMS", 12)
+    torch.manual_seed(0)
+    assert_matches(*(case := symmetric(size=4)))
+    assert POLYNOMIAL in str(gnnopt.explain(*case))
+
+
+@pytest.mark.parametrize("edges", [0, 1, 30])
+def test_a_batch_of_one_with_an_id_and_a_cell(edges, work):
+    def forward(self, x, head, cell, index):
+        return pooled(x, index) * self.scales[head] + cell.view(-1, 3, 3).sum((0, 1))
+
+    def given(count, edges):
+        x, cell = torch.randn(count, 3, dtype=torch.float64), torch.randn(3, 3, dtype=torch.float64)
+        return x, torch.tensor([1]), cell, torch.randint(count, (2, edges))
+
+    model = Plain(forward, scales=nn.Parameter(torch.randn(2, 3)))
+    compiled = assert_matches(model, *given(12, edges))
+    assert_matches(model, *given(20, 50), compiled=compiled)
+    assert work.count("capture") == 1 + (edges < 2)
