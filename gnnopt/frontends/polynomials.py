@@ -164,7 +164,7 @@ class _Writer(NamedTuple):
         with self.recorder.for_real():
             numbers = known.node.target.tensor.numpy(force=True)
         numbers = numbers.transpose([known.axes.index(axis) for axis in (*range(own, len(sizes)), *inner, *outer)])
-        count, *lengths = math.prod(sizes[own:]), *numbers.shape[len(sizes) - own :]
+        count, lengths = math.prod(sizes[own:]), numbers.shape[len(sizes) - own :]
         error = _ROUNDINGS * float(np.finfo(numbers.dtype).eps)
         places, matrix = _symmetrised(numbers.reshape(count, *lengths[: len(inner)], -1), error)
         if len(outer) == 1 and matrix.any() and matrix.size * matrix.shape[1] <= _MAX_WORK:

@@ -28,7 +28,7 @@ def with_joined_rows(region: Region) -> Region:
             late.add(x)
         elif x.op is Op.GATHER and x.kind == "real" and x.size >= _LEAST_SIZE and stored_as(x.args[0]).args:
             groups[x.attr, x.args[0].domain].append(x)
-    changes = {}
+    changes: dict[Value, Value] = {}
     for (side, _), gathers in groups.items():
         if len(gathers) >= _MANY:
             *starts, size = itertools.accumulate((x.size for x in gathers), initial=0)
