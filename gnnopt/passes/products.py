@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 MIN_NUMBERS = 2**18
 """In a product's operand and result on nodes. Fewer stay in the cache between operators, and are not worth a build."""
-_WIDENING, _NARROW = 4, 16
+_NARROW = 16
 _CHEAP = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, aten.clone.default)
 
 
@@ -90,8 +90,8 @@ def _width(node: Node) -> int:
     return math.prod(shape(node)[1:])
 
 
-def _widens(product: Node) -> bool:
-    return _width(product) >= _WIDENING * _width(product.args[0])
+def _widens(product: Node, times: int) -> bool:
+    return _width(product) >= times * _width(product.args[0])
 
 
 def _stays_in_one_kernel(program: Program, product: Node) -> bool:
@@ -113,7 +113,7 @@ def _stays_in_one_kernel(program: Program, product: Node) -> bool:
         before = closure(nodes, lambda x: on_edges(x.all_input_nodes))
         return {x.args[2] for x in before if calls(x, ops.to_edges) and _width(x) > _NARROW}
 
-    widens = any(has_role(x, Role.PRODUCT) and _widens(x) for x in after)
+    widens = any(has_role(x, Role.PRODUCT) and _widens(x, 2) for x in after)
     return widens and not wide_ends([product]) and len(wide_ends(after)) <= 1
 
 
@@ -150,5 +150,5 @@ def _obstacle(node: Node, size: int, limits: Limits, *, is_on_edges: bool) -> st
         return "a value on all edges would take too much memory"
     if any(value(x).dtype not in limits.dtypes for x in node.all_input_nodes if is_tensor(x)):
         return f"kernels take no products in {value(node).dtype}"
-    most = max(limits.numbers, limits.widening * (is_on_edges and _widens(node)))
+    most = max(limits.numbers, limits.widening * (is_on_edges and _widens(node, 4)))
     return f"its matrix has more than {most:,} numbers" if size > most else None
