@@ -14,7 +14,7 @@ import torch
 
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.ir import ops
-from gnnopt.ir.coefficients import is_coefficients
+from gnnopt.ir.coefficients import MAX_NUMBERS, is_coefficients, is_sparse
 from gnnopt.ir.program import Node, Program, calls, is_static, shape
 
 aten = torch.ops.aten
@@ -32,20 +32,30 @@ def join_contractions(program: Program) -> None:
     """A chain of them that takes in coefficients becomes one. Its order was chosen with no thought of their zeros."""
     for node in [x for x in program.graph.nodes if calls(x, ops.contract)]:
         while inner := next((x for x in node.args[1:] if _joins(node, x)), None):
-            given, wanted = node.args[0].split("->")
-            names, position = given.split(","), node.args.index(inner)
-            inner_given, inner_wanted = inner.args[0].split("->")
-            summed = dict.fromkeys(x for x in inner_given if x not in inner_wanted + ",")
-            renamed = dict(zip(summed, (x for x in string.ascii_letters if x not in given), strict=False))
-            renamed |= zip(inner_wanted, names[position - 1], strict=True)
-            names[position - 1] = inner_given.translate(str.maketrans(renamed))
-            operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
-            node.args = (f"{','.join(names)}->{wanted}", *operands)
-            program.graph.erase_node(inner)
+            join(program, node, inner)
+
+
+def join(program: Program, node: Node, inner: Node) -> None:
+    """Puts the operands of `inner` in its place."""
+    given, wanted = node.args[0].split("->")
+    names, position = given.split(","), node.args.index(inner)
+    inner_given, inner_wanted = inner.args[0].split("->")
+    summed = dict.fromkeys(x for x in inner_given if x not in inner_wanted + ",")
+    renamed = dict(zip(summed, (x for x in string.ascii_letters if x not in given), strict=False))
+    renamed |= zip(inner_wanted, names[position - 1], strict=True)
+    names[position - 1] = inner_given.translate(str.maketrans(renamed))
+    operands = (*node.args[1:position], *inner.args[1:], *node.args[position + 1 :])
+    node.args = (f"{','.join(names)}->{wanted}", *operands)
+    if not inner.users:
+        program.graph.erase_node(inner)
 
 
 def _joins(node: Node, inner: Node) -> bool:
-    if not calls(inner, ops.contract) or len(inner.users) > 1 or node.args.count(inner) > 1:
+    if not calls(inner, ops.contract) or node.args.count(inner) > 1:
+        return False
+    given, wanted = inner.args[0].split("->")
+    # An outer product saves its several users nothing that they could not each do better.
+    if len(inner.users) > 1 and set(given) - {*wanted, ","}:
         return False
     operands = [*node.args[1:], *inner.args[1:]]
     fits = len(operands) - 1 <= _MAX_OPERANDS and len(set(node.args[0])) + len(set(inner.args[0])) <= 52
@@ -53,7 +63,7 @@ def _joins(node: Node, inner: Node) -> bool:
 
 
 def _density(node: Node) -> float:
-    return int(node.target.tensor.count_nonzero()) / node.target.tensor.numel() if is_coefficients(node) else 1
+    return int(node.target.tensor.count_nonzero()) / node.target.tensor.numel() if is_sparse(node) else 1
 
 
 def as_products(program: Program, node: Node) -> Node | None:
@@ -90,6 +100,8 @@ def _cheapest(operands: _Shapes, wanted: str, sizes: dict[str, int]) -> list[tup
             # Only a kernel skips zeros, and it takes only what has rows.
             share = min(terms / size, 1) if wanted[0] in both else 1
             cost, steps = search((*others, (kept, share)))
+            if wanted[0] not in both and size > MAX_NUMBERS:
+                cost += terms * _MANY_ROWS
             options.append((cost + terms + size * share, [(i, j, kept), *steps]))
         return min(options, default=(0, []))
 

@@ -4,15 +4,16 @@ The choice follows from shapes and from the size of the graph, never from a timi
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import networkx as nx
 import torch
 
 from gnnopt.compat.symbols import typical
-from gnnopt.ir import ops
+from gnnopt.ir import gradients, ops
 from gnnopt.ir import values as V
-from gnnopt.ir.coefficients import LEAST_CHANNELS, is_coefficients
+from gnnopt.ir.coefficients import LEAST_CHANNELS, is_sparse
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.lowering import streamed
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 
 MIN_NUMBERS = 2**18
 """In a product's operand and result on nodes. Fewer stay in the cache between operators, and are not worth a build."""
+_NARROW = 16
 _CHEAP = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, aten.clone.default)
 
 
@@ -37,6 +39,8 @@ class Limits(NamedTuple):
     numbers: int = 0
     """In the largest matrix."""
     dtypes: tuple[torch.dtype, ...] = ()
+    widening: int = 0
+    """In the largest that makes many numbers for each edge out of few, which no library could keep in the cache."""
 
 
 NO_PRODUCTS = Limits()
@@ -57,12 +61,13 @@ def choose_products(program: Program, limits: Limits) -> None:
             info(node).in_kernel = True
         elif not (matrices := [x.args[1] for x in V.walk([result]) if x.op is Op.PRODUCT]):
             info(node).in_kernel = rows[node].domain is Domain.EDGE or node in after
-        elif reason := _obstacle(node, matrices[0].size, limits):
+        elif reason := _obstacle(node, matrices[0].size, limits, is_on_edges=is_on_edges):
             if is_on_edges:
                 program.note_rewrite("fuse", f"a product is left to the library: {reason}", node)
         elif is_on_edges:
             info(node).in_kernel = info(node).is_costly = True
-            program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
+            if not _stays_in_one_kernel(program, node):
+                program.passed_on = max(program.passed_on, _width(node), _width(node.args[0]))
         elif typical(value(node).shape[0]) * (_width(node) + _width(node.args[0])) >= MIN_NUMBERS:
             on_nodes.append(node)
     for chain in _dense_chains(program, on_nodes, rows):
@@ -76,13 +81,40 @@ def choose_products(program: Program, limits: Limits) -> None:
 
 def _is_written_out(product: Node) -> bool:
     """With a small matrix any product is. With a large one it needs coefficients, and channels to run along."""
-    if not (known := [x for x in product.all_input_nodes if is_coefficients(x)]):
+    if not (known := [x for x in product.all_input_nodes if is_sparse(x)]):
         return False
     return math.prod(shape(known[0])) <= MAX_FUSED_WEIGHT or math.prod(shape(product)[1:-1]) >= LEAST_CHANNELS
 
 
 def _width(node: Node) -> int:
     return math.prod(shape(node)[1:])
+
+
+def _widens(product: Node, times: int) -> bool:
+    return _width(product) >= times * _width(product.args[0])
+
+
+def _stays_in_one_kernel(program: Program, product: Node) -> bool:
+    """Whether it only helps to make the weights of rows from one end, for a sum. Its derivative then has one sweep."""
+    if any(calls(x, gradients.gradient) and x.args[3] for x in program.graph.nodes):
+        return False
+
+    def on_edges(nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in nodes if program.domain(x) is Domain.EDGE]
+
+    after = closure([product], lambda x: on_edges(x.users)) | {product}
+    ends = {y for x in after for y in x.users} - after
+    if not all(calls(x, ops.to_nodes) and x.args[3] in ("sum", "mean") for x in ends):
+        return False
+    if any(calls(x, ops.edge_softmax) for x in after) or len({x.args[2] for x in ends}) > 1:
+        return False
+
+    def wide_ends(nodes: Iterable[Node]) -> set[str]:
+        before = closure(nodes, lambda x: on_edges(x.all_input_nodes))
+        return {x.args[2] for x in before if calls(x, ops.to_edges) and _width(x) > _NARROW}
+
+    widens = any(has_role(x, Role.PRODUCT) and _widens(x, 2) for x in after)
+    return widens and not wide_ends([product]) and len(wide_ends(after)) <= 1
 
 
 def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]) -> list[set[Node]]:
@@ -113,9 +145,10 @@ def _dense_chains(program: Program, products: list[Node], rows: dict[Node, Rows]
     return list(nx.connected_components(links))
 
 
-def _obstacle(node: Node, size: int, limits: Limits) -> str | None:
+def _obstacle(node: Node, size: int, limits: Limits, *, is_on_edges: bool) -> str | None:
     if not limits.numbers:
         return "a value on all edges would take too much memory"
     if any(value(x).dtype not in limits.dtypes for x in node.all_input_nodes if is_tensor(x)):
         return f"kernels take no products in {value(node).dtype}"
-    return f"its matrix has more than {limits.numbers:,} numbers" if size > limits.numbers else None
+    most = max(limits.numbers, limits.widening * (is_on_edges and _widens(node, 4)))
+    return f"its matrix has more than {most:,} numbers" if size > most else None

@@ -28,6 +28,8 @@ from gnnopt.passes.fusable import fusable_type
 
 aten = torch.ops.aten
 
+_NARROW = 16
+
 
 @dataclass(eq=False)
 class _Group:
@@ -72,13 +74,18 @@ def _look_up(program: Program, gather: Node) -> None:
     program.graph.erase_node(gather)
 
 
+def _is_narrow(node: Node, operands: list[Node]) -> bool:
+    """A few numbers for each edge take no more memory than the graph, and are not worth cutting it for."""
+    return not has_role(node, Role.PRODUCT) and all(math.prod(shape(x)[1:]) <= _NARROW for x in (node, *operands))
+
+
 class _Search:
     def __init__(self, program: Program) -> None:
         self.rows = rows = assign_rows(program)
         self.local = {node: operands for node in program.graph.nodes if (operands := self._operands(node)) is not None}
         """The operators that could run on a subgraph, with the operands that they read by row."""
         edges = [node for node in self.local if rows[node].domain is Domain.EDGE and value(node).is_floating_point()]
-        self.heavy = {node for node in edges if not fusable_type(node, rows[node])}
+        self.heavy = {x for x in edges if not fusable_type(x, rows[x]) and not _is_narrow(x, self.local[x])}
         self.unique: set[Node] = set()
         """Edge values that must be computed once only: they are costly or random."""
         for node in self.local:
