@@ -13,7 +13,7 @@ from gnnopt.capture import products
 from gnnopt.capture.copies import MAY_COPY
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
-from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, to_list, without_masks
+from gnnopt.capture.value_reads import ask, call_with_dynamic_shape, require, to_list, without_masks
 from gnnopt.capture.writes import call_in_place, written_to
 from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import DynamicOutputShapeException, FakeTensor, symbolic_shape_rules
@@ -44,6 +44,7 @@ class Calls(TorchFunctionMode):
             F.batch_norm: _batch_norm,
             F.cosine_similarity: _cosine_similarity,
             F.dropout: self._dropout,
+            F.one_hot: self._one_hot,
             F.multi_head_attention_forward: _attention,
             Tensor.tolist: partial(to_list, recorder),
             Tensor.data_ptr: _address,
@@ -103,6 +104,12 @@ class Calls(TorchFunctionMode):
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Any:
         return self._recorder.call_product(aten.layer_norm.default, input, list(normalized_shape), weight, bias, eps)
+
+    def _one_hot(self, tensor: Tensor, num_classes: Any = -1) -> Tensor:
+        """On stand-ins it is a comparison, which would give zeros for an id that eager refuses."""
+        rows = F.one_hot(tensor, num_classes)
+        require(self._recorder, ((tensor >= 0) & (tensor < rows.shape[-1])).all())
+        return rows
 
     def _is_contiguous(self, x: Tensor, *args: Any, **kwargs: Any) -> bool:
         with self._recorder.paused():

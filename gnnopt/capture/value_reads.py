@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from gnnopt.capture.interpreter.bytecode import truth_that_avoids_raising
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import Unsupported
-from gnnopt.capture.problems import ReadsValue
+from gnnopt.capture.problems import OperatorRaised, ReadsValue
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.scalars import from_scalars
 from gnnopt.compat import operators as private
@@ -52,6 +52,15 @@ def ask(recorder: Recorder, op: Any, *args: Any) -> Any:
         if op is private.item.default and not args[0].is_floating_point() and args[0].dtype != torch.bool:
             return recorder.sizes.integer(recorder.read(question))
         return recorder.expect(question, f"what {_short(recorder)} asks of the graph")
+
+
+def require(recorder: Recorder, condition: Tensor) -> None:
+    """What an operator takes for granted. Where it fails, the model's own code runs, and raises."""
+    with recorder.paused():
+        if (question := _recipe(recorder, private.item.default, (condition,), {})) is None:
+            recorder.record(ops.check, ((recorder.node(condition), True), {}), object(), effect=True)
+        elif not recorder.expect(question, f"whether the ids at {_short(recorder)} are in range"):
+            raise Unsupported(OperatorRaised("an id is out of range"))
 
 
 def to_list(recorder: Recorder, x: Tensor) -> Any:

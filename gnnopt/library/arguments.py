@@ -20,6 +20,8 @@ from gnnopt.compat.sparse import parts_of
 from gnnopt.deploy import binding
 from gnnopt.graph.kinds import topology_of
 from gnnopt.ir.recipe import Derived
+from gnnopt.ir.strides import order_of
+from gnnopt.library.rules import RULES
 from gnnopt.native import maps, steps
 from gnnopt.native import tensors as T
 from gnnopt.native.graphs import Graph
@@ -180,6 +182,10 @@ class Arguments:
             return first.at(
                 tuple(args[1:3]), args[1], *[args[2]] * (first.at(binding.types_of).answer != binding.ONE_GRAPH)
             )
+        if function not in (len, order_of) and isinstance(array := self.resolved(first), Var):
+            if function not in RULES:
+                raise NoForm(f"the guard {function.__name__}")
+            return RULES[function](array, *args[1:])
         return first.at(function, *["part"] * (function is parts_of))
 
     # The second pass

@@ -9,6 +9,7 @@ import torch
 from gnnopt.graph.structure import Side, opposite
 from gnnopt.ir import hops, ops, padding, typed
 from gnnopt.ir import values as V
+from gnnopt.ir.coefficients import is_one_hot
 from gnnopt.ir.values import Op, Value
 from gnnopt.native import maps
 from gnnopt.native import tensors as T
@@ -37,15 +38,11 @@ rule("sort.stable")(lambda x, _, dim, descending: indexing.sort(x, dim, descendi
 rule("topk.default")(lambda x, k, dim, largest, _: [T.narrow(y, dim, 0, k) for y in indexing.sort(x, dim, largest)])
 
 
-for _name, _descends in {"max": True, "min": False}.items():
-
-    def _best(x: Var, dim: int | None, keepdim: bool, descends: bool = _descends) -> list[Var]:
-        x, dim = (indexing.flat(x), 0) if dim is None else (x, dim)
-        found = [T.narrow(y, dim, 0, None, 0) for y in indexing.sort(x, dim, descends)]
-        return found if keepdim else [T.squeeze(y, [dim]) for y in found]
-
-    rule(f"{_name}.dim")(_best)
-    rule(f"arg{_name}")(lambda *args, best=_best: best(*args)[1])
+@rule(is_one_hot)
+def _is_one_hot(x: Var) -> Var:
+    are_bits = reductions.every(computed(("or", ("eq", x, 0), ("eq", x, 1)), torch.bool, within=torch.float64))
+    have_one = reductions.every(computed(("eq", reductions.total(x, 1), 1), within=torch.float64))
+    return maps.number(("and", are_bits, have_one), torch.bool)
 
 
 rule(ops.as_list)(Var.detach)

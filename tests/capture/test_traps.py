@@ -352,3 +352,16 @@ def test_editing_a_view_of_what_the_graph_alone_decides_spoils_no_later_call():
     for view in compiled(*args)[1:]:
         view[:, 0] = -1
     assert_matches(model, *args, compiled=compiled)
+
+
+@pytest.mark.parametrize("from_features", [False, True])
+def test_one_hot_refuses_an_id_that_eager_refuses(from_features):
+    def model(kinds, index):
+        x = torch.nn.functional.one_hot(kinds.long(), 4).float()
+        return torch.zeros_like(x).index_add(0, index[1], x[index[0]])
+
+    compiled, index = gnnopt.compile(model, strict=True), torch.randint(9, (2, 30))
+    kinds = torch.randint(4, (9,)).to(torch.float32 if from_features else torch.int64)
+    assert torch.equal(compiled(kinds, index), model(kinds, index))
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        compiled(kinds + 4, index)

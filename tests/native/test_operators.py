@@ -45,6 +45,7 @@ TRACED = {
     "padding": lambda x, y, w, v, i: F.pad(x, (1, 2, 3, 0), value=2.0) * w.diagonal().sum(),
     "sums": lambda x, y, w, v, i: x.sum(0) * y.mean(1, keepdim=True) + x.view(-1, 3, 2).sum((0, 2)).mean(),
     "extremes": lambda x, y, w, v, i: x.relu().amax(1, True) * y.amin(0) + x.max() + (x > 0).any() + (i > 0).all(),
+    "winners": lambda x, y, w, v, i: x.relu().max(1)[0] * y.relu().argmin(1) + i.argmax(),
     "norms": lambda x, y, w, v, i: x.norm(dim=1, keepdim=True) * y.norm(p=1, dim=0) + x.var(1)[:, None] + y.std(),
     "softmax": lambda x, y, w, v, i: x.softmax(0) * y.log_softmax(1),
     "cumsum": lambda x, y, w, v, i: x.cumsum(0) * y.cumsum(1) + i.cumsum(0).sum(),

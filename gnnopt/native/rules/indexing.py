@@ -133,6 +133,21 @@ def gather(x: Var, dim: int, index: Var, is_sparse: bool = False) -> Var:
     return T.reshape(T.take(flat(x), _elements(x, dim, index)), index)
 
 
+def _winners(how: str, x: Var, dim: int | None, keepdim: bool) -> list[Var]:
+    """The first of equal extremes, or of NaNs, and its place."""
+    x, dim = (flat(x), 0) if dim is None else (x, x.axis(dim))
+    within = x.dtype if x.dtype.is_floating_point else torch.int64
+    wins = computed(("or", ("eq", x, T.reduce(x.detach(), how, [dim])), ("ne", x, x)), torch.bool, within=within)
+    counter = T.arrange(T.arange(count := T.size(x, dim)), [0, *[-1] * (x.rank - 1 - dim)])
+    place = T.reduce(computed(("where", wins, counter, count)), "MIN", [dim])
+    return [y if keepdim else T.squeeze(y, [dim]) for y in (gather(x, dim, place), place)]
+
+
+for _name in ("max", "min"):
+    rule(f"{_name}.dim")(functools.partial(_winners, _name.upper()))
+    rule(f"arg{_name}")(lambda *args, how=_name.upper(): _winners(how, *args)[1])
+
+
 def merged(x: Var, ids: Var, rows: Var, reduce: str, include_self: bool) -> Var:
     """`scatter_reduce` of whole rows."""
     if reduce not in _MERGES:
