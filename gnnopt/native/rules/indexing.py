@@ -143,9 +143,9 @@ def _winners(how: str, x: Var, dim: int | None, keepdim: bool) -> list[Var]:
     return [y if keepdim else T.squeeze(y, [dim]) for y in (gather(x, dim, place), place)]
 
 
-for _name in ("max", "min"):
-    rule(f"{_name}.dim")(functools.partial(_winners, _name.upper()))
-    rule(f"arg{_name}")(lambda *args, how=_name.upper(): _winners(how, *args)[1])
+for _name, _how in {"max": "MAX", "min": "MIN"}.items():
+    rule(f"{_name}.dim")(functools.partial(_winners, _how))
+    rule(f"arg{_name}")(lambda *args, how=_how: _winners(how, *args)[1])
 
 
 def merged(x: Var, ids: Var, rows: Var, reduce: str, include_self: bool) -> Var:
