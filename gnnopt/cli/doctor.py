@@ -61,7 +61,8 @@ def _compiler() -> Finding:
     names = names_in(toolchain.command)
     banner = subprocess.run([*names, "--version"], capture_output=True, text=True, check=False).stdout
     name = banner.partition("\n")[0] or names[-1]
-    return Finding("ok", f"{name}, with OpenMP and {8 * toolchain.vector_bytes}-bit vectors")
+    threads = "OpenMP" if toolchain.has_openmp else "POSIX threads"
+    return Finding("ok", f"{name}, with {threads} and {8 * toolchain.vector_bytes}-bit vectors")
 
 
 def _gpu() -> Finding:
@@ -103,7 +104,7 @@ def _cache() -> Finding:
 
 
 _DGL_CURE = "On Python 3.11 or 3.12: pip install 'dgl>=1.1.3' packaging"
-_TRITON_CURE = "For GPU kernels, on Linux: pip install 'triton>=3.6'"
+_TRITON_CURE = "For GPU kernels, on Linux: pip install 'gnnopt[triton]'"
 _PYG_CURE = "For PyG models: pip install 'torch-geometric>=2.6'"
 _REPORT = "Please report it, with all of this output"
 _CHECKS: dict[str, _Check] = {
@@ -112,7 +113,7 @@ _CHECKS: dict[str, _Check] = {
     "torch": (_torch, "pip install --force-reinstall 'torch>=2.11'"),
     "C compiler": (
         _compiler,
-        "Install gcc or clang with OpenMP, or name one in CC. Until then models run in plain torch",
+        "Install gcc or clang, or name one in CC. Until then models run in plain torch",
     ),
     "GPU": (_gpu, "Reinstall torch and the NVIDIA driver"),
     "Triton": (lambda: _optional("triton", _TRITON_CURE), _TRITON_CURE),

@@ -18,7 +18,7 @@ def library(
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", file_okay=False, help="Where to write.")] = Path(),
     name: Annotated[str | None, _option("NAME", "Of the library and its functions. Default: the file's.")] = None,
     instructions: Annotated[str | None, _option("SET", "avx512, avx2, sse2 or neon. Default: this machine's.")] = None,
-    threads: Annotated[bool, typer.Option(help="Whether it uses OpenMP, and so needs that library.")] = True,
+    openmp: Annotated[bool, typer.Option(help="Use OpenMP's threads and library, or else threads of its own.")] = True,
     kim: Annotated[bool, typer.Option("--kim", help="Make a KIM API portable model of a potential.")] = False,
     species: Annotated[str | None, _option("Al,N", "With --kim: the elements, in the model's order.")] = None,
     cutoff: Annotated[float | None, _option("LENGTH", "With --kim: in the model's unit.")] = None,
@@ -41,7 +41,7 @@ def library(
             raise typer.BadParameter(
                 f"--name must be letters, digits and single underscores, as {building.identifier(name)}"
             )
-        name, settings = name or building.identifier(file.stem), building.Settings(instructions, threads)
+        name, settings = name or building.identifier(file.stem), building.Settings(instructions, openmp)
         loaded = program.opened(file)
         if not kim:
             written = building.write_library(program.Program(loaded), name, out, settings)

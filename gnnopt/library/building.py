@@ -29,8 +29,8 @@ _FEATURES = {"avx512": ("avx512f", "avx512vl", "avx512bw", "avx512dq"), "avx2": 
 class Settings:
     instructions: str | None = None
     """One of `machines.instruction_sets`; by default the widest that this processor has."""
-    threads: bool = True
-    """Whether it uses OpenMP."""
+    openmp: bool = True
+    """Whether its threads are OpenMP's, if the compiler has that. Otherwise it starts its own."""
 
     @property
     def instruction_set(self) -> machines.InstructionSet:
@@ -68,8 +68,8 @@ class Build:
     """Inside, a program's sources have been compiled, and can be linked."""
 
     def __init__(self, program: Program, name: str, settings: Settings) -> None:
-        self._program, self._settings, chosen = program, settings, settings.instruction_set
-        self._plainest, toolchain = (find_toolchain(x.flags) for x in (machines.instruction_sets()[-1], chosen))
+        self._program, chosen, plainest = program, settings.instruction_set, machines.instruction_sets()[-1]
+        self._plainest, toolchain = (find_toolchain(x.flags, settings.openmp) for x in (plainest, chosen))
         inputs, outputs = Fields(program.inputs), Fields(program.outputs)
         self.header = printing.header(name, inputs, outputs)
         own, self._weights, symbols = printing.machine(program, inputs)
@@ -101,13 +101,12 @@ class Build:
         self._cleaning.close()
 
     def _run(self, compiler: Toolchain, source: str, *words: str) -> None:
-        command = [x if self._settings.threads or x != "-fopenmp" else "-fopenmp-simd" for x in compiler.command]
-        run_compiler([*command, "-fvisibility=hidden", *words], source, self._folder)
+        run_compiler([*compiler.command, "-fvisibility=hidden", *words], source, self._folder)
 
     def linked(self, further: str = "", flags: Sequence[str] = ()) -> bytes:
         """`further` is a source of its own that is linked in."""
-        # OpenMP's threads outlive a call, so its library must outlive `dlclose`.
-        words = [*(f"{i}.o" for i in range(len(self._units))), *["-Wl,-z,nodelete"] * self._settings.threads]
+        # Threads outlive a call, so their code must outlive `dlclose`.
+        words = [*(f"{i}.o" for i in range(len(self._units))), "-Wl,-z,nodelete"]
         self._run(
             self._plainest,
             further,

@@ -4,9 +4,6 @@
  * HOPS edges of a contributing one are evaluated, and the outermost of them only with their edges inwards. */
 #include <math.h>
 #include <stdlib.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #pragma GCC visibility push(default)
 #include "KIM_CollectionItemType.h"
@@ -84,9 +81,8 @@ static const char *evaluate(const model_t *model, const KIM_ModelComputeArgument
         for (int k = 0; k < 3; k++)
             c->positions[3 * a + k] = (coordinates[3 * (int64_t)c->particles[a] + k] - coordinates[3 * (int64_t)*c->particles + k]) / model->length;
     }
-#ifdef _OPENMP
-    if (getenv("OMP_NUM_THREADS")) threads = omp_get_max_threads();
-#endif
+    const char *const asked = getenv("OMP_NUM_THREADS");
+    if (asked && atoi(asked) > 1) threads = atoi(asked);
     if (c->atoms && gnnopt_potential(c->atoms, c->species, c->positions, c->weights, c->edges, c->pairs, threads, &total, c->forces, message))
         return message;
     if (energy) *energy = total * model->energy;

@@ -45,6 +45,38 @@ static void load_block(char *to, int64_t type, const tensor_t *x, int64_t first,
     }
 }
 
+JOB(map_parts,
+    machine_t *m; const tensor_t *given; const int64_t *outputs, *code; evaluate_t *evaluate; char *memory;
+    int64_t type, bytes, operands, results, constants, instructions, computed, count, block, blocks, parts, room;) {
+    machine_t *const m = j.m;
+    FOR_OWN(part, j.parts) {
+        char *const own = j.memory + part * j.room;
+        void *registers[j.computed + j.instructions];
+        for (int64_t i = 0; i < j.computed + j.instructions; i++) registers[i] = own + i * j.block * j.bytes;
+        for (int64_t i = 0; i < j.constants; i++) convert(registers[j.operands + i], j.type, 1, (const char *)&ATTRIBUTE(3 + i), j.type, 0, j.block);
+        for (int64_t start = j.blocks * part / j.parts, b = start; b < j.blocks * (part + 1) / j.parts; b++) {
+            const int64_t first = b * j.block, length = least(j.block, j.count - first), spare = -length & 15;
+            for (int64_t i = 0; i < j.operands; i++) {
+                const tensor_t *const x = j.given + i;
+                const int repeats = !x->stride[0] && x->rank <= 2 && (x->rank == 1 || j.block % x->size[1] == 0);
+                const int is_ready = x->rank == 1 && x->stride[0] == 1 && x->type == j.type && !spare;
+                registers[i] = is_ready ? x->data + first * j.bytes : own + i * j.block * j.bytes;
+                if (is_ready || (repeats && b > start)) continue;
+                load_block(registers[i], j.type, x, first, length);
+                memset((char *)registers[i] + length * j.bytes, 0, spare * j.bytes);
+            }
+            for (int64_t i = 0, r; i < j.results; i++)
+                if ((r = j.outputs[2 * i + 1]) >= j.computed && j.outputs[2 * i] == j.type)
+                    registers[r] = spare ? own + r * j.block * j.bytes : RESULT(i)->data + first * j.bytes;
+            j.evaluate(j.code, j.instructions, registers, j.computed, length);
+            for (int64_t i = 0; i < j.results; i++) {
+                char *const into = RESULT(i)->data + first * item_bytes[j.outputs[2 * i]];
+                if (registers[j.outputs[2 * i + 1]] != into) convert(into, j.outputs[2 * i], 1, registers[j.outputs[2 * i + 1]], j.type, 1, length);
+            }
+        }
+    }
+}
+
 /* A formula of broadcast operands, computed a block at a time in one type. A truth is zero or one.
  * Attributes: that type; its `evaluate_t`; the number of constants, and each; each result's type and register; the code. */
 STEP(map) {
@@ -68,33 +100,8 @@ STEP(map) {
     const int64_t block = least(unit > BLOCK ? BLOCK : BLOCK / unit * unit, (count + 15) / 16 * 16), blocks = (count + block - 1) / block;
     const int64_t parts = count * (instructions + 1) >= 2 * THREADED ? m->threads : 1, room = (computed + instructions) * block * bytes;
     char *const memory = vector(m, temporary(m), BOOL, parts * room);
-#pragma omp parallel for num_threads(parts) if (parts > 1)
-    for (int64_t part = 0; part < parts; part++) {
-        char *const own = memory + part * room;
-        void *registers[computed + instructions];
-        for (int64_t i = 0; i < computed + instructions; i++) registers[i] = own + i * block * bytes;
-        for (int64_t i = 0; i < constants; i++) convert(registers[operands + i], type, 1, (const char *)&ATTRIBUTE(3 + i), type, 0, block);
-        for (int64_t start = blocks * part / parts, b = start; b < blocks * (part + 1) / parts; b++) {
-            const int64_t first = b * block, length = least(block, count - first), spare = -length & 15;
-            for (int64_t i = 0; i < operands; i++) {
-                const tensor_t *const x = given + i;
-                const int repeats = !x->stride[0] && x->rank <= 2 && (x->rank == 1 || block % x->size[1] == 0);
-                const int is_ready = x->rank == 1 && x->stride[0] == 1 && x->type == type && !spare;
-                registers[i] = is_ready ? x->data + first * bytes : own + i * block * bytes;
-                if (is_ready || (repeats && b > start)) continue;
-                load_block(registers[i], type, x, first, length);
-                memset((char *)registers[i] + length * bytes, 0, spare * bytes);
-            }
-            for (int64_t i = 0, r; i < results; i++)
-                if ((r = outputs[2 * i + 1]) >= computed && outputs[2 * i] == type)
-                    registers[r] = spare ? own + r * block * bytes : RESULT(i)->data + first * bytes;
-            evaluate(code, instructions, registers, computed, length);
-            for (int64_t i = 0; i < results; i++) {
-                char *const into = RESULT(i)->data + first * item_bytes[outputs[2 * i]];
-                if (registers[outputs[2 * i + 1]] != into) convert(into, outputs[2 * i], 1, registers[outputs[2 * i + 1]], type, 1, length);
-            }
-        }
-    }
+    SHARE(parts, map_parts, m, given, outputs, code, evaluate, memory,
+          type, bytes, operands, results, constants, instructions, computed, count, block, blocks, parts, room);
 }
 
 enum { COLUMNS = 128 };
@@ -128,6 +135,16 @@ REDUCER(reduce_integers, int64_t, uint64_t)
 REDUCER(reduce_floats, float, double)
 REDUCER(reduce_doubles, double, double)
 
+JOB(reduce_strips, const tensor_t *x; char *y; int64_t how, rows, width, strips, tasks;) {
+    FOR_OWN(task, j.tasks) {
+        const int64_t outer = j.strips == 1 ? task : task / j.strips, left = (task - outer * j.strips) * COLUMNS;
+        const int64_t columns = least(COLUMNS, j.width - left), from = outer * j.rows * j.width + left, to = outer * j.width + left;
+        if (j.x->type == FLOAT32) reduce_floats(j.how, (const float *)j.x->data + from, j.rows, columns, j.width, (float *)j.y + to);
+        else if (j.x->type == FLOAT64) reduce_doubles(j.how, (const double *)j.x->data + from, j.rows, columns, j.width, (double *)j.y + to);
+        else reduce_integers(j.how, (const int64_t *)j.x->data + from, j.rows, columns, j.width, (int64_t *)j.y + to);
+    }
+}
+
 /* Over the axes whose bits are set, which keep a size of one. */
 static void reduce(machine_t *m, int64_t how, int64_t axes) {
     const tensor_t *x = OPERAND(0);
@@ -148,14 +165,7 @@ static void reduce(machine_t *m, int64_t how, int64_t axes) {
     }
     x = contiguous(m, &moved);
     const int64_t strips = (width + COLUMNS - 1) / COLUMNS, tasks = width ? numbers(RESULT(0)) / width * strips : 0;
-#pragma omp parallel for num_threads(m->threads) if (tasks > 1 && numbers(x) >= THREADED)
-    for (int64_t task = 0; task < tasks; task++) {
-        const int64_t outer = strips == 1 ? task : task / strips, left = (task - outer * strips) * COLUMNS;
-        const int64_t columns = least(COLUMNS, width - left), from = outer * rows * width + left, to = outer * width + left;
-        if (x->type == FLOAT32) reduce_floats(how, (const float *)x->data + from, rows, columns, width, (float *)y + to);
-        else if (x->type == FLOAT64) reduce_doubles(how, (const double *)x->data + from, rows, columns, width, (double *)y + to);
-        else reduce_integers(how, (const int64_t *)x->data + from, rows, columns, width, (int64_t *)y + to);
-    }
+    SHARE(tasks > 1 && numbers(x) >= THREADED ? m->threads : 1, reduce_strips, x, y, how, rows, width, strips, tasks);
 }
 
 STEP(reduce) { reduce(m, ATTRIBUTE(0), ATTRIBUTE(1)); }
@@ -199,11 +209,26 @@ typedef int transposed_t(int64_t threads, int64_t storage, int64_t depth, int64_
             ((T *)into)[r * width + c] = sum;                                                                    \
         }
 
+JOB(multiply_stack,
+    const tensor_t *a, *b; const char *added; char *y; product_t *multiply; int64_t is_bias, threads; int *failed;) {
+    const int64_t last = j.a->rank - 1, rows = j.a->size[last - 1], depth = j.a->size[last], width = j.b->size[last];
+    const int64_t stack = last == 2 ? j.a->size[0] : 1, bytes = item_bytes[j.a->type], *const of_b = j.b->stride + last - 1;
+    FOR_OWN(i, stack) {
+        const char *const x = j.a->data + i * rows * depth * bytes, *const w = j.b->data + i * j.b->stride[0] * bytes;
+        char *const into = j.y + i * rows * width * bytes;
+        if (j.added || rows * depth * width > 256) {
+            if (j.multiply(stack > 1 ? 1 : j.threads, 0, depth, width, rows, of_b[0], of_b[1], x, w,
+                          j.is_bias ? j.added : 0, j.is_bias ? 0 : j.added, into)) RAISE_FLAG(j.failed);
+        } else if (j.a->type == FLOAT32) SMALL_PRODUCT(float)
+        else SMALL_PRODUCT(double)
+    }
+}
+
 /* Of two matrices or two stacks of them. A single pair may have a third operand to add. Attributes: the routines above. */
 STEP(product) {
     tensor_t a = *OPERAND(0), b = *OPERAND(1);
     const int64_t last = a.rank - 1, rows = a.size[last - 1], depth = a.size[last], width = b.size[last], bytes = item_bytes[a.type];
-    const int64_t stack = a.rank == 3 ? a.size[0] : 1, *const of_b = b.stride + last - 1;
+    const int64_t stack = a.rank == 3 ? a.size[0] : 1;
     EXPECT_SIZE(b.size[last - 1], depth), EXPECT_SIZE(b.rank == 3 ? b.size[0] : 1, stack);
     char *const y = allocate(m, RESULT(0), a.type, a.rank, (const int64_t[]){stack, rows, width} + 3 - a.rank);
     const tensor_t start = m->num_operands == 3 ? broadcast(m, OPERAND(2), 2, RESULT(0)->size) : (tensor_t){0};
@@ -221,16 +246,7 @@ STEP(product) {
         const int is_bias = start.rank && !start.stride[0] && start.stride[1] == 1;
         const char *const added = !start.rank || is_bias ? start.data : contiguous(m, &start)->data;
         a = *contiguous(m, &a);
-#pragma omp parallel for num_threads(threads) if (stack > 1) reduction(| : failed)
-        for (int64_t i = 0; i < stack; i++) {
-            const char *const x = a.data + i * rows * depth * bytes, *const w = b.data + i * b.stride[0] * bytes;
-            char *const into = y + i * rows * width * bytes;
-            if (added || rows * depth * width > 256)
-                failed |= ((product_t *)SYMBOL(0))(stack > 1 ? 1 : threads, 0, depth, width, rows, of_b[0], of_b[1], x, w,
-                                                   is_bias ? added : 0, is_bias ? 0 : added, into);
-            else if (a.type == FLOAT32) SMALL_PRODUCT(float)
-            else SMALL_PRODUCT(double)
-        }
+        SHARE(stack > 1 ? threads : 1, multiply_stack, &a, &b, added, y, (product_t *)SYMBOL(0), is_bias, threads, &failed);
     }
     if (failed) FAIL(NO_MEMORY, "a matrix product could not allocate its working memory");
 }

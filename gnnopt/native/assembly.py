@@ -9,6 +9,7 @@ from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.graph.structure import MAX_COUNT
 from gnnopt.ir.recursion import closure
 from gnnopt.kernels.cpu import edges
+from gnnopt.kernels.cpu.toolchain import HEADERS
 from gnnopt.native.steps import FAILURES, MAX_RANK, TYPES, Step, Symbol, Var
 
 _STEPS = (
@@ -42,7 +43,9 @@ def machine_source(*hosts: str) -> str:
         *map(_enum, (["DONE", *FAILURES], MERGES, [f"FUNCTION_{name}" for name in FUNCTIONS])),
         f"#define STEPS(X) {' '.join(f'X({name})' for name in STEPS)}\n",
     ]
-    return "".join([*lines, *map(_text, (*_PARTS, *hosts))])
+    # As text, since a library is built among an exported file's own headers.
+    threads = (HEADERS / "threads.h").read_text().replace('#include "pool.h"', (HEADERS / "pool.h").read_text())
+    return "".join([*lines, threads, *map(_text, (*_PARTS, *hosts))])
 
 
 @functools.cache

@@ -37,6 +37,10 @@ STEP(repeat) {
         for (int64_t j = 0; j < counts[i]; j++) *y++ = i;
 }
 
+JOB(take_rows, const char *x; char *y; const int64_t *ids; int64_t count, bytes;) {
+    FOR_OWN(i, j.count) memcpy(j.y + j.bytes * i, j.x + j.bytes * j.ids[i], j.bytes);
+}
+
 /* Rows of the first operand. */
 STEP(take) {
     tensor_t x = *contiguous(m, OPERAND(0));
@@ -45,10 +49,7 @@ STEP(take) {
     char *const y = allocate(m, RESULT(0), x.type, x.rank, x.size);
     if (bytes == 4) for (int64_t i = 0; i < count; i++) memcpy(y + 4 * i, x.data + 4 * ids[i], 4);
     else if (bytes == 8) for (int64_t i = 0; i < count; i++) memcpy(y + 8 * i, x.data + 8 * ids[i], 8);
-    else if (bytes) {
-#pragma omp parallel for num_threads(m->threads) if (count * bytes >= 8 * THREADED)
-        for (int64_t i = 0; i < count; i++) memcpy(y + bytes * i, x.data + bytes * ids[i], bytes);
-    }
+    else if (bytes) SHARE(count * bytes >= 8 * THREADED ? m->threads : 1, take_rows, x.data, y, ids, count, bytes);
 }
 
 #define PUT(T, Sum)                                                                                         \

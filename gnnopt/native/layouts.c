@@ -73,24 +73,28 @@ static inline void next_run(walk_t *walk, const tensor_t *x) {
     }
 }
 
+JOB(transfer_parts, const tensor_t *to, *from; int64_t count, parts;) {
+    const int64_t last = j.to->rank - 1;
+    FOR_OWN(part, j.parts) {
+        int64_t done = j.count * part / j.parts;
+        walk_t a, b;
+        start_walk(&a, j.to, done), start_walk(&b, j.from, done);
+        for (const int64_t end = j.count * (part + 1) / j.parts; done < end; next_run(&a, j.to), next_run(&b, j.from)) {
+            const int64_t run = least(j.to->size[last] - a.index[last], end - done);
+            convert(j.to->data + a.offset * item_bytes[j.to->type], j.to->type, j.to->stride[last],
+                    j.from->data + b.offset * item_bytes[j.from->type], j.from->type, j.from->stride[last], run);
+            done += run;
+        }
+    }
+}
+
 /* Between tensors of one shape. */
 static void transfer(int64_t threads, tensor_t to, tensor_t from) {
     const int64_t count = numbers(&to);
     if (!count) return;
     coalesce(&to, &from);
-    const int64_t last = to.rank - 1, parts = count >= 8 * THREADED ? threads : 1;
-#pragma omp parallel for num_threads(parts) if (parts > 1)
-    for (int64_t part = 0; part < parts; part++) {
-        int64_t done = count * part / parts;
-        walk_t a, b;
-        start_walk(&a, &to, done), start_walk(&b, &from, done);
-        for (const int64_t end = count * (part + 1) / parts; done < end; next_run(&a, &to), next_run(&b, &from)) {
-            const int64_t run = least(to.size[last] - a.index[last], end - done);
-            convert(to.data + a.offset * item_bytes[to.type], to.type, to.stride[last],
-                    from.data + b.offset * item_bytes[from.type], from.type, from.stride[last], run);
-            done += run;
-        }
-    }
+    const int64_t parts = count >= 8 * THREADED ? threads : 1;
+    SHARE(parts, transfer_parts, &to, &from, count, parts);
 }
 
 static tensor_t *copied(machine_t *m, tensor_t *y, const tensor_t *x) {

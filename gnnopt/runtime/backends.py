@@ -94,11 +94,11 @@ def select_or_warn(backend: str, device: torch.device, consequence: str) -> Back
 
 
 def cpu_toolchain() -> Toolchain:
-    """One that is known to build and load C with OpenMP."""
+    """One that is known to build and load C."""
     try:
         edges.library(toolchain := find_toolchain())
     except ToolchainError as error:
-        raise NoKernels(str(error), " Install gcc or clang with OpenMP, or name one in CC.") from error
+        raise NoKernels(str(error), " Install gcc or clang, or name one in CC.") from error
     return toolchain
 
 

@@ -75,7 +75,7 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
     def built(source, *objects):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.o"
         stage = ["-static", *objects, "-lm"] if objects else ["-c"]
-        command = [compiler, *FLAGS, "-fno-openmp", "-x", "c", "-", "-x", "none", *stage, "-o", path]
+        command = [compiler, *FLAGS, "-pthread", "-x", "c", "-", "-x", "none", *stage, "-o", path]
         subprocess.run(command, input=source, text=True, check=True)
         return path
 

@@ -37,7 +37,7 @@ def batch(nodes=30, edges=100, dtype=torch.float32):
 def test_two_libraries_serve_any_size_from_several_threads_and_explain_bad_input(library):
     models = [Net().eval(), Net().double().eval()]
     built = [
-        library(model, *batch(dtype=dtype).values(), name=name, threads=name == "first")
+        library(model, *batch(dtype=dtype).values(), name=name, openmp=name == "first")
         for model, dtype, name in zip(models, (torch.float32, torch.float64), ("first", "second"), strict=True)
     ]
     assert "const float *x; /* [x_count, 4] */" in built[0].header
@@ -132,7 +132,7 @@ def test_sanitizers_find_nothing_over_bad_graphs_and_failed_allocations(tmp_path
     ]
     gnnopt.export(Net().eval(), tuple(batch().values()), path := tmp_path / "model.gnnopt")
     monkeypatch.setenv("CC", " ".join(["cc", "-O1", *flags]))
-    building.write_library(program.Program(program.opened(path)), "model", tmp_path, building.Settings(threads=False))
+    building.write_library(program.Program(program.opened(path)), "model", tmp_path, building.Settings(openmp=False))
     linking = [f"-I{tmp_path}", f"-L{tmp_path}", "-lmodel", f"-Wl,-rpath,{tmp_path}", "-rdynamic"]
     subprocess.run(["cc", *flags, HERE / "fuzz.c", *linking, "-o", tmp_path / "fuzz"], check=True)
     limits = {"ASAN_OPTIONS": "allocator_may_return_null=1:max_allocation_size_mb=200"}

@@ -184,7 +184,7 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
     compiler, emulator = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     if not shutil.which(compiler) or not shutil.which(emulator):
         pytest.skip(f"needs {compiler} and {emulator}")
-    flags = [*_FLAGS, "-fno-openmp", "-march=armv8.2-a+dotprod", f"-I{HEADERS}", "-static"]
+    flags = [*_FLAGS, "-pthread", "-march=armv8.2-a+dotprod", f"-I{HEADERS}", "-static"]
     source = cpu.source() + Path(__file__).with_name("emulated.c").read_text()
     subprocess.run([compiler, *flags, "-x", "c", "-", "-o", tmp_path / "calls"], input=source, text=True, check=True)
     with emulating([emulator, tmp_path / "calls"], monkeypatch):

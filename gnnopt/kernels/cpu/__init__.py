@@ -1,1 +1,1 @@
-"""The CPU back end: prints kernels as C with vector extensions and OpenMP."""
+"""The CPU back end: prints kernels as C with vector extensions."""

@@ -7,6 +7,7 @@
 #include "vector.h"
 #include "dense.h"
 #include "stored.h"
+#include "threads.h"
 
 /* A tile of the result stays in registers: 12 of AVX2's 16, or 24 of the 32 in AVX-512 and NEON. */
 #if VECTOR_BYTES == 64 || __aarch64__
@@ -61,9 +62,6 @@ INLINE void fetch(ahead_t *next) {
         if ((next->column += 64) >= next->columns) next->column = 0, next->row += next->stride, next->rows--;
     }
 }
-
-/* A thread's own part of memory in which each has `size` numbers. */
-INLINE real *share(real *memory, int64_t size, int64_t *started) { return memory + __atomic_fetch_add(started, 1, __ATOMIC_RELAXED) * size; }
 
 /* result[i] = start[i] + the sum over p of a[i * a_row + p * a_step] * panel[p], for the first `rows` of a tile. */
 typedef struct {
@@ -223,44 +221,49 @@ APART void add_sparse_row(int64_t strip, int64_t width, const real *x, const rea
     }
 }
 
+JOB(multiply_blocks,
+    int64_t storage, depth, width, rows, depth_stride, width_stride, has_zeros, packed_size, spare_size;
+    const void *x, *addend; const real *matrix, *bias; void *y; real *packed; int *has_infinity;) {
+    const int64_t panels = pieces(j.width, PANEL), steps = panels * BLOCK / TILE;
+    real *const spare_x = j.packed + j.packed_size + team->worker * j.spare_size, *const spare_y = spare_x + BLOCK * j.depth;
+    FOR_OWN(p, panels) {
+        const int64_t first = p * PANEL;
+        real *const panel = j.packed + first * (j.depth + 1);
+        const int64_t columns = least(PANEL, j.width - first);
+        pack_panel(j.depth, columns, j.depth_stride, j.width_stride, j.matrix + first * j.width_stride, panel);
+        if (j.has_zeros && !are_finite(panel, j.depth * PANEL)) RAISE_FLAG(j.has_infinity);
+        if (j.bias) memcpy(panel + j.depth * PANEL, j.bias + first, columns * sizeof(real));
+    }
+    barrier(team);
+    const int skips = j.has_zeros && !*j.has_infinity;
+    FOR_CLAIMED_RUNS(b, pieces(j.rows, BLOCK)) {
+        const int64_t block = b * BLOCK, end = least(block + BLOCK, j.rows), later = least(BLOCK, j.rows - end);
+        const int64_t count = end - block;
+        for (int64_t row = block; skips && row < end; row++)
+            multiply_sparse_row(j.depth, j.width, (const real *)j.x + row * j.depth, j.packed, j.addend ? (const real *)j.addend + row * j.width : 0, (real *)j.y + row * j.width);
+        if (skips) continue;
+        ahead_t next[] = {ahead(j.storage, j.x, end * j.depth, later, j.depth, j.depth, steps),
+                          ahead(j.storage, j.y, end * j.width, later, j.width, j.width, steps),
+                          ahead(j.storage, j.addend ? j.addend : j.y, end * j.width, j.addend ? later : 0, j.width, j.width, steps)};
+        multiply_block(count, j.depth, j.width, widened(j.storage, j.x, block * j.depth, count * j.depth, spare_x), j.packed,
+                       j.addend ? widened(j.storage, j.addend, block * j.width, count * j.width, spare_y) : 0,
+                       room_for(j.storage, j.y, block * j.width, spare_y), next);
+        put_back(j.storage, j.y, block * j.width, count * j.width, spare_y);
+    }
+}
+
 /* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
  * `storage` is that of x, addend and y. Returns nonzero if out of memory. */
 int product(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
             int64_t width_stride, const void *x, const real *matrix, const real *bias, const void *addend, void *y) {
-    const int64_t panels = pieces(width, PANEL), steps = panels * BLOCK / TILE;
+    const int64_t panels = pieces(width, PANEL);
     const int64_t packed_size = panels * (depth + 1) * PANEL, spare_size = storage == REALS ? 0 : BLOCK * (depth + width);
     real *const packed = allocate(packed_size + threads * spare_size);
-    int64_t started = 0;
     const int has_zeros = is_sparse(storage, x, rows, depth);
-    int is_finite = 1;
+    int has_infinity = 0;
     if (!packed) return 1;
-#pragma omp parallel num_threads(threads)
-    {
-        real *const spare_x = share(packed + packed_size, spare_size, &started), *const spare_y = spare_x + BLOCK * depth;
-#pragma omp for reduction(& : is_finite)
-        for (int64_t first = 0; first < width; first += PANEL) {
-            real *const panel = packed + first * (depth + 1);
-            const int64_t columns = least(PANEL, width - first);
-            pack_panel(depth, columns, depth_stride, width_stride, matrix + first * width_stride, panel);
-            if (has_zeros) is_finite &= are_finite(panel, depth * PANEL);
-            if (bias) memcpy(panel + depth * PANEL, bias + first, columns * sizeof(real));
-        }
-#pragma omp for schedule(guided, 2) nowait
-        for (int64_t block = 0; block < rows; block += BLOCK) {
-            const int64_t end = least(block + BLOCK, rows), later = least(BLOCK, rows - end);
-            const int64_t count = end - block;
-            for (int64_t row = block; has_zeros && is_finite && row < end; row++)
-                multiply_sparse_row(depth, width, (const real *)x + row * depth, packed, addend ? (const real *)addend + row * width : 0, (real *)y + row * width);
-            if (has_zeros && is_finite) continue;
-            ahead_t next[] = {ahead(storage, x, end * depth, later, depth, depth, steps),
-                              ahead(storage, y, end * width, later, width, width, steps),
-                              ahead(storage, addend ? addend : y, end * width, addend ? later : 0, width, width, steps)};
-            multiply_block(count, depth, width, widened(storage, x, block * depth, count * depth, spare_x), packed,
-                           addend ? widened(storage, addend, block * width, count * width, spare_y) : 0,
-                           room_for(storage, y, block * width, spare_y), next);
-            put_back(storage, y, block * width, count * width, spare_y);
-        }
-    }
+    SHARE(threads, multiply_blocks, storage, depth, width, rows, depth_stride, width_stride, has_zeros, packed_size, spare_size,
+          x, addend, matrix, bias, y, packed, &has_infinity);
     free(packed);
     return 0;
 }
@@ -302,6 +305,42 @@ APART void add_block(int64_t rows, int64_t strip, int64_t depth, int64_t width, 
     }
 }
 
+JOB(add_groups,
+    int64_t storage, depth, width, rows, depth_stride, width_stride, has_zeros, padded, size, spare_size;
+    int64_t groups, group_rows, strips, strip_columns; const void *x, *y; real *matrix, *bias, *copies;) {
+    real *const spare_y = j.copies + j.groups * j.size + team->worker * j.spare_size, *const spare_x = spare_y + SUMMED * j.width;
+    FOR_CLAIMED(task, j.groups * j.strips) {
+        const int64_t group = task / j.strips, last_row = least((group + 1) * j.group_rows, j.rows);
+        const int64_t left = task % j.strips * j.strip_columns, right = least(left + j.strip_columns, j.depth);
+        const int64_t steps = j.padded / PANEL * pieces(right - left, TILE), with_bias = right == j.depth;
+        real *const sums = j.copies + group * j.size;
+        memset(sums + left * j.padded, 0, (right - left + with_bias) * j.padded * sizeof(real));
+        for (int64_t row = group * j.group_rows; j.has_zeros && row < last_row; row++)
+            add_sparse_row(right - left, j.width, (const real *)j.x + row * j.depth + left, (const real *)j.y + row * j.width,
+                           sums + left * j.padded, j.padded, j.bias && with_bias ? sums + j.depth * j.padded : 0);
+        for (int64_t block = group * j.group_rows; !j.has_zeros && block < last_row; block += SUMMED) {
+            const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
+            ahead_t next[] = {ahead(j.storage, j.x, end * j.depth + left, later, right - left, j.depth, steps),
+                              ahead(j.storage, j.y, end * j.width, later, j.width, j.width, steps)};
+            for (int64_t row = block; j.storage != REALS && row < end; row++)
+                widened(j.storage, j.x, row * j.depth + left, right - left, spare_x + (row - block) * j.strip_columns);
+            add_block(end - block, right - left, j.storage == REALS ? j.depth : j.strip_columns, j.width,
+                      j.storage == REALS ? (const real *)j.x + block * j.depth + left : spare_x,
+                      widened(j.storage, j.y, block * j.width, (end - block) * j.width, spare_y),
+                      sums + left * j.padded, j.padded, j.bias && with_bias ? sums + j.depth * j.padded : 0, next);
+        }
+    }
+    barrier(team);
+    FOR_OWN(p, j.depth + (j.bias != 0)) {
+        real *const sum = j.copies + p * j.padded;
+        for (int64_t group = 1; group < j.groups; group++)
+            for (int64_t c = 0; c < j.padded; c += LANES)
+                store(sum + c, load(sum + c) + load(sum + group * j.size + c));
+        if (p == j.depth) memcpy(j.bias, sum, j.width * sizeof(real));
+        else for (int64_t c = 0; c < j.width; c++) j.matrix[p * j.depth_stride + c * j.width_stride] = sum[c];
+    }
+}
+
 /* The gradients of `product`'s matrix and bias, from that of y. The bias may be null.
  *
  * A task takes a group of rows and a strip of x's columns. Its sums go to the group's own copy of the result, in which
@@ -316,43 +355,9 @@ int transposed(int64_t threads, int64_t storage, int64_t depth, int64_t width, i
     const int64_t strip_columns = pieces(pieces(depth, strips), TILE) * TILE;
     const int64_t spare_size = storage == REALS ? 0 : SUMMED * (strip_columns + width);
     real *const copies = allocate(groups * size + threads * spare_size);
-    int64_t started = 0;
     if (!copies) return 1;
-#pragma omp parallel num_threads(threads)
-    {
-        real *const spare_y = share(copies + groups * size, spare_size, &started), *const spare_x = spare_y + SUMMED * width;
-#pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < groups * strips; task++) {
-            const int64_t group = task / strips, last_row = least((group + 1) * group_rows, rows);
-            const int64_t left = task % strips * strip_columns, right = least(left + strip_columns, depth);
-            const int64_t steps = padded / PANEL * pieces(right - left, TILE), with_bias = right == depth;
-            real *const sums = copies + group * size;
-            memset(sums + left * padded, 0, (right - left + with_bias) * padded * sizeof(real));
-            for (int64_t row = group * group_rows; has_zeros && row < last_row; row++)
-                add_sparse_row(right - left, width, (const real *)x + row * depth + left, (const real *)y + row * width,
-                               sums + left * padded, padded, bias && with_bias ? sums + depth * padded : 0);
-            for (int64_t block = group * group_rows; !has_zeros && block < last_row; block += SUMMED) {
-                const int64_t end = least(block + SUMMED, last_row), later = least(SUMMED, last_row - end);
-                ahead_t next[] = {ahead(storage, x, end * depth + left, later, right - left, depth, steps),
-                                  ahead(storage, y, end * width, later, width, width, steps)};
-                for (int64_t row = block; storage != REALS && row < end; row++)
-                    widened(storage, x, row * depth + left, right - left, spare_x + (row - block) * strip_columns);
-                add_block(end - block, right - left, storage == REALS ? depth : strip_columns, width,
-                          storage == REALS ? (const real *)x + block * depth + left : spare_x,
-                          widened(storage, y, block * width, (end - block) * width, spare_y),
-                          sums + left * padded, padded, bias && with_bias ? sums + depth * padded : 0, next);
-            }
-        }
-#pragma omp for nowait
-        for (int64_t p = 0; p < depth + (bias != 0); p++) {
-            real *const sum = copies + p * padded;
-            for (int64_t group = 1; group < groups; group++)
-                for (int64_t c = 0; c < padded; c += LANES)
-                    store(sum + c, load(sum + c) + load(sum + group * size + c));
-            if (p == depth) memcpy(bias, sum, width * sizeof(real));
-            else for (int64_t c = 0; c < width; c++) matrix[p * depth_stride + c * width_stride] = sum[c];
-        }
-    }
+    SHARE(threads, add_groups, storage, depth, width, rows, depth_stride, width_stride, has_zeros, padded, size, spare_size,
+          groups, group_rows, strips, strip_columns, x, y, matrix, bias, copies);
     free(copies);
     return 0;
 }

@@ -5,15 +5,16 @@
 #include "vector.h"
 #include "dense.h"
 #include "driver.h"
+#include "threads.h"
 
 enum { FLAT_ROWS = 512, BLOCK_ROWS = 96, HEAVY_TASKS = 32, SUMMED_AT_ONCE = 64 };
 
-static void add_totals(const kernel_t *kernel, const call_t *call, const real *totals, int64_t tasks, int64_t summed) {
+static void add_totals(const team_t *team, const kernel_t *kernel, const call_t *call, const real *totals, int64_t tasks, int64_t summed) {
     const int *const sizes = kernel->totals;
     for (int k = 0; sizes[k]; totals += sizes[k++]) {
         real *const result = call->buffer[kernel->first_total + k];
-#pragma omp for nowait
-        for (int first = 0; first < sizes[k]; first += SUMMED_AT_ONCE) {
+        FOR_OWN(part, (sizes[k] + SUMMED_AT_ONCE - 1) / SUMMED_AT_ONCE) {
+            const int first = part * SUMMED_AT_ONCE;
             const int count = sizes[k] - first < SUMMED_AT_ONCE ? sizes[k] - first : SUMMED_AT_ONCE;
             double sums[SUMMED_AT_ONCE] = {0};
             for (int64_t t = 0; t < tasks; t++) {
@@ -26,6 +27,48 @@ static void add_totals(const kernel_t *kernel, const call_t *call, const real *t
 }
 
 static int64_t whole_lines(int64_t numbers) { return (numbers + 31) / 32 * 32; }
+
+JOB(run_tasks,
+    const kernel_t *kernel; const call_t *call; int64_t ranges, flat_rows, summed, per_thread;
+    real *memory, *packed, *totals, *partials, *hub_stash;) {
+    const int64_t sweeps = j.kernel->sweeps, partial = j.kernel->partial, row_stash = j.kernel->stash * CHUNK_EDGES;
+    const int64_t hubs = j.call->hubs, chunks = j.call->chunks;
+    real *const scratch = j.memory + team->worker * j.per_thread;
+    for (int sweep = 0; hubs && sweep < sweeps; sweep++) {
+        FOR_CLAIMED(c, chunks) {
+            const int32_t *chunk = j.call->chunk_table + 4 * c;
+            j.kernel->run_rows(j.call, &(task_t){sweep, chunk[0], chunk[0] + 1, chunk[2], chunk[3], scratch,
+                                     j.hub_stash + c * row_stash, j.totals + (j.ranges + hubs + c) * j.summed,
+                                     j.partials + c * partial, j.partials + (int64_t)chunk[1] * partial, j.packed});
+        }
+        barrier(team);
+        FOR_CLAIMED(h, hubs) {
+            const int32_t *hub = j.call->hub_table + 3 * h;
+            for (int64_t c = hub[1] + 1; c < hub[2]; c++)
+                j.kernel->merge_partials(sweep, j.partials + (int64_t)hub[1] * partial, j.partials + c * partial);
+        }
+        barrier(team);
+    }
+    FOR_CLAIMED(t, j.ranges + hubs) {
+        task_t task = {WHOLE_ROWS, .scratch = scratch, .stash = scratch + j.kernel->scratch, .packed = j.packed};
+        task.totals = memset(j.totals + t * j.summed, 0, j.summed * sizeof(real));
+        if (t >= j.ranges) {
+            const int32_t *hub = j.call->hub_table + 3 * (t - j.ranges);
+            task.phase = sweeps, task.first_row = hub[0], task.end_row = hub[0] + 1;
+            task.merged = j.partials + (int64_t)hub[1] * partial;
+        } else if (sweeps) {
+            task.first_row = j.call->range_table[2 * t], task.end_row = j.call->range_table[2 * t + 1];
+        } else {
+            task.first_row = t * j.flat_rows;
+            task.end_row = t + 1 < j.ranges ? task.first_row + j.flat_rows : j.call->rows;
+        }
+        j.kernel->run_rows(j.call, &task);
+    }
+    if (j.summed) {
+        barrier(team);
+        add_totals(team, j.kernel, j.call, j.totals, j.ranges + hubs + chunks, j.summed);
+    }
+}
 
 /* Returns nonzero if out of memory. */
 int run(const kernel_t *kernel, const call_t *call) {
@@ -44,47 +87,7 @@ int run(const kernel_t *kernel, const call_t *call) {
     real *const partials = totals + tasks * summed, *const hub_stash = partials + chunks * partial;
     memset(totals + (ranges + hubs) * summed, 0, chunks * summed * sizeof(real));
     kernel->pack_matrices(call, packed);
-    int64_t started = 0;
-
-#pragma omp parallel num_threads(call->threads) if (tasks > 1)
-    {
-        real *const scratch = memory + __atomic_fetch_add(&started, 1, __ATOMIC_RELAXED) * per_thread;
-        for (int sweep = 0; hubs && sweep < sweeps; sweep++) {
-#pragma omp for schedule(dynamic)
-            for (int64_t c = 0; c < chunks; c++) {
-                const int32_t *chunk = call->chunk_table + 4 * c;
-                kernel->run_rows(call, &(task_t){sweep, chunk[0], chunk[0] + 1, chunk[2], chunk[3], scratch,
-                                         hub_stash + c * row_stash, totals + (ranges + hubs + c) * summed,
-                                         partials + c * partial, partials + (int64_t)chunk[1] * partial, packed});
-            }
-#pragma omp for schedule(dynamic)
-            for (int64_t h = 0; h < hubs; h++) {
-                const int32_t *hub = call->hub_table + 3 * h;
-                for (int64_t c = hub[1] + 1; c < hub[2]; c++)
-                    kernel->merge_partials(sweep, partials + (int64_t)hub[1] * partial, partials + c * partial);
-            }
-        }
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t t = 0; t < ranges + hubs; t++) {
-            task_t task = {WHOLE_ROWS, .scratch = scratch, .stash = scratch + kernel->scratch, .packed = packed};
-            task.totals = memset(totals + t * summed, 0, summed * sizeof(real));
-            if (t >= ranges) {
-                const int32_t *hub = call->hub_table + 3 * (t - ranges);
-                task.phase = sweeps, task.first_row = hub[0], task.end_row = hub[0] + 1;
-                task.merged = partials + (int64_t)hub[1] * partial;
-            } else if (sweeps) {
-                task.first_row = call->range_table[2 * t], task.end_row = call->range_table[2 * t + 1];
-            } else {
-                task.first_row = t * flat_rows;
-                task.end_row = t + 1 < ranges ? task.first_row + flat_rows : call->rows;
-            }
-            kernel->run_rows(call, &task);
-        }
-        if (summed) {
-#pragma omp barrier
-            add_totals(kernel, call, totals, tasks, summed);
-        }
-    }
+    SHARE(tasks > 1 ? call->threads : 1, run_tasks, kernel, call, ranges, flat_rows, summed, per_thread, memory, packed, totals, partials, hub_stash);
     free(memory);
     return 0;
 }

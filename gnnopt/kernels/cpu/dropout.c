@@ -2,6 +2,7 @@
  * REAL_BITS and VECTOR_BYTES are defined first. */
 #include "vector.h"
 #include "stored.h"
+#include "threads.h"
 
 enum { WORDS = 624, SHIFT = 397, BATCH = 2048 };
 
@@ -83,17 +84,19 @@ int64_t draw_seed(generator_t *generator) {
     return seed % (1ull << 62);
 }
 
+JOB(scale_batches, int64_t storage, count; const void *x; const uint8_t *kept; real by; void *y;) {
+    FOR_OWN(batch, (j.count + BATCH - 1) / BATCH) {
+        real spare[BATCH];
+        const int64_t first = batch * BATCH, size = j.count - first < BATCH ? j.count - first : BATCH;
+        const real *const from = widened(j.storage, j.x, first, size, spare);
+        real *const into = room_for(j.storage, j.y, first, spare);
+#pragma omp simd
+        for (int64_t i = 0; i < size; i++) into[i] = from[i] * (j.kept[first + i] * j.by);
+        put_back(j.storage, j.y, first, size, spare);
+    }
+}
+
 /* It multiplies by zero as torch does, so that NaN is never dropped. */
 void scale(int64_t threads, int64_t storage, int64_t count, const void *x, const uint8_t *kept, const real *factor, void *y) {
-    const real by = *factor;
-#pragma omp parallel for num_threads(threads)
-    for (int64_t first = 0; first < count; first += BATCH) {
-        real spare[BATCH];
-        const int64_t size = count - first < BATCH ? count - first : BATCH;
-        const real *const from = widened(storage, x, first, size, spare);
-        real *const into = room_for(storage, y, first, spare);
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) into[i] = from[i] * (kept[first + i] * by);
-        put_back(storage, y, first, size, spare);
-    }
+    SHARE(count > BATCH ? threads : 1, scale_batches, storage, count, x, kept, *factor, y);
 }

@@ -9,13 +9,19 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 HEADERS = Path(__file__).parent
-_NATIVE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-_FLAGS = ("-O2", "-std=gnu11", "-fopenmp", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_ARM = "-mcpu=apple-m1" if sys.platform == "darwin" else "-mcpu=native"  # Not every Apple clang knows "native".
+_NATIVE = _ARM if platform.machine() in ("aarch64", "arm64") else "-march=native"
+_FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_THREADS = (("-fopenmp",), ("-pthread", "-fopenmp-simd"), ("-pthread",))
+"""The first that the compiler can link is used. Without OpenMP, threads.h starts threads of its own."""
+_PARALLEL = "void spread(void (*work)(void)) {\n#pragma omp parallel\nwork();\n}\n"
 _LONG = 3000
 _QUICK_GCC = ("-O1", "--param=ira-max-conflict-table-size=0", "-fno-dse", "-fno-tree-pta")
 """For a source of more than `_LONG` lines. They turn off the parts of gcc that take quadratic time in a long block."""
@@ -35,6 +41,10 @@ class Toolchain:
     prebuilt: Callable[[str], ctypes.CDLL] | None = None
     """In place of a compiler: gives each of the package's own libraries, by its `library_name`."""
 
+    @property
+    def has_openmp(self) -> bool:
+        return "-fopenmp" in self.command
+
     def flags_for(self, source: str) -> tuple[str, ...]:
         return self.quick if source.count("\n") > _LONG else ()
 
@@ -50,16 +60,26 @@ def names_in(command: Iterable[str]) -> list[str]:
     return list(itertools.takewhile(lambda word: not word.startswith("-"), command))
 
 
-def find_toolchain(processor: tuple[str, ...] = (_NATIVE,)) -> Toolchain:
+def find_toolchain(processor: tuple[str, ...] = (_NATIVE,), openmp: bool = True) -> Toolchain:
     """The compiler in `CC`, or else the first of the usual names. `processor` holds the flags that name one."""
     command = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
     if command is None:
         raise ToolchainError("no C compiler was found")
-    return _inspect(command, processor)
+    return _inspect(command, processor, openmp)
 
 
 @functools.cache
-def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
+def _links(*command: str) -> bool:
+    with tempfile.TemporaryDirectory(prefix="gnnopt-") as folder:
+        try:
+            run_compiler([*command, "-fPIC", "-shared", "-x", "c", "-", "-o", f"{folder}/probe.so"], _PARALLEL)
+        except ToolchainError:
+            return False
+    return True
+
+
+@functools.cache
+def _inspect(compiler: str, processor: tuple[str, ...], openmp: bool) -> Toolchain:
     try:
         words = shlex.split(compiler)
     except ValueError as error:
@@ -67,7 +87,9 @@ def _inspect(compiler: str, processor: tuple[str, ...]) -> Toolchain:
     names = names_in(words)
     options = words[len(names) :]
     # The user's own options may name another processor than this one, but not than one that was asked for.
-    command = (*names, *_FLAGS, *((*processor, *options) if processor == (_NATIVE,) else (*options, *processor)))
+    flags = (*processor, *options) if processor == (_NATIVE,) else (*options, *processor)
+    threads = next((x for x in _THREADS[not openmp : -1] if _links(*names, *x, *options)), _THREADS[-1])
+    command = (*names, *_FLAGS, *threads, *flags)
     macros = sorted(run_compiler([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines())
     defined = {line.split()[1] for line in macros if line.startswith("#define ")}
     vector_bytes = 64 if "__AVX512F__" in defined else 32 if "__AVX2__" in defined else 16

@@ -13,6 +13,7 @@
 #endif
 #define REAL_BITS 32
 #include "vector.h"
+#include "threads.h"
 
 #define VECTOR_OF(type, bytes) type __attribute__((vector_size(bytes), aligned(4)))
 #define UNROLL_ALL _Pragma("GCC unroll 8")
@@ -100,19 +101,22 @@ APART void dismiss(worker_t *w) {
     free(w->by_column);
 }
 
-/* The body sees `w`, and rows from `first` to `end`. Each entry point returns nonzero if out of memory. */
-#define FOR_BLOCKS(block, spare_bytes, ...)                                                      \
-    int failed = 0;                                                                              \
-    _Pragma("omp parallel num_threads(e->threads) reduction(| : failed) if (e->rows > 256)") {   \
-        worker_t worker, *const w = &worker;                                                     \
-        failed = !hire(w, e, spare_bytes);                                                       \
-        _Pragma("omp for schedule(dynamic, 2) nowait")                                           \
-        for (int64_t first = 0; first < e->rows; first += block) {                               \
-            const int64_t end = LESSER(first + block, e->rows);                                  \
-            if (!failed) __VA_ARGS__                                                             \
-        }                                                                                        \
-        dismiss(w);                                                                              \
-    }                                                                                            \
+/* For a job with a flag `failed`. The body sees `w`, and rows from `first` to `end`. */
+#define FOR_BLOCKS(block, spare_bytes, ...)                                                                       \
+    worker_t worker, *const w = &worker;                                                                          \
+    const int is_hired = hire(w, e, spare_bytes);                                                                 \
+    if (!is_hired) RAISE_FLAG(j.failed);                                                                          \
+    FOR_CLAIMED(pair, (e->rows + 2 * block - 1) / (2 * block))                                                    \
+        for (int64_t first = 2 * block * pair; first < LESSER(2 * block * (pair + 1), e->rows); first += block) { \
+            const int64_t end = LESSER(first + block, e->rows);                                                   \
+            if (is_hired) __VA_ARGS__                                                                             \
+        }                                                                                                         \
+    dismiss(w)
+
+/* Each entry point returns nonzero if out of memory. */
+#define RETURN_FROM_JOB(name, ...)                                           \
+    int failed = 0;                                                          \
+    SHARE(e->rows > 256 ? e->threads : 1, name, e, __VA_ARGS__, &failed);    \
     return failed
 
 /* A row that can be read in whole vectors. */
@@ -209,10 +213,16 @@ APART void finish_row(const worker_t *w, int64_t row, const uint32_t *sums, uint
     store_row(w, row, y, y);
 }
 
-int quantise(const epilogue_t *e, const float *x) {
+JOB(quantise_blocks, const epilogue_t *e; const float *x; int *failed;) {
+    const epilogue_t *const e = j.e;
+    const float *const x = j.x;
     const int64_t ahead = 1 + 1024 / e->width;
     FOR_BLOCKS(64, 0, {
         for (int64_t row = first; row < end; row++)
             store_row(w, row, row_of(w, x, row), x + LESSER(row + ahead, e->rows - 1) * e->width);
     });
+}
+
+int quantise(const epilogue_t *e, const float *x) {
+    RETURN_FROM_JOB(quantise_blocks, x);
 }

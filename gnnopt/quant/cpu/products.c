@@ -238,7 +238,10 @@ static void multiply_block(const plan_t *p, const block_t *b) {
                     b->tables});
 }
 
-int linear(const epilogue_t *e, const plan_t *p, const uint32_t *x, const uint32_t *panels) {
+JOB(linear_blocks, const epilogue_t *e; const plan_t *p; const uint32_t *x, *panels; int *failed;) {
+    const epilogue_t *const e = j.e;
+    const plan_t *const p = j.p;
+    const uint32_t *const x = j.x, *const panels = j.panels;
     const int64_t block = p->method == TILES ? AMX_ROWS : BLOCK_ROWS, columns = ROUND_UP(p->width, p->panel);
     _Alignas(64) uint8_t tables[256];
     for (int i = 0; i < 256; i++) {
@@ -257,21 +260,28 @@ int linear(const epilogue_t *e, const plan_t *p, const uint32_t *x, const uint32
     });
 }
 
+int linear(const epilogue_t *e, const plan_t *p, const uint32_t *x, const uint32_t *panels) {
+    RETURN_FROM_JOB(linear_blocks, p, x, panels);
+}
+
+JOB(multiply_planes, int64_t words, a_bits, rows, b_bits, columns; const uint64_t *a, *b; int64_t *out;) {
+    FOR_OWN(place, j.rows * j.columns) {
+        const int64_t r = place / j.columns, c = place % j.columns;
+        int64_t total = 0;
+        for (int i = 0; i < j.a_bits; i++)
+            for (int k = 0; k < j.b_bits; k++) {
+                const uint64_t *left = j.a + (i * j.rows + r) * j.words, *right = j.b + (k * j.columns + c) * j.words;
+                int64_t count = 0;
+                for (int64_t w = 0; w < j.words; w++) count += __builtin_popcountll(left[w] & right[w]);
+                total += count << (i + k);
+            }
+        j.out[place] = total;
+    }
+}
+
 /* Planes of 64-bit words. */
 int bit_product(int64_t threads, int64_t words, const uint64_t *a, int64_t a_bits, int64_t rows, const uint64_t *b,
                 int64_t b_bits, int64_t columns, int64_t *out) {
-#pragma omp parallel for num_threads(threads) collapse(2)
-    for (int64_t r = 0; r < rows; r++)
-        for (int64_t c = 0; c < columns; c++) {
-            int64_t total = 0;
-            for (int i = 0; i < a_bits; i++)
-                for (int j = 0; j < b_bits; j++) {
-                    const uint64_t *left = a + (i * rows + r) * words, *right = b + (j * columns + c) * words;
-                    int64_t count = 0;
-                    for (int64_t w = 0; w < words; w++) count += __builtin_popcountll(left[w] & right[w]);
-                    total += count << (i + j);
-                }
-            out[r * columns + c] = total;
-        }
+    SHARE(threads, multiply_planes, words, a_bits, rows, b_bits, columns, a, b, out);
     return 0;
 }

@@ -77,6 +77,11 @@ static void find_range(const epilogue_t *e, const float *x, const int8_t *level_
     store_first(e->statistics + column, best_scale, lanes), store_first(e->statistics + e->width + column, best_low, lanes);
 }
 
+JOB(find_ranges,
+    const epilogue_t *e; const float *x; const int8_t *level_of; const int64_t *picked; int64_t count, candidates;) {
+    FOR_OWN(i, (j.e->width + LANES - 1) / LANES) find_range(j.e, j.x, j.level_of, j.picked, j.count, j.candidates, i * LANES);
+}
+
 /* `e` has the notes on the rows of `x`, of which there are some. Its exponents become the levels, and the first count
  * says whether any is not 0. */
 int quantise_by_columns(const epilogue_t *e, const float *x, int64_t candidates) {
@@ -85,8 +90,7 @@ int quantise_by_columns(const epilogue_t *e, const float *x, int64_t candidates)
     int8_t level_of[EXPONENTS];
     const int has_levels = find_levels(e, level_of);
     for (int64_t k = 0; k < count; k++) picked[k] = k * SAMPLE_STRIDE % e->rows;
-#pragma omp parallel for num_threads(e->threads) if (e->rows > 256 && e->width > 4 * LANES)
-    for (int64_t column = 0; column < e->width; column += LANES) find_range(e, x, level_of, picked, count, candidates, column);
+    SHARE(e->rows > 256 && e->width > 4 * LANES ? e->threads : 1, find_ranges, e, x, level_of, picked, count, candidates);
 
     /* A thread that ends first may mark a scale as NaN before another has read it. */
     float *const ranges = malloc(4 * (2 * e->width + has_levels * e->rows)), *const after = ranges + 2 * e->width;

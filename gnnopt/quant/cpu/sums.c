@@ -120,9 +120,11 @@ APART float weigh_levels(const worker_t *w, int chosen, const rows_t *rows, cons
 }
 
 /* The input has the output's width and bits, and so its layout. */
-int aggregate(const epilogue_t *e, const uint32_t *x, const int32_t *offsets, const int32_t *neighbours) {
+JOB(aggregate_blocks, const epilogue_t *e; const uint32_t *x; const int32_t *offsets, *neighbours; int *failed;) {
+    const epilogue_t *const e = j.e;
+    const int32_t *const offsets = j.offsets, *const neighbours = j.neighbours;
     enum { BLOCK = 32 };
-    const rows_t rows = {x, e->words};
+    const rows_t rows = {j.x, e->words};
     const int64_t stride = padded_width(e), most = 65535 / e->top;
     int chosen = 0;
     while (adders[chosen].slot != e->slot || adders[chosen].together * e->top >> e->slot || adders[chosen].words > e->words) chosen++;
@@ -146,4 +148,8 @@ int aggregate(const epilogue_t *e, const uint32_t *x, const int32_t *offsets, co
             else finish_row(w, row, sums, 0, totals, weigh_levels(w, chosen, &rows, neighbours + start, count, present, sums, totals, more));
         }
     });
+}
+
+int aggregate(const epilogue_t *e, const uint32_t *x, const int32_t *offsets, const int32_t *neighbours) {
+    RETURN_FROM_JOB(aggregate_blocks, x, offsets, neighbours);
 }

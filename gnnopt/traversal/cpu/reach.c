@@ -1,6 +1,7 @@
 /* Searches from 64 sources at once, one bit of a word for each. */
 #include <stdint.h>
 #include <stdlib.h>
+#include "threads.h"
 
 typedef struct {
     const int32_t *out_offsets, *out_neighbours, *in_offsets, *in_neighbours;
@@ -75,11 +76,16 @@ static int search(const graph_t *g, const job_t *job, const int32_t *sources, in
     return 0;
 }
 
+JOB(search_each,
+    const graph_t *g; const job_t *jobs; const int32_t *sources; int32_t *out; int64_t num_jobs, max_hops, stride; int *failed;) {
+    FOR_CLAIMED(i, j.num_jobs)
+        if (search(j.g, j.jobs + i, j.sources, j.max_hops, j.out, j.stride)) RAISE_FLAG(j.failed);
+}
+
 /* Returns nonzero if out of memory. */
 int search_many(int64_t threads, const graph_t *g, const job_t *jobs, int64_t num_jobs, const int32_t *sources,
                 int64_t max_hops, int32_t *out, int64_t stride) {
     int failed = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
-    for (int64_t i = 0; i < num_jobs; i++) failed |= search(g, jobs + i, sources, max_hops, out, stride);
+    SHARE(num_jobs > 1 ? threads : 1, search_each, g, jobs, sources, out, num_jobs, max_hops, stride, &failed);
     return failed;
 }
