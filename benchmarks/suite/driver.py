@@ -10,17 +10,20 @@ from pathlib import Path
 
 import torch
 
-from suite import ablation, chart, dropin, fewer_bytes, peers, potentials, scale, shapes, targets, whole
+from suite import ablation, chart, dropin, fewer_bytes, jobs, library, peers, potentials, scale, shapes, targets, whole
 from suite.cases import Row
 from suite.race import Settings
 
 PARTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
+    "jobs": jobs.jobs,
+    "batches": jobs.batches,
     "layers": peers.layers,
     "models": peers.models,
     "targets": targets.targets,
     "workloads": whole.workloads,
     "starts": whole.starts,
     "potentials": potentials.potentials,
+    "library": library.library,
     "pyg": dropin.library_layers,
     "own": dropin.own_layers,
     "sampled": dropin.fresh_graphs,

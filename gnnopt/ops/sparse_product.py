@@ -6,8 +6,8 @@ from torch import Tensor
 
 from gnnopt.graph.kinds import structure_of
 from gnnopt.kernels.products import METHODS
-from gnnopt.runtime import backends
 from gnnopt.runtime.spmm import spmm_on
+from gnnopt.switches import check_backend
 
 
 def spmm(graph: Any, x: Tensor, weight: Tensor | None = None, *, method: str = "auto", backend: str = "auto") -> Tensor:
@@ -19,7 +19,7 @@ def spmm(graph: Any, x: Tensor, weight: Tensor | None = None, *, method: str = "
         method: "csr", "tiles" (tensor cores), or "auto" to choose from the graph's tile density.
         backend: as for `gnnopt.compile`. Except in Triton, "tiles" runs in plain torch.
     """
-    backends.check_name(backend)
+    check_backend(backend)
     if method not in METHODS:
         raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
     return spmm_on(structure_of(graph), x, weight, method, backend)

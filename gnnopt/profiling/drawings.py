@@ -15,10 +15,10 @@ from gnnopt.ir.program import Node, Program, calls, is_tensor, op_name, shape
 from gnnopt.ir.region import FREE, Region, keep_everything
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.values import Op
-from gnnopt.passes import PASSES
 from gnnopt.plan.terms import Call
 from gnnopt.profiling.explain import Reporter
 from gnnopt.runtime.executable import Executable
+from gnnopt.switches import PASSES
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from gnnopt.quant.backends import integers_for
 from gnnopt.quant.codes import MAX_SUM, Codes, check_bits, column_codes, inverse, pack
 from gnnopt.quant.integer_op import IntegerOp, Stages
 from gnnopt.quant.simulation import Simulation, weight_ranges
-from gnnopt.runtime import backends
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.proxies import Proxy, make_proxy, original
 from gnnopt.runtime.rewritten import Rewritten
+from gnnopt.switches import check_backend
 
 aten = torch.ops.aten
 _TOLERANCE = 1.25
@@ -56,7 +56,7 @@ def quantize(
     if not isinstance(model, nn.Module) or not isinstance(example_args, tuple):
         raise TypeError("quantize takes a torch.nn.Module and a tuple of its arguments")
     check_bits("bits", bits)
-    backends.check_name(backend)
+    check_backend(backend)
     model = original(model)
     model = copy.deepcopy(
         model, {id(x): x for child in model.modules() for x in pytree.tree_leaves(vars(child)) if is_graph(x)}

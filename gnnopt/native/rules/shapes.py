@@ -13,7 +13,7 @@ from gnnopt.native import tensors as T
 from gnnopt.native.maps import cast, computed
 from gnnopt.native.rules.numbers import applied
 from gnnopt.native.rules.table import rule
-from gnnopt.native.steps import NoForm, Var, constant, type_of
+from gnnopt.native.steps import NoForm, Var, type_of
 
 _MAX_PARTS = 4096
 
@@ -173,7 +173,7 @@ rule("select_scatter")(lambda x, part, dim, index: T.paste(x, T.unsqueeze(part, 
 rule("stack.default")(lambda parts, dim: _cat([T.unsqueeze(x, dim) for x in parts], dim))
 rule("unbind.int")(lambda x, dim: Parts(functools.partial(T.select, x, dim)))
 rule("split.Tensor")(
-    lambda x, n, dim: Parts(lambda i: T.narrow(x, dim, *(applied("mul", [constant(n), j]) for j in (i, i + 1))))
+    lambda x, n, dim: Parts(lambda i: T.narrow(x, dim, applied("mul", [n, i]), applied("mul", [n, i + 1])))
 )
 
 
