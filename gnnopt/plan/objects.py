@@ -20,7 +20,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -28,6 +27,7 @@ from torch import Tensor
 from gnnopt.compat import script
 from gnnopt.plan.decoding import Kinds
 from gnnopt.plan.encoding import Form, Later
+from gnnopt.plan.namespaces import owners
 from gnnopt.plan.terms import Term, calling
 
 _KEYS: Any = type({}.keys())
@@ -35,7 +35,6 @@ _ALWAYS_THERE = ("gnnopt", "numpy", "torch", *sys.stdlib_module_names)
 _UNNAMED_TYPES = {id(x): name for name, x in vars(types).items() if isinstance(x, type)}
 _GENERATED = re.compile(r"^<|_(propagate|edge_updater)_\w+\.py$")
 """Files whose names differ from process to process: fx's and PyG's."""
-_owners: WeakValueDictionary[int, type] = WeakValueDictionary()
 _BY_TEXT = (int, float, complex, str, bytes, range, types.UnionType)
 
 
@@ -148,7 +147,7 @@ class Objects:
         self._explored, kind = len(self._all), type(x)
         if kind in (MappingProxyType, _KEYS):
             (table,) = gc.get_referents(x)
-            owner = _owners.get(id(table))
+            owner = owners.get(id(table))
             whole = calling(vars, owner) if owner else table
             return Term("{0}.keys()", (whole,)) if kind is _KEYS else whole if owner else None
         return self._routes.get(id(x)) or _by_name(x)
@@ -175,12 +174,6 @@ class Objects:
 def imported(name: str) -> ModuleType:
     """Of the user's modules, only one that is loaded."""
     return importlib.import_module(name) if name.partition(".")[0] in _ALWAYS_THERE else sys.modules[name]
-
-
-def namespace_of(kind: type) -> MappingProxyType[str, Any]:
-    """`vars(kind)`, which a stored plan can find again."""
-    _owners[id(gc.get_referents(table := vars(kind))[0])] = kind
-    return table
 
 
 def _by_name(x: Any) -> Term | None:

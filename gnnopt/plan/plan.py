@@ -7,16 +7,16 @@ from enum import Enum, auto
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from gnnopt.plan.checks import Checks
-from gnnopt.plan.programs import Programs
 from gnnopt.plan.terms import Call, Printer
 
 if TYPE_CHECKING:
+    import torch
+
     from gnnopt.capture.interpreter.signals import Stop
     from gnnopt.capture.problems import Problem
     from gnnopt.capture.trace import Trace
+    from gnnopt.plan.programs import Programs
 
 Caller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Calls a function with arguments and keyword arguments."""
@@ -74,9 +74,9 @@ class Plan:
     checks: Checks
     writes: Writes
     ending: Ending = Ending.RETURNS
-    programs: Programs | None = None
+    programs: "Programs | None" = None
     """None if it computes no tensor."""
-    device: torch.device | None = None
+    device: "torch.device | None" = None
     """Where its graph operators run, if it has any."""
     is_plain: bool = False
     """Whether the function passes no message, and is simply called."""

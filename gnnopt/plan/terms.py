@@ -8,15 +8,19 @@ tree (`syntax.py`).
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-import torch
-
-MODULES = {"math": math, "torch": torch}
+MODULES = (math.__name__, "torch")
 """Those that a template may name."""
+
+
+def _modules() -> dict[str, Any]:
+    """Whoever writes a template that names torch has imported it. The interpreter runs without."""
+    return {name: sys.modules[name] for name in MODULES if name in sys.modules}
 
 
 class Call:
@@ -87,7 +91,7 @@ class Formula:
 @functools.lru_cache(4096)
 def evaluator(template: str, count: int) -> Callable[..., Any]:
     names = [f"x{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(MODULES))
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", _modules())
 
 
 class Printer:
@@ -95,7 +99,7 @@ class Printer:
 
     def __init__(self, slot: str = "values[{}]") -> None:
         self._slot = slot
-        self._constants: dict[str, Any] = dict(MODULES)
+        self._constants: dict[str, Any] = _modules()
         self._names: dict[int, str] = {}
 
     def spell(self, x: Any) -> str:

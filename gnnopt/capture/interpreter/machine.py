@@ -18,7 +18,7 @@ from gnnopt.capture.interpreter.reads import Reader, Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
 from gnnopt.capture.interpreter.state import State
 from gnnopt.capture.problems import OverBudget, Problem
-from gnnopt.plan.objects import namespace_of
+from gnnopt.plan.namespaces import namespace_of
 from gnnopt.plan.terms import Call
 
 T = TypeVar("T")
