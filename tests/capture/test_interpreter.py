@@ -1,6 +1,6 @@
 """The interpreter against Python itself. It needs no torch, so it runs on any version:
 
-python3.13 -m pytest --noconftest tests/capture/test_interpreter.py
+scripts/test_interpreter.sh DIR
 """
 
 import collections

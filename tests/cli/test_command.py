@@ -1,5 +1,7 @@
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -136,14 +138,40 @@ def test_the_cache_drops_the_least_recently_used_and_clears_only_its_own(cli, tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["g.npz", "mine.so"]
 
 
-def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("wheel")
     shutil.copytree(ROOT / "gnnopt", tmp_path / "gnnopt", ignore=shutil.ignore_patterns("__pycache__"))
-    files = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks" / "layers.py").touch()
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
-    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as archive:
+        yield archive
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
+    paths = (path for path in (ROOT / "gnnopt").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    files = {path.relative_to(ROOT).as_posix() for path in paths}
+    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_a_job_from_another_folder_without_triton(wheel, tmp_path):
+    wheel.extractall(site := tmp_path / "site")
+    needs = importlib.metadata.Distribution.at(next(site.glob("*.dist-info"))).requires
+    assert [x for x in needs if x.startswith("triton") and "extra ==" not in x] == []
+    source = f"""
+        sys.modules["triton"] = None
+        import gnnopt.cli
+        assert gnnopt.__file__.startswith({str(site)!r})
+        sys.argv[1:] = ["run", {str(ROOT / "examples" / "train_pyg.py")!r}]
+        gnnopt.cli.main()
+    """
+    settings = {"PYTHONPATH": str(site), "GNNOPT_CACHE_DIR": str(tmp_path / "cache")}
+    out, report = start_python(source, cwd=tmp_path, env=os.environ | settings).communicate()
+    assert out.startswith("accuracy") and float(out.split()[1]) > 0.9, report
+    assert re.search(r"train_pyg.py:\d+ +compiled", report)
+    assert list((tmp_path / "cache").rglob(f"*{disk.KERNEL}"))
