@@ -125,6 +125,23 @@ def test_an_operator_and_its_gradients_are_torchs(name, dtype):
     assert [(x.runs, x.is_off) for x in native.segments] == [(len(counts), False)]
 
 
+def test_steps_that_threads_share_give_the_same_bits():
+    def steps(x, i):
+        stacks = (y := x[i].t().clone(memory_format=torch.contiguous_format)).view(-1, 8, 12)
+        return (stacks @ stacks.transpose(1, 2)).tanh().sum(1) + y.view(-1, 96)[:, :8]
+
+    given, before = [torch.randn(500, 48), torch.randint(500, (6002,))], torch.get_num_threads()
+    native, found = natively(make_fx(steps)(*given).graph), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(native(given))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*found) and not native.left and [x.runs for x in native.segments] == [2]
+    torch.testing.assert_close(found[0], steps(*given), rtol=1e-4, atol=1e-4)
+
+
 def test_a_sort_puts_nan_last_and_keeps_the_order_of_equal_numbers():
     x = torch.tensor([0.0, -0.0, torch.nan, 1, -torch.inf, 0.0, torch.inf, torch.nan, 1, -2]).repeat(300)
     for descending in (False, True):
