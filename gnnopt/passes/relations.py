@@ -6,7 +6,6 @@ A term is a chain of one product, scalars, one sum or mean over a graph's edges 
 those can come. typed.py then takes the product.
 """
 
-import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ from gnnopt.ir.program import (
     value,
 )
 from gnnopt.ir.rewrites import RewriteKind
-from gnnopt.passes.differences import is_plain_sum
+from gnnopt.passes.combinations import Term, by_number, combinations, times
 
 aten = torch.ops.aten
 
@@ -41,6 +40,9 @@ _VIEWS = (ops.reshape_rows, aten.alias.default, aten.clone.default)
 @dataclass
 class _Term:
     node: Node
+    factor: float
+    """Of the product."""
+    bias_factor: float = 1
     x: Node = None
     graph: Node = None
     product: Node = None
@@ -50,6 +52,8 @@ class _Term:
     """Whether it is added to the sum over edges, or to each edge."""
     scales: list[tuple[Node | None, bool, bool]] = field(default_factory=list)
     """As `typed.edge_scales` takes them."""
+    source_scales: list[tuple[Node, bool]] = field(default_factory=list)
+    """Each with whether it divides."""
 
     def kind(self) -> Any:
         counts = tuple(map(extent, value(self.graph).counts.values()))
@@ -61,56 +65,21 @@ def roll_relations(program: Program) -> None:
         return
     derived = program.recipes.of(list(program.graph.nodes), {})
     unions: dict[tuple[Node, ...], tuple[Node, Node]] = {}
-    seen: set[Node] = set()
-    for root in reversed(list(program.graph.nodes)):
-        if root in seen or len(summands := _summands(root, seen)) < MIN_RELATIONS:
-            continue
+    for found in combinations(program):
         kinds = defaultdict(list)
-        for term in filter(None, (_term(x, derived) for x in summands if shape(x) == shape(root))):
+        for term in filter(None, (_term(*x, derived) for x in found.terms)):
             kinds[term.kind()].append(term)
         if groups := [terms for terms in kinds.values() if len(terms) >= MIN_RELATIONS]:
             taken = {term.node for terms in groups for term in terms}
-            with program.replacing(root):
-                parts = [_rolled(program, terms, unions) for terms in groups]
-                parts += [x for x in summands if x not in taken and not _is_zero(x)]
-                root.replace_all_uses_with(functools.reduce(functools.partial(program.emit, aten.add.Tensor), parts))
+            with program.replacing(found.root):
+                found.replace(program, taken, [x for terms in groups for x in _rolled(program, terms, unions)])
             program.note_rewrite(
-                "reorder", f"a loop over {len(taken)} relations as one", root, RewriteKind.RELATIONS_ROLLED
+                "reorder", f"a loop over {len(taken)} relations as one", found.root, RewriteKind.RELATIONS_ROLLED
             )
     if unions:
         program.may_not_suit = True
         sort_nodes(program.graph)
         program.prune()
-
-
-def _summands(root: Node, seen: set[Node]) -> list[Node]:
-    found, pending = [], [root]
-    while pending:
-        node = pending.pop()
-        parts = _added(node) if node is root or len(node.users) == 1 else []
-        if parts and len(set(parts)) == len(parts):
-            seen.add(node)
-            pending += reversed(parts)
-        else:
-            found.append(node)
-    return found
-
-
-def _is_zero(x: Any) -> bool:
-    return x.args[3] == 0 if calls(x, ops.filled) else x == 0
-
-
-def _added(node: Node) -> list[Node]:
-    if calls(node, aten.add.Tensor) and is_plain_sum(node):
-        return list(node.args)
-    if calls(node, aten.add.Tensor) and not node.kwargs and any(map(_is_zero, node.args)):
-        rest = [x for x in node.args if not _is_zero(x)]
-        return [x for x in rest if is_tensor(x) and (shape(x), value(x).dtype) == (shape(node), value(node).dtype)]
-    if calls(node, aten.sum.dim_IntList) and calls(stack := node.args[0], aten.stack.default) and len(stack.users) == 1:
-        (parts, dim), rank = arguments(stack).values(), len(shape(stack))
-        is_same = all((shape(x), value(x).dtype) == (shape(node), value(node).dtype) for x in parts)
-        return list(parts) if is_same and [x % rank for x in arguments(node)["dim"] or []] == [dim % rank] else []
-    return []
 
 
 def _scalar(node: Node) -> tuple[Node, Node] | None:
@@ -142,22 +111,31 @@ def _operands(node: Node) -> tuple[Node, Node, Node | None] | None:
     return None
 
 
-def _term(root: Node, derived: dict[Node, Any]) -> _Term | None:
-    term, node, is_gathered = _Term(root), root, False
-    if value(root).dtype not in (torch.float32, torch.float64) or not is_static(shape(root)[1:]):
+def _term(factor: float, root: Node, derived: dict[Node, Any]) -> _Term | None:
+    term, node, is_gathered = _Term(root, factor), root, False
+    if not is_static(shape(root)[1:]):
         return None
-    while not (is_gathered and term.product):
-        if len(node.users) > 1 or value(node).dtype != value(root).dtype:
+    while True:
+        is_own = len(node.users) == 1 and value(node).dtype == value(root).dtype
+        scaled = _scalar(node) if is_own else None
+        may_scale = term.bias is None or term.is_bias_outside
+        if is_gathered and scaled and may_scale and derived.get(scaled[1]):
+            term.source_scales.append((scaled[1], calls(node, aten.div.Tensor)))
+            node = scaled[0]
+        elif is_gathered and term.product:
+            break
+        elif not is_own:
             return None
-        if calls(node, *_VIEWS):
+        elif calls(node, *_VIEWS):
             node = node.args[0]
-        elif (scaled := _scalar(node)) and not is_gathered and (term.graph or derived.get(scaled[1])):
-            if term.bias is not None and not term.is_bias_outside:
-                return None
+        elif numbered := by_number(node):
+            term.factor, node = term.factor * numbered.factor, numbered.node
+        elif scaled and may_scale and not is_gathered and (term.graph or derived.get(scaled[1])):
             term.scales.append((scaled[1], term.graph is None, calls(node, aten.div.Tensor)))
             node = scaled[0]
         elif (operands := _operands(node)) and not term.product:
             term.product, (node, term.weights, term.bias) = node, operands
+            term.bias_factor = term.factor
             term.is_bias_outside = term.bias is not None and term.graph is None
             if term.is_bias_outside and term.scales:
                 return None
@@ -172,14 +150,18 @@ def _term(root: Node, derived: dict[Node, Any]) -> _Term | None:
     return term
 
 
-def _stacked(program: Program, parts: list[Node]) -> Node:
+def _stacked(program: Program, terms: list[Term]) -> Node:
     """Often they were taken from one tensor."""
+    if len({factor for factor, _ in terms}) > 1:
+        return program.emit(aten.stack.default, [times(program, *term) for term in terms])
+    parts = [x for _, x in terms]
     whole = parts[0].args[0] if calls(parts[0], aten.select.int) else None
     is_whole = all(calls(x, aten.select.int) and x.args == (whole, 0, i) for i, x in enumerate(parts))
-    return whole if is_whole and shape(whole)[0] == len(parts) else program.emit(aten.stack.default, parts)
+    whole = whole if is_whole and shape(whole)[0] == len(parts) else program.emit(aten.stack.default, parts)
+    return times(program, terms[0].factor, whole)
 
 
-def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...], tuple[Node, Node]]) -> Node:
+def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...], tuple[Node, Node]]) -> list[Term]:
     emit, first, graphs = program.emit, terms[0], tuple(term.graph for term in terms)
     dtype, device, count = value(first.node).dtype, value(first.node).device, len(terms)
     if graphs not in unions:
@@ -189,20 +171,23 @@ def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...],
         unions[graphs] = program.emit_graph(edges, graphs, device, maker=typed.union), origins
     union, origins = unions[graphs]
 
-    weights = _stacked(program, [term.weights for term in terms])
+    weights = _stacked(program, [Term(term.factor, term.weights) for term in terms])
     weights = emit(aten.transpose.int, weights, 1, 2) if calls(first.product, aten.linear.default) else weights
     *blocks, k, n = shape(weights)[1:]
     x = emit(ops.reshape_rows, emit(ops.to_edges, union, first.x, "src"), (*blocks, 1, k))
     messages = emit(aten.matmul.default, x, emit(ops.lookup, origins, weights, count))
     messages = emit(ops.reshape_rows, messages, (math.prod(blocks) * n,))
-    biases = first.bias and _stacked(program, [term.bias for term in terms])
+    biases = first.bias and _stacked(program, [Term(term.bias_factor, term.bias) for term in terms])
     if biases and not first.is_bias_outside:
         messages = emit(aten.add.Tensor, messages, emit(ops.lookup, origins, biases, count))
+    for term in terms:
+        term.scales += [(emit(ops.to_edges, term.graph, s, "src"), False, divides) for s, divides in term.source_scales]
     if any(term.scales for term in terms):
         like = program.stand_in([value(union).num_edges], dtype, device)
         scales = program.emit_as(like, typed.edge_scales, graphs, [term.scales for term in terms], dtype, device)
         messages = emit(aten.mul.Tensor, messages, emit(ops.reshape_rows, scales, (1,)))
-    result = emit(ops.to_nodes, union, messages, "dst", "sum")
+    row = shape(first.node)[1:]
+    made = [emit(ops.reshape_rows, emit(ops.to_nodes, union, messages, "dst", "sum"), row)]
     if first.is_bias_outside:
-        result = emit(aten.add.Tensor, result, emit(aten.sum.dim_IntList, biases, [0]))
-    return emit(ops.reshape_rows, result, shape(first.node)[1:])
+        made.append(emit(aten.reshape.default, emit(aten.sum.dim_IntList, biases, [0]), row))
+    return [Term(1, x) for x in made]

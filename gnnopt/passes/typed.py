@@ -2,6 +2,7 @@
 
     x[src] @ W[kind]   ->   tiled_product(x[pairs.rows], W[pairs.types])[pairs.of_items]
 
+The product may have any spelling that equations.py reads, and either operand may be rearranged first.
 The last lookup then joins the graph as a key, so that nothing is stored for an edge and no matrix is copied to one.
 """
 
@@ -9,92 +10,185 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
+from gnnopt.compat import operators as private
 from gnnopt.compat.symbols import typical
 from gnnopt.ir import ops, typed
-from gnnopt.ir.program import Node, Program, calls, is_static, is_tensor, shape, sort_nodes, value
+from gnnopt.ir.program import Node, Program, calls, has_effect, is_static, is_tensor, shape, sort_nodes, value
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rewrites import RewriteKind
+from gnnopt.ir.rowwise import row_operands
+from gnnopt.passes.combinations import by_number, times
+from gnnopt.passes.equations import ONE, Factor, contraction
 
 aten = torch.ops.aten
 
 MIN_MATRIX = 256
 """Numbers for each type. A kernel multiplies by fewer on the edge itself."""
-_SAME_ORDER = (ops.reshape_rows, aten.reshape.default, aten.alias.default)
+_ALONG_AXES = (aten.transpose.int, aten.slice.Tensor, aten.select.int)
+
+
+class _Operand(NamedTuple):
+    source: Node
+    steps: list[Node]
+    """What is done to each of its rows before the product. A row may be cut into several on the way."""
+    names: str
+    """Of the axes after those steps. The first counts the pieces of a row."""
 
 
 class _Typed(NamedTuple):
-    x: Node
-    types: Node
-    weights: Node
-    sizes: tuple[int, ...]
-    """Blocks, and the m, k and n of each block's product."""
-    is_transposed: bool = False
+    x: _Operand
+    matrices: _Operand
+    wanted: str
+    sizes: dict[str, int]
 
 
 def multiply_pairs(program: Program) -> None:
     made: dict[Any, list[Node]] = {}
     for node in list(program.graph.nodes):
-        if is_tensor(node) and value(node).is_floating_point() and (found := _match(node)):
+        if is_tensor(node) and value(node).is_floating_point() and shape(node) and is_static(shape(node)[1:]):
             with program.replacing(node):
-                node.replace_all_uses_with(_on_pairs(program, node, found, made))
-            program.note_rewrite("reorder", "a typed product over the pairs that occur", node, RewriteKind.TYPED_PAIRS)
+                replacement = _rewritten(program, node, made)
+            if replacement is not None:
+                node.replace_all_uses_with(replacement)
+                note = "a typed product over the pairs that occur"
+                program.note_rewrite("reorder", note, node, RewriteKind.TYPED_PAIRS)
     if made:
         program.may_not_suit = True
         sort_nodes(program.graph)
         program.list_graphs()
 
 
-def _unshaped(node: Node) -> Node:
-    while calls(node, *_SAME_ORDER) or has_role(node, Role.RESHAPE):
-        node = node.args[0]
-    return node
-
-
-def _match(node: Node) -> _Typed | None:
-    """Rows may be merged with blocks for the product, and parted again after it."""
+def _rewritten(program: Program, node: Node, made: dict[Any, list[Node]]) -> Node | None:
     if calls(node, ops.typed_linear) and len(shape(node)) == 2 and is_static(shape(node.args[2])):
-        return _Typed(node.args[0], node.args[1], node.args[2], (1, 1, *shape(node.args[2])[1:]))
+        x, types, weights = node.args
+        matrices = _Operand(program.emit(ops.lookup, types, weights, shape(weights)[0]), [], "ekn")
+        sizes = dict(zip("ekn", (1, *shape(weights)[1:]), strict=True))
+        return _on_pairs(program, node, _Typed(_Operand(x, [], "ek"), matrices, "en", sizes), made)
+    # Rows may be merged with blocks for the product, and parted again after it.
     product = node.args[0] if calls(node, aten.reshape.default) else node
-    if not calls(product, aten.bmm.default, aten.matmul.default):
+    if not (spelt := contraction(product)) or (product is not node and calls(product, aten.baddbmm.default)):
         return None
-    left, right = map(shape, product.args)
-    if len(left) < 3 or left[:-2] != right[:-2] or not is_static(left[1:] + right[1:] + shape(node)[1:]):
+    rows, row = shape(node)[0], spelt.wanted[:1]
+    if not row or not all(x.names[:1] == row and is_static(shape(x.node)[1:]) for x in spelt.factors):
         return None
-    (m, k), n = left[-2:], right[-1]
-    for x, matrices, is_transposed in ((*product.args, False), (*product.args[::-1], True)):
-        x, matrices = _unshaped(x), _unshaped(matrices)
-        if not calls(matrices, ops.lookup) or not is_static(shape(matrices.args[1])) or (is_transposed and n > 1):
-            continue
-        size = math.prod(shape(matrices)[1:])
-        if size >= MIN_MATRIX and shape(x)[:1] == shape(matrices)[:1] == shape(node)[:1] and is_static(shape(x)[1:]):
-            sizes = (size // (m * k), 1, k, m) if is_transposed else (size // (k * n), m, k, n)
-            return _Typed(x, matrices.args[0], matrices.args[1], sizes, is_transposed)
+    sizes = {
+        name: size for x in spelt.factors for name, size in zip(x.names, shape(x.node), strict=True) if name != ONE
+    }
+    sizes[row] = _pieces(product, rows)
+    outside = [x for x in spelt.factors if len(spelt.factors) > 2 and set(x.names) <= {row, ONE}]
+    inside = [_peeled(x, rows) for x in spelt.factors if x not in outside]
+    if len(inside) != 2 or not sizes[row] or 0 in sizes.values() or (outside and product is not node):
+        return None
+    for x, matrices in (inside, inside[::-1]):
+        if _suits(found := _Typed(x, matrices, spelt.wanted, sizes), product, rows):
+            result = _on_pairs(program, node, found, made)
+            for scale in outside:
+                scale = _reshaped(program, scale.node, (1,) * (len(shape(node)) - 1))
+                result = program.emit(aten.mul.Tensor, result, scale)
+            result = times(program, spelt.number, result)
+            return result if spelt.added is None else program.emit(aten.add.Tensor, result, spelt.added)
     return None
 
 
+def _pieces(node: Node, rows: Any) -> int:
+    """Into how many each row is cut; 0 if its first axis is no multiple of the rows."""
+    if not shape(node) or not is_static(shape(node)[1:]) or rows == 0:
+        return 0
+    ratio = sympy.sympify(shape(node)[0]) / rows
+    return int(ratio) if ratio.is_Integer else 0
+
+
+def _is_reshape(node: Node) -> bool:
+    return calls(node, ops.reshape_rows, aten.reshape.default, aten.alias.default, aten.clone.default) or has_role(
+        node, Role.RESHAPE
+    )
+
+
+def _peeled(factor: Factor, rows: Any) -> _Operand:
+    node, steps = factor.node, []
+    best = _Operand(node, [], factor.names)
+    while not has_effect(node) and _pieces(node, rows):
+        is_arranged = calls(node, aten.permute.default, *_ALONG_AXES) and row_operands(node) and not node.kwargs
+        is_cast = calls(node, private.to_copy.default) and value(node).device == value(node.args[0]).device
+        if not (_is_reshape(node) or is_arranged or is_cast or by_number(node)):
+            break
+        node, steps = node.args[0], [node, *steps]
+        if _pieces(node, rows) == 1 and value(node).is_floating_point():
+            best = _Operand(node, steps, factor.names)
+    return best
+
+
+def _suits(found: _Typed, product: Node, rows: Any) -> bool:
+    x, matrices, wanted, sizes = found
+    table = matrices.source
+    if not calls(table, ops.lookup) or not is_static(shape(table.args[1])) or shape(table)[0] != rows:
+        return False
+    own, other = (set(y.names) - {ONE} for y in (matrices, x))
+    if shape(x.source)[0] != rows or not (own ^ other) <= set(wanted):
+        return False
+    # Without a matrix, a product and a sum cost a kernel no more than the lookup of their result would.
+    if calls(product, aten.sum.dim_IntList, aten.mean.dim) and not (own - other and own - set(wanted)):
+        return False
+    return math.prod(sizes[name] for name in own) >= MIN_MATRIX
+
+
+def _reshaped(program: Program, x: Node, row: tuple[int, ...]) -> Node:
+    x = x.args[0] if calls(x, ops.reshape_rows) else x
+    return x if shape(x)[1:] == row else program.emit(ops.reshape_rows, x, row)
+
+
+def _arranged(program: Program, x: Node, names: str, groups: list[list[str]], sizes: dict[str, int]) -> Node:
+    """The rows, and then one axis for each group."""
+    have = [name for name in names if sizes.get(name, 1) > 1]
+    order = [have.index(name) + 1 for group in groups for name in group if name in have]
+    if order != sorted(order):
+        x = program.emit(aten.permute.default, _reshaped(program, x, tuple(sizes[y] for y in have)), [0, *order])
+    return _reshaped(program, x, tuple(math.prod(sizes[name] for name in group) for group in groups))
+
+
+def _replayed(program: Program, x: Node, operand: _Operand) -> Node:
+    """The operand's steps, on other rows. The pieces of a row get an axis of their own."""
+    for step in [step for step in operand.steps if not _is_reshape(step)]:
+        before, args = step.args[0], list(step.args[1:])
+        x = _reshaped(program, x, (_pieces(before, shape(operand.source)[0]), *shape(before)[1:]))
+        if calls(step, aten.permute.default):
+            args = [[0, *(axis % len(shape(before)) + 1 for axis in args[0])]]
+        elif calls(step, *_ALONG_AXES):
+            count = 1 + calls(step, aten.transpose.int)
+            args[:count] = [axis % len(shape(before)) + 1 for axis in args[:count]]
+        kwargs = {name: given for name, given in step.kwargs.items() if name != "memory_format"}
+        x = program.emit(step.target, x, *args, **kwargs)
+    return x
+
+
 def _on_pairs(program: Program, node: Node, found: _Typed, made: dict[Any, list[Node]]) -> Node:
-    emit, (x, types, weights, (blocks, m, k, n), is_transposed) = program.emit, found
-    ids, count = None, shape(weights)[0]
+    emit, (left, right, wanted, sizes) = program.emit, found
+    x, (types, weights, _) = left.source, right.source.args
+    ids, size, count = None, None, shape(weights)[0]
     if calls(x, ops.to_edges):
-        ids, x = emit(ops.ends, x.args[0], x.args[2], torch.int64, value(types).device), x.args[1]
+        graph, x, side = x.args
+        ids = emit(ops.ends, graph, side, torch.int64, value(types).device)
+        size = program.emit_as(value(x).shape[0], ops.num_rows, graph, side)
     elif calls(x, ops.lookup):
-        ids, x = x.args[:2]
+        ids, x, size = x.args
     if (key := (types, ids and (ids.args if calls(ids, ops.ends) else ids), count)) not in made:
         made[key] = _pairs(program, types, ids, count)
     of_items, rows, of_tiles, places = made[key]
 
-    matrices = emit(aten.reshape.default, weights, (count, blocks, n, k) if is_transposed else (count, blocks, k, n))
-    matrices = emit(ops.lookup, of_tiles, matrices, count)
-    matrices = emit(aten.transpose.int, matrices, 2, 3) if is_transposed else matrices
-    size = found.x.args[2] if calls(found.x, ops.lookup) else None
-    if calls(found.x, ops.to_edges):
-        size = program.emit_as(value(x).shape[0], ops.num_rows, found.x.args[0], found.x.args[2])
-    operand = emit(ops.reshape_rows, emit(ops.lookup, rows, x, size), (blocks, m, k))
-    result = program.stand_in((value(places), blocks, m, n), value(node).dtype, value(node).device)
-    products = program.emit_as(result, typed.tiled_product, operand, matrices)
-    return emit(ops.lookup, of_items, emit(ops.reshape_rows, products, shape(node)[1:]), places)
+    a, b = ([name for name in y.names if name != ONE] for y in (left, right))
+    blocks, k = [name for name in a if name in b and name in wanted], [name for name in a if name not in wanted]
+    m, n = [name for name in a if name not in b], [name for name in b if name not in a]
+    matrices = _arranged(program, _replayed(program, weights, right), right.names, [blocks, k, n], sizes)
+    operand = _replayed(program, emit(ops.lookup, rows, x, size), left)
+    operand = _arranged(program, operand, left.names, [blocks, m, k], sizes)
+    row = (*shape(operand)[1:3], shape(matrices)[-1])
+    result = program.stand_in((value(places), *row), value(node).dtype, value(node).device)
+    products = program.emit_as(result, typed.tiled_product, operand, emit(ops.lookup, of_tiles, matrices, count))
+    products = _arranged(program, products, "".join(blocks + m + n), [[y for y in wanted if y in sizes]], sizes)
+    return emit(ops.lookup, of_items, _reshaped(program, products, shape(node)[1:]), places)
 
 
 def _pairs(program: Program, types: Node, ids: Node | None, count: int) -> list[Node]:

@@ -7,6 +7,7 @@ from helpers import (
     assert_close,
     assert_matches,
     assert_matches_on_triton,
+    dgl,
     dglnn,
     randn,
     random_graph,
@@ -44,6 +45,10 @@ def degrees(dst, x):
     return torch.bincount(dst, minlength=len(x)).to(x.dtype)[:, None]
 
 
+def on_edges(fc, x, src, dst):
+    return total(fc(x[src]), dst, x)
+
+
 def indexed(product):
     return lambda: Plain(
         lambda self, x, index, kind: total(product(x[index[0]], self.w[kind]).tanh(), index[1], x), w=(KINDS, W, W)
@@ -59,12 +64,31 @@ LOOPS = {
         lambda fc, x, src, dst: total(fc(x)[src], dst, x), lambda xs: torch.stack(xs, 1).sum(1)
     ),
     "after a mean": looped(lambda fc, x, src, dst: fc(total(x[src], dst, x) / degrees(dst, x).clamp(min=1))),
+    "a mean of a stack": looped(on_edges, lambda xs: torch.stack(xs).mean(0)),
+    "a mean of a cat": looped(on_edges, lambda xs: torch.cat([x[None] for x in xs]).mean(0)),
+    "each divided by their count": looped(on_edges, lambda xs: sum(x / len(xs) for x in xs)),
+    "signs and numbers": looped(on_edges, lambda xs: xs[0].sub(xs[1], alpha=3) - (0.5 * xs[2] - xs[3] + xs[4]) / 7),
+    "numbers within": looped(lambda fc, x, src, dst: fc(total(x[src] * 3, dst, x) / KINDS) * 2),
+    "scaled sources": looped(lambda fc, x, src, dst: fc(total((x / degrees(src, x).clamp(min=1))[src], dst, x))),
 }
 INDEXED = {
     "FastRGCNConv": lambda: pyg.FastRGCNConv(W, W, KINDS).double(),
     "FastRGCNConv with blocks": lambda: pyg.FastRGCNConv(W, W, KINDS, num_blocks=2).double(),
     "einsum": indexed(lambda x, w: torch.einsum("ei,eio->eo", x, w)),
     "matrix times vector": indexed(lambda x, w: (w @ x[:, :, None])[:, :, 0]),
+    "einsum, transposed": indexed(lambda x, w: torch.einsum("ei,eoi->eo", x, w)),
+    "transposed": indexed(lambda x, w: torch.bmm(x[:, None], w.transpose(1, 2)).squeeze(1)),
+    "transposed, times vector": indexed(lambda x, w: (w.mT.contiguous() @ x[..., None]).flatten(1)),
+    "a product and a sum": indexed(lambda x, w: (x[:, :, None] * w).sum(1)),
+    "a product and a mean": indexed(lambda x, w: (w * x[:, None].expand_as(w) / 3).mean(-1, keepdim=True)[..., 0]),
+    "a scale for each edge": indexed(lambda x, w: (x[:, None, :1] * w * x[:, None]).sum(2)),
+    "vecdot": indexed(lambda x, w: torch.linalg.vecdot(w, x[:, None])),
+    "baddbmm": indexed(lambda x, w: torch.baddbmm(x[:, None], x[:, None], w * 0.5, alpha=2)[:, 0]),
+    "heads": indexed(
+        lambda x, w: torch.einsum("eih,eohi->eho", x.view(-1, 20, 2), w[:, 20:].view(-1, 20, 2, 20)).flatten(1)
+    ),
+    "blocks as rows": indexed(lambda x, w: (x.view(-1, 1, 20) @ w[:, :20].reshape(-1, 20, 20).mT).view(-1, W)),
+    "several vectors": indexed(lambda x, w: (w[:, :20, :20] @ x.view(-1, 2, 20).mT).flatten(1)),
 }
 
 
@@ -112,12 +136,90 @@ def test_relations_with_no_edge_or_one():
         lambda fc, x, src, dst: total(fc(x[src]).relu(), dst, x),
         lambda fc, x, src, dst: fc(total(x[src], dst, x)) * degrees(dst, x),
         lambda fc, x, src, dst: total(fc(x[src]) * x[src], dst, x),
+        lambda fc, x, src, dst: total(fc(x * degrees(src, x))[src], dst, x),
     ],
 )
 def test_a_term_of_another_form_is_not_rolled(term):
     model, args = looped(term)(), arguments()
     assert_matches(model, *args)
     assert "a loop over" not in rules(model, args)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: (x[:, :, None] * w).sin().sum(1),
+        lambda x, w: (x[:, :, None] / w).sum(1),
+        lambda x, w: (x[:, :, None] * w).sum(2),
+        lambda x, w: (x[:, :, None] * x[:, None] * w).sum(1),
+        lambda x, w: (x[:, None] @ w.flip(0))[:, 0],
+    ],
+)
+def test_what_is_no_typed_product_stays(product):
+    model, args = indexed(product)(), arguments()
+    assert_matches(model, *args)
+    assert "over the pairs" not in rules(model, args)
+
+
+def links(nodes=30):
+    return {("item", f"r{i}", "item"): torch.randint(nodes, (2, 50 + i)) for i in range(4)}
+
+
+def pyg_hetero(conv):
+    return lambda: pyg.HeteroConv({key: conv(W, W) for key in links()}, "mean")
+
+
+def dgl_hetero(conv, *args):
+    return lambda: dglnn.HeteroGraphConv({key[1]: getattr(dglnn, conv)(W, W, *args) for key in links()}, "mean")
+
+
+HETERO = {
+    "to_hetero": lambda: pyg.to_hetero(pyg.GraphSAGE(W, W, 1), (["item"], list(links())), "mean"),
+    "PyG SAGEConv": pyg_hetero(pyg.SAGEConv),
+    "PyG GCNConv": pyg_hetero(pyg.GCNConv),
+    "DGL SAGEConv": dgl_hetero("SAGEConv", "mean"),
+    "DGL GraphConv": dgl_hetero("GraphConv"),
+}
+
+
+@pytest.mark.parametrize("name", HETERO)
+def test_layers_for_each_relation_are_rolled_and_their_own_terms_merged(name):
+    model, args = HETERO[name]().double(), ({"item": randn(30, W)}, links())
+    if name.startswith("DGL"):
+        args = dgl.heterograph({key: tuple(index) for key, index in args[1].items()}, {"item": 30}), args[0]
+    assert_matches(model, *args)
+    found = rules(model, args)
+    assert "a loop over 4" in found and ("4 products of one operand" in found) == ("SAGE" in name or "to_" in name)
+
+
+@pytest.mark.parametrize(
+    ("total_of", "is_merged"),
+    [
+        (lambda self, x, y: self.a(x) + y - 2 * (x @ self.w + self.b(x)) + self.b(y), True),
+        (lambda self, x, y: torch.stack([x @ self.w, y, x @ self.w.T], 2).mean(2), True),
+        (lambda self, x, y: self.a(x) + self.b(y), False),
+        (lambda self, x, y: self.a(x) + self.b(x).relu(), False),
+        (lambda self, x, y: ((h := self.a(x)) + self.b(x)) * h, False),
+    ],
+)
+def test_products_of_one_operand_are_one(total_of, is_merged):
+    def forward(self, x, index, kind):
+        return total_of(self, x, total(x[index[0]], index[1], x))
+
+    model, args = Plain(forward, a=nn.Linear(W, W), b=nn.Linear(W, W), w=(W, W)), arguments()
+    assert_matches(model, *args)
+    assert ("summed weights" in rules(model, args)) == is_merged
+
+
+def test_an_exact_difference_beside_merged_products_keeps_its_digits():
+    def forward(self, far, x, index):
+        return total(self.a(x[index[0]]) + (far[index[0]] - far[index[1]]) + self.b(x[index[0]]), index[1], x)
+
+    model, (x, index, _) = Plain(forward, a=nn.Linear(W, W), b=nn.Linear(W, W)), arguments()
+    args = (x.detach().float() + 1e5, x.detach().float(), index)
+    exact = model(args[0].double(), args[1].double(), index)
+    assert_close([gnnopt.compile(model.float(), strict=True)(*args)], [exact])
+    assert "summed weights" in rules(model, args)
 
 
 def test_a_division_by_no_edges_still_gives_nan():
