@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gnnopt.capture import products
+from gnnopt.capture.attention import NativeLayers
 from gnnopt.capture.copies import MAY_COPY
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
@@ -57,6 +58,7 @@ class Calls(TorchFunctionMode):
             torch.dropout: lambda input, p, train: self._dropout(input, p, train),
             **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), self._matmul),
         }
+        self._whole |= NativeLayers(self._whole[F.linear], self._layer_norm).functions()
         # As TorchScript calls them.
         self._whole |= {
             aten.linear.default: self._whole[F.linear],

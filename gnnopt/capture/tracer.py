@@ -161,6 +161,8 @@ class Tracer(Machine, ABC):
             raise Unsupported(DRIVES_AUTOGRAD)
         if (module, code.co_name) in (("torch.compiler", "is_compiling"), ("torch.compiler", "is_dynamo_compiling")):
             return False
+        if (module, code.co_name) == ("torch.nn.modules.activation", "_is_make_fx_tracing"):
+            return False
         if module.startswith("gnnopt.") and not module.startswith(_INTERPRETED):
             raise Unsupported(f"{code.co_name} compiles for itself")
         return MISSING
