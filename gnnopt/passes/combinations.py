@@ -41,7 +41,7 @@ def is_wide(node: Node) -> bool:
 
 
 def open_stacks(program: Program) -> None:
-    """stack([a, b]).sum(0) -> a + b, which is row-wise and makes no copy. Likewise a mean, and a `cat` of such parts."""
+    """stack([a, b]).sum(0) -> a + b, which is row-wise and makes no copy. Likewise a mean, and with `cat`."""
     found = [(x, _stacked(x)) for x in program.graph.nodes if calls(x, aten.sum.dim_IntList, aten.mean.dim)]
     for node in (sums := [x for x, parts in found if parts and program.rows(x)]):
         with program.replacing(node):
