@@ -27,8 +27,8 @@ _BY_MODULE = {
     "lookup make_graph num_rows on_copy per_degree reshaped_like rows_back rows_first scatter_rows table_graph touched "
     "typed_linear with_keys",
     "ir.padding": "pairs_within provided same_places",
-    "ir.slices": "read_slices write_slices",
-    "ir.statistics": "moments normalise track_statistics=track",
+    "ir.slices": "read_apart read_slices write_slices",
+    "ir.statistics": "moments normalise standardise track_statistics=track",
     "ir.strides": "order_of",
     "ir.typed": "edge_scales origins pairs tiled_product union",
 }
