@@ -30,6 +30,7 @@ from gnnopt.ir.registry import Role, has_role
 aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, private.unsafe_view.default)
+_MAX_PIECES = 3
 
 
 def select_ids(program: Program) -> None:
@@ -154,8 +155,28 @@ def part_as_slice(program: Program, whole: Node, position: int) -> Node | None:
         return None
     x, dim = whole.args[0], arguments(whole)["dim"]
     if not is_static((shape(x)[dim],)):
-        return None
+        return _rows_as_slice(program, whole, position)
     if calls(whole, aten.unbind.int):
         return program.emit(aten.select.int, x, dim, position)
     lengths = [int(part.shape[dim]) for part in value(whole)]
     return program.emit(aten.slice.Tensor, x, dim, sum(lengths[:position]), sum(lengths[: position + 1]))
+
+
+def _rows_as_slice(program: Program, whole: Node, position: int) -> Node | None:
+    """Only where a few pieces are used and others are not, since the gradient of each slice is padded to the whole."""
+    used = {x.args[1] for x in whole.users if x.users}
+    if calls(whole, aten.unbind.int) or len(used) > min(_MAX_PIECES, len(value(whole)) - 1):
+        return None
+    x, sizes, dim = arguments(whole).values()
+    lengths = sizes if isinstance(sizes, list | tuple) else [sizes] * len(value(whole))
+    ends = [0]
+    for length in lengths[: position + 1]:
+        are_numbers = isinstance(length, int) and isinstance(ends[-1], int)
+        ends.append(
+            length
+            if ends[-1] == 0
+            else ends[-1] + length
+            if are_numbers
+            else program.emit(operator.add, ends[-1], length)
+        )
+    return program.emit_as(value(whole)[position], aten.slice.Tensor, x, dim, *ends[-2:])

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from gnnopt.ir.ops import Unsuited
+
 Bounds = Sequence[tuple[int | None, int | None]]
 
 
@@ -24,6 +26,17 @@ def read_slices(x: Tensor, dim: int, bounds: Bounds) -> list[Tensor]:
         return [torch.ops.aten.slice(x, dim, *ends) for ends in bounds]
     parts = x.split(cuts[0], dim)
     return [parts[place] for place in cuts[1]]
+
+
+def are_apart(bounds: Bounds, length: int) -> bool:
+    return _cuts(bounds, length) is not None
+
+
+def read_apart(x: Tensor, dim: int, bounds: Bounds) -> list[Tensor]:
+    """As `read_slices`, for a rewrite which holds only if no two overlap."""
+    if not are_apart(bounds, x.shape[dim]):
+        raise Unsuited
+    return read_slices(x, dim, bounds)
 
 
 def write_slices(x: Tensor, dim: int, bounds: Bounds, values: Sequence[Tensor]) -> Tensor:

@@ -9,6 +9,12 @@ def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float)
     return torch.native_batch_norm(x, weight, bias, None, None, True, 0, eps)[0]
 
 
+def standardise(x: Tensor, correction: float, inside: float, outside: float) -> Tensor:
+    """`(x - mean) / (sqrt(variance + inside) + outside)` for each column, where the variance has that correction."""
+    spread = (x.var(0, correction=correction) + inside).sqrt() if inside else x.std(0, correction=correction)
+    return (x - x.mean(0)) / (spread + outside)
+
+
 def moments(x: Tensor, normalised: Tensor) -> Tensor:
     """Each channel's mean and unbiased variance. The second operand only keeps it beside `normalise`."""
     return torch.stack(torch.var_mean(x.detach(), [0, *range(2, x.dim())])[::-1])

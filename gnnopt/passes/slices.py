@@ -2,13 +2,17 @@
 
 for i, (a, b) in enumerate(bounds):         ->   out = write_slices(out, bounds, [
     out[a:b] = x[a:b] @ W[i]                         part @ w for part, w in zip(read_slices(x, bounds), W.unbind())])
+
+With `out[a:b] += ...` the old numbers are read at once too, and each run checks that no two slices overlap.
 """
 
 import operator
 from collections import defaultdict
 
 import torch
+from torch import fx
 
+from gnnopt.compat.symbols import example_of
 from gnnopt.ir import ops, slices
 from gnnopt.ir.program import (
     Node,
@@ -32,6 +36,7 @@ _MIN_SLICES = 3
 
 
 def join_slices(program: Program) -> None:
+    _simplify_writes(program)
     before, done = len(program.rewrites), set[Node]()
     for node in reversed(list(program.graph.nodes)):
         if node not in done and len(chain := _writes(node)) >= _MIN_SLICES:
@@ -52,36 +57,73 @@ def join_slices(program: Program) -> None:
 
 
 def _span(node: Node) -> tuple[Node, ...]:
-    return tuple(arguments(node)[name] for name in ("dim", "start", "end", "step"))
+    dim, *rest = (arguments(node)[name] for name in ("dim", "start", "end", "step"))
+    return dim % len(shape(node)), *rest
 
 
-def _written(node: Node) -> Node | None:
-    """y, if the node is `x[a:b] = y` for a y of that very shape."""
-    if not calls(node, aten.slice_scatter.default) or has_effect(node) or not calls(copy := node.args[1], ops.on_copy):
-        return None
-    if copy.args[0] is not aten.copy_.default or _span(node)[-1] != 1 or not value(node).is_floating_point():
-        return None
-    y = copy.args[2]
-    return (
-        y
-        if all(getattr(value(y), x) == getattr(value(copy), x) for x in ("dtype", "device")) and shape(y) == shape(copy)
-        else None
-    )
+def _is_write(node: Node) -> bool:
+    return calls(node, aten.slice_scatter.default) and not has_effect(node) and value(node).is_floating_point()
+
+
+def _are_alike(a: Node, b: Node) -> bool:
+    return is_tensor(b) and len({(shape(x), value(x).dtype, value(x).device) for x in (a, b)}) == 1
+
+
+def _simplify_writes(program: Program) -> None:
+    """`x[a:b] = y`, `x[a:b] += z` and `x[a:b, :].add_(z)` each become one `slice_scatter` of the new numbers."""
+    for node in (writes := list(filter(_is_write, program.graph.nodes))):
+        x, y = node.args[:2]
+        if calls(y, ops.on_copy) and y.args[0] is aten.copy_.default and _are_alike(y, y.args[2]):
+            node.update_arg(1, y := y.args[2])
+        if _is_write(x) and _span(x) == _span(node):
+            node.update_arg(0, x := x.args[0])
+        if _are_alike(node, y):
+            # All is overwritten. Other strides, and shared memory, must not show.
+            is_same = _is_write(y) and y.args[0] is x and len(y.users) == 1
+            for user in [user for user in node.users if is_same or (_is_write(user) and user.args[0] is not node)]:
+                user.replace_input_with(node, y)
+    if writes:
+        program.prune()
+
+
+def _updated(write: Node) -> list[Node]:
+    """The reads of the very slice that is then written."""
+    reads = [x for x in write.args[0].users if calls(x, aten.slice.Tensor) and _span(x) == _span(write)]
+    return [x for x in reads if not may_edit(x)]
 
 
 def _writes(last: Node) -> list[Node]:
-    """The writes that end with this one, the first first, where nothing reads between them."""
-    chain = [last] * (_written(last) is not None)
-    while chain and _written(before := chain[-1].args[0]) and _span(before)[0] == _span(last)[0]:
-        if set(before.users) - {chain[-1], chain[-1].args[1].args[1]}:
-            break
+    """The writes that end with this one, the first first, where nothing else reads between them."""
+
+    def fits(node: Node) -> bool:
+        return (
+            _is_write(node)
+            and _span(node)[::3] == (_span(last)[0], 1)
+            and value(node.args[1]).dtype == value(node).dtype
+        )
+
+    chain = [last] * fits(last)
+    while chain and fits(before := chain[-1].args[0]) and set(before.users) <= {chain[-1], *_updated(chain[-1])}:
         chain.append(before)
     return chain[::-1]
 
 
 def _join_writes(program: Program, chain: list[Node]) -> None:
-    args = chain[0].args[0], _span(chain[0])[0], [_span(x)[1:3] for x in chain], [_written(x) for x in chain]
+    x, dim, bounds = chain[0].args[0], _span(chain[0])[0], [_span(write)[1:3] for write in chain]
+    reads = [(place, read) for place, write in enumerate(chain) for read in _updated(write)]
+    if any(place for place, _ in reads):
+        if any(y.op != "placeholder" for ends in bounds for y in ends if isinstance(y, fx.Node)):
+            return
+        if not slices.are_apart(fx.map_arg(bounds, lambda y: example_of(value(y))), example_of(value(x).shape[dim])):
+            return
+        with program.replacing(chain[0]):
+            whole = program.emit_as([value(write.args[1]) for write in chain], slices.read_apart, x, dim, bounds)
+            for place, read in reads:
+                read.replace_all_uses_with(program.emit_as(value(read), operator.getitem, whole, place))
+                program.graph.erase_node(read)
+        program.may_not_suit = True
     with program.replacing(chain[-1]):
+        args = x, dim, bounds, [write.args[1] for write in chain]
         chain[-1].replace_all_uses_with(program.emit_as(value(chain[-1]), slices.write_slices, *args))
     program.note_rewrite("reorder", f"{len(chain)} slices written at once", chain[0], RewriteKind.SLICES_JOINED)
 

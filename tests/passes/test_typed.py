@@ -259,6 +259,32 @@ def test_slices_by_type_are_read_and_written_at_once(bounds):
     assert rules(model, args).count("slices read at once") == 2 and "slices written at once" in rules(model, args)
 
 
+def add_to(out, start, end, y):
+    out[start:end] += y
+
+
+def scale(out, start, end, y):
+    out[start:end, :] *= y
+
+
+@pytest.mark.parametrize("update", [add_to, scale, lambda out, start, end, y: out[start:end].sub_(y)])
+def test_slices_are_updated_at_once_unless_they_overlap(update):
+    def forward(self, x, index, bounds):
+        out = x.cos() + 2
+        for i, (start, end) in enumerate(bounds):
+            update(out, start, end, x[start:end] @ self.w[i])
+        return total(out[index[0]], index[1], x)
+
+    model, args = Plain(forward, w=(3, W, W)), arguments()[:2]
+    apart, overlapping = [(2, 9), (20, 28), (10, 17)], [(2, 12), (18, 25), (9, 20)]
+    compiled = gnnopt.compile(model, strict=True)
+    with torch.no_grad() if update is scale else torch.enable_grad():
+        for bounds in (apart, [(3, 8), (21, 27), (11, 16)], overlapping):
+            assert_matches(model, *args, bounds, compiled=compiled)
+        assert "3 slices written at once" in rules(model, (*args, apart))
+        assert "written at once" not in rules(model, (*args, overlapping))
+
+
 def test_slices_that_the_caller_gets_can_be_edited():
     def forward(self, x, index, kind):
         y = total(x[index[0]], index[1], x)

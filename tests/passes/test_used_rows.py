@@ -34,6 +34,8 @@ SELECTIONS = {
     "a slice": lambda y, ids: y[:5],
     "a slice of varying length": lambda y, ids: y[: len(ids)].log_softmax(1),
     "a slice from the end": lambda y, ids: y[-9::2],
+    "the first of a split": lambda y, ids: y.split([len(ids), len(y) - len(ids)])[0],
+    "two pieces of a split": lambda y, ids: torch.sub(*y.split([len(y) - 2 * len(ids), len(ids), len(ids)])[1:]),
     "ids": lambda y, ids: y[ids],
     "a mask": lambda y, ids: y[torch.zeros(len(y), dtype=torch.bool).index_fill(0, ids, True)],
     "two selections": lambda y, ids: (y[ids].tanh(), y[:2]),
@@ -87,7 +89,12 @@ def test_seeds_with_no_edges_and_ids_out_of_range():
 
 @pytest.mark.parametrize(
     ("select", "options", "seeds"),
-    [(lambda y, ids: (y[ids], y), {}, 4), (SELECTIONS["ids"], {}, 900), (lambda y, ids: (y - y.mean(0))[ids], {}, 4)],
+    [
+        (lambda y, ids: torch.cat(y.split([4, len(y) - 4])[::-1]), {}, 4),
+        (lambda y, ids: (y[ids], y), {}, 4),
+        (SELECTIONS["ids"], {}, 900),
+        (lambda y, ids: (y - y.mean(0))[ids], {}, 4),
+    ],
 )
 def test_nothing_is_pruned_where_most_rows_are_needed(select, options, seeds):
     model, args = selected(select, pyg.GraphSAGE(6, 7, 2, **options)), arguments(seeds=seeds)

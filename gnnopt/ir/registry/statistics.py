@@ -35,6 +35,14 @@ def _normalise(out: V.Shape, x: Value, weight: Value | None, bias: Value | None,
     return y if bias is None else y + _by_channel(bias, x)
 
 
+def _standardise(out: V.Shape, x: Value, correction: float, inside: float, outside: float) -> Value:
+    centred, _, variance, count = _centred(x)
+    variance = V.where(V.apply(Op.GT, 0, variance), 0, variance) * (count / (count - correction)) + inside
+    # torch's `std` has a zero gradient where a column is constant.
+    is_flat = V.apply(Op.EQ, variance, 0)
+    return centred * (1 / (V.where(is_flat, 0, V.apply(Op.SQRT, V.where(is_flat, 1, variance))) + outside))
+
+
 def _moments(out: V.Shape, x: Value, _: Value) -> Value:
     _, mean, variance, count = _centred(x)
     rows = (V.reshape(y, (1, x.shape[0])) for y in (mean, variance * (count / (count - 1))))
@@ -43,4 +51,5 @@ def _moments(out: V.Shape, x: Value, _: Value) -> Value:
 
 
 register(statistics.normalise, streams=(0,), lower=_normalise, takes_all_rows=True)
+register(statistics.standardise, streams=(0,), lower=_standardise, takes_all_rows=True)
 register(statistics.moments, streams=(0, 1), lower=_moments, takes_all_rows=True, is_summary=True)
