@@ -30,7 +30,7 @@ from gnnopt.ir.registry import Role, has_role
 aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, private.unsafe_view.default)
-_MAX_PIECES = 3
+_MAX_PIECES = 4
 
 
 def select_ids(program: Program) -> None:
@@ -118,6 +118,11 @@ def _canonical(program: Program, node: Node) -> Node | None:
         for x, other in (node.args[:2], node.args[1::-1]):
             if is_tensor(x) and (negated := _negated(program, other)) is not None:
                 return emit(aten.sub.Tensor, x, negated)
+    if calls(node, aten.mul.Tensor) and (draw := _dropout_mask(node)):
+        info(draw).effect = False
+        dropout = emit(aten.dropout.default, node.args[0], 1 - draw.args[2], True)
+        info(dropout).effect = True
+        return dropout
     if calls(node, aten.mm.default, aten.mv.default):
         return emit(aten.matmul.default, *node.args)
     is_dropout = calls(node, aten.dropout.default) and isinstance(node.args[1], float)
@@ -126,6 +131,18 @@ def _canonical(program: Program, node: Node) -> Node | None:
         info(seed).effect = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return part_as_slice(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _dropout_mask(node: Node) -> Node | None:
+    """The draw in `x * (empty_like(x).bernoulli_(q) / q)`, which is how dropout shows inside torch's own functions."""
+    scaled, draw = node.prev, node.prev.prev
+    if not calls(scaled, aten.div.Scalar) or not calls(draw, ops.on_copy) or draw.args[0] is not aten.bernoulli_.float:
+        return None
+    blank, rate = draw.args[1], scaled.args[1]
+    is_own = list(draw.users) == [scaled] and list(scaled.users) == [node] and node.args[1] is scaled
+    is_like = calls(blank, aten.empty_like.default) and blank.args == node.args[:1] and not blank.kwargs
+    is_plain = type(rate) is float and 0 < rate == 1 - (1 - rate) < 1 and draw.args[2:] == (rate,) and not draw.kwargs
+    return draw if is_own and is_like and is_plain and value(node).is_cpu else None
 
 
 def _negated(program: Program, node: Node) -> Node | None:

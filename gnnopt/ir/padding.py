@@ -19,14 +19,20 @@ def provided(x: Tensor, holds: bool) -> Tensor:
 
 
 def pairs_within(filled: Tensor, mask: Tensor) -> Structure:
-    """An edge between any two rows of a group. `mask` [groups, heads, 1, places] must hide all else, and only that."""
+    """An edge between any two rows of a group.
+
+    `mask` [groups, heads or 1, places or 1, places] must hide all else from a real row, and only that.
+    """
     groups, length = mask.shape[0], mask.shape[-1]
     if same_places(filled, filled) and filled[-1] >= groups * length:
         raise Unsuited
     hidden = mask.new_full((groups * length,), -torch.inf).index_fill_(0, filled, 0)
     group = filled // length
     counts = torch.bincount(group, minlength=groups)
-    if not (mask == hidden.view(groups, 1, 1, length)).all() or counts.square().sum() > MAX_COUNT:
+    is_right = mask == hidden.view(groups, 1, 1, length)
+    if mask.shape[2] > 1:
+        is_right |= hidden.view(groups, 1, length, 1) != 0
+    if not is_right.all() or counts.square().sum() > MAX_COUNT:
         raise Unsuited
     sizes = counts.index_select(0, group)
     dst = torch.repeat_interleave(sizes)

@@ -9,10 +9,10 @@ def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float)
     return torch.native_batch_norm(x, weight, bias, None, None, True, 0, eps)[0]
 
 
-def standardise(x: Tensor, correction: float, inside: float, outside: float) -> Tensor:
-    """`(x - mean) / (sqrt(variance + inside) + outside)` for each column, where the variance has that correction."""
+def standardise(x: Tensor, correction: float, inside: float, outside: float, least: float) -> Tensor:
+    """`(x - mean) / max(sqrt(variance + inside) + outside, least)` for each column."""
     spread = (x.var(0, correction=correction) + inside).sqrt() if inside else x.std(0, correction=correction)
-    return (x - x.mean(0)) / (spread + outside)
+    return (x - x.mean(0)) / (spread + outside).clamp(min=least)
 
 
 def moments(x: Tensor, normalised: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from gnnopt.ir.recursion import roomy
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.ir.verify import signature, verify
 from gnnopt.log import timed
-from gnnopt.passes.combinations import merge_products, open_stacks
+from gnnopt.passes.combinations import merge_products, open_sums
 from gnnopt.passes.dead_gradients import mark_dead_gradients
 from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
@@ -41,7 +41,7 @@ def _probing_stages(probe: Probe | None) -> list[Stage]:
         if probe:
             keep_used_rows(program, probe)
 
-    return [("reorder", stage, None) for stage in (open_stacks, roll_relations, merge_products, real_rows, used_rows)]
+    return [("reorder", stage, None) for stage in (open_sums, roll_relations, merge_products, real_rows, used_rows)]
 
 
 def _stages(limits: Limits) -> list[Stage]:

@@ -7,7 +7,7 @@ x @ V + y + linear(x, W, c)                                     ->   x @ (V + W.
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,13 +26,9 @@ from gnnopt.ir.program import (
 )
 from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
+from gnnopt.passes.equations import Term, by_number, product_of
 
 aten = torch.ops.aten
-
-
-class Term(NamedTuple):
-    factor: float
-    node: Node
 
 
 def is_wide(node: Node) -> bool:
@@ -40,43 +36,57 @@ def is_wide(node: Node) -> bool:
     return is_tensor(node) and value(node).dtype in (torch.float32, torch.float64) and not has_effect(node)
 
 
-def open_stacks(program: Program) -> None:
-    """stack([a, b]).sum(0) -> a + b, which is row-wise and makes no copy. Likewise a mean, and with `cat`."""
-    found = [(x, _stacked(x)) for x in program.graph.nodes if calls(x, aten.sum.dim_IntList, aten.mean.dim)]
-    for node in (sums := [x for x, parts in found if parts and program.rows(x)]):
-        with program.replacing(node):
-            total = combine(program, [Term(1, x) for x in _stacked(node)])
-            if calls(node, aten.mean.dim):
-                total = program.emit(aten.div.Tensor, total, len(_stacked(node)))
-        node.replace_all_uses_with(total)
-    if sums:
+def open_sums(program: Program) -> None:
+    """A sum over a stack, and a chain of `addmm`, become additions, which are row-wise and make no copy."""
+    has_changed = False
+    for node in list(program.graph.nodes):
+        if (
+            calls(node, aten.sum.dim_IntList, aten.mean.dim, aten.addmm.default)
+            and is_wide(node)
+            and program.rows(node)
+        ):
+            with program.replacing(node):
+                total = (_from_addmm if calls(node, aten.addmm.default) else _from_stack)(program, node)
+            if total is not None:
+                node.replace_all_uses_with(total)
+                has_changed = True
+    if has_changed:
         program.prune()
 
 
-def _stacked(node: Node) -> list[Node]:
-    whole = node.args[0]
-    if not is_wide(node) or not calls(whole, aten.stack.default, aten.cat.default) or len(whole.users) > 1:
-        return []
-    (parts, dim), rank = arguments(whole).values(), len(shape(whole))
-    if len(parts) < 2 or [x % rank for x in arguments(node)["dim"] or []] != [dim % rank]:
-        return []
+def _from_addmm(program: Program, node: Node) -> Node | None:
+    given = arguments(node)
+    is_chain = calls(given["self"], aten.add.Tensor) or any(calls(x, aten.addmm.default) for x in node.users)
+    if not is_chain or given["beta"] != 1 or shape(given["self"]) != shape(node):
+        return None
+    product = program.emit(aten.matmul.default, given["mat1"], given["mat2"])
+    return combine(program, [Term(1, given["self"]), Term(given["alpha"], product)])
+
+
+def _from_stack(program: Program, node: Node) -> Node | None:
+    """(w * stack([a, b])).sum(0) -> w[0] * a + w[1] * b, where the weights are optional."""
+    emit, x, given = program.emit, node.args[0], arguments(node)
+    number, above, below = product_of(x)
+    whole = next((y for y in above if calls(y, aten.stack.default, aten.cat.default)), None)
+    if whole is None or below or len(above) > 2 or {len(x.users), len(whole.users)} != {1} or shape(whole) != shape(x):
+        return None
+    (parts, dim), rank = arguments(whole).values(), len(shape(x))
+    if len(parts) < 2 or [axis % rank for axis in given["dim"] or []] != [dim := dim % rank]:
+        return None
     if calls(whole, aten.cat.default):
-        if not all((calls(x, ops.reshape_rows) or has_role(x, Role.RESHAPE)) and len(shape(x)) == rank for x in parts):
-            return []
-        parts = [x.args[0] for x in parts]
-    return list(parts) if all((shape(x), value(x).dtype) == (shape(node), value(node).dtype) for x in parts) else []
-
-
-def by_number(node: Node) -> Term | None:
-    """For `c * x`, `x / c` and `-x`."""
-    if calls(node, aten.neg.default):
-        return Term(-1, node.args[0])
-    if not calls(node, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar):
+        if not all(calls(y, ops.reshape_rows) or has_role(y, Role.RESHAPE) for y in parts):
+            return None
+        parts = [y.args[0] for y in parts]
+    if any((shape(y), value(y).dtype) != (shape(x)[:dim] + shape(x)[dim + 1 :], value(node).dtype) for y in parts):
         return None
-    x, number = node.args
-    if type(number) not in (int, float) or not 1e-12 < abs(number) < 1e12 or value(x).dtype != value(node).dtype:
-        return None
-    return Term(number if calls(node, aten.mul.Tensor, aten.mul.Scalar) else 1 / number, x)
+    for weights in [y for y in above if y is not whole]:
+        if (1,) * (rank - len(shape(weights))) + shape(weights) != (1,) * dim + (len(parts),) + (1,) * (rank - dim - 1):
+            return None
+        weights = emit(aten.reshape.default, weights, [len(parts)])
+        parts = [emit(aten.mul.Tensor, y, emit(aten.select.int, weights, 0, i)) for i, y in enumerate(parts)]
+    total = times(program, number, combine(program, [Term(1, y) for y in parts]))
+    total = emit(aten.div.Tensor, total, len(parts)) if calls(node, aten.mean.dim) else total
+    return total if shape(total) == shape(node) else emit(ops.reshape_rows, total, shape(node)[1:])
 
 
 def _is_zero(x: Any) -> bool:

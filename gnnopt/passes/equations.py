@@ -11,12 +11,16 @@ import torch
 
 from gnnopt.ir import ops
 from gnnopt.ir.program import Node, arguments, calls, has_effect, is_static, is_tensor, shape, value
-from gnnopt.passes.combinations import by_number
 
 aten = torch.ops.aten
 
 ONE = "."
 """Stands for the letter of any axis of length one."""
+
+
+class Term(NamedTuple):
+    factor: float
+    node: Node
 
 
 class Factor(NamedTuple):
@@ -38,6 +42,18 @@ class Product(NamedTuple):
     above: list[Node]
     below: list[Node]
     """The divisors."""
+
+
+def by_number(node: Node) -> Term | None:
+    """For `c * x`, `x / c` and `-x`."""
+    if calls(node, aten.neg.default):
+        return Term(-1, node.args[0])
+    if not calls(node, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar):
+        return None
+    x, number = node.args
+    if type(number) not in (int, float) or not 1e-12 < abs(number) < 1e12 or value(x).dtype != value(node).dtype:
+        return None
+    return Term(number if calls(node, aten.mul.Tensor, aten.mul.Scalar) else 1 / number, x)
 
 
 def product_of(root: Node) -> Product:

@@ -21,13 +21,14 @@ _SPREADS = {aten.var.correction: 2, aten.std.correction: 1, aten.var_mean.correc
 
 
 class Spread(NamedTuple):
-    """`(sqrt(variance + inside) + outside) ** power` for each column of `x`."""
+    """`max(sqrt(variance + inside) + outside, least) ** power` for each column of `x`."""
 
     x: Node
     correction: float
     power: float
     inside: float = 0
     outside: float = 0
+    least: float = 0
 
 
 def _columns(node: Node) -> Node:
@@ -102,10 +103,21 @@ def spread_of(node: Node) -> Spread | None:
         return inner._replace(power=inner.power * powered[1])
     if calls(node, aten.mul.Tensor) and node.args[1] == 1:
         return spread_of(node.args[0])
-    if not calls(node, aten.add.Tensor) or arguments(node)["alpha"] != 1 or not isinstance(eps := node.args[1], float):
+    return _guarded(node)
+
+
+def _guarded(node: Node) -> Spread | None:
+    """A variance or a deviation that is kept from zero."""
+    if not calls(node, aten.add.Tensor, aten.clamp.default, aten.clamp_min.default):
         return None
-    if not 0 <= eps < math.inf or (inner := spread_of(node.args[0])) is None:
+    x, eps, *rest = arguments(node).values()
+    is_sum = calls(node, aten.add.Tensor)
+    if rest not in ([], [1 if is_sum else None]) or not isinstance(eps, int | float) or not 0 <= eps < math.inf:
         return None
-    if inner.power == 2 and not inner.outside:
-        return inner._replace(inside=inner.inside + eps)
-    return inner._replace(outside=inner.outside + eps) if inner.power == 1 else None
+    if (inner := spread_of(x)) is None or inner.least or inner.power not in (1, 2):
+        return None
+    if not is_sum:
+        return inner._replace(least=eps ** (1 / inner.power))
+    if inner.power == 1:
+        return inner._replace(outside=inner.outside + eps)
+    return None if inner.outside else inner._replace(inside=inner.inside + eps)

@@ -34,9 +34,8 @@ from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.strides import DENSE
 from gnnopt.passes.attention import HIDDEN, Attention, NotFollowed, Scores, Weights
-from gnnopt.passes.combinations import by_number
 from gnnopt.passes.differences import is_plain_sum
-from gnnopt.passes.equations import ONE, Contraction, Factor, contraction
+from gnnopt.passes.equations import ONE, Contraction, Factor, by_number, contraction
 from gnnopt.passes.places import Padded, Places, counting
 
 aten = torch.ops.aten

@@ -31,6 +31,10 @@ def counting(*sizes: int) -> Tensor:
     return torch.arange(torch.Size(sizes).numel(), device="cpu").view(sizes)
 
 
+def _has_places(x: Node, like: Node) -> bool:
+    return is_tensor(x) and not is_static(shape(x)) and shape(x)[:-1] == shape(like)[:-1] and is_static(shape(x)[-1:])
+
+
 class Places:
     def __init__(self, program: Program) -> None:
         self.emit = program.emit
@@ -75,6 +79,8 @@ class Places:
 
     def by_row(self, node: Node, padded: dict[Node, Padded]) -> Padded:
         operands, others = list(padded), [x for x in node.all_input_nodes if x not in padded]
+        by_place = [x for x in others if is_pointwise(node) and is_tensor(node) and _has_places(x, node)]
+        others = [x for x in others if x not in by_place]
         if not is_tensor(node) or not all(is_tensor(x) and is_static(shape(x)) for x in others):
             raise NotFollowed
         if is_pointwise(node) and len(node.all_input_nodes) == 1:
@@ -93,7 +99,11 @@ class Places:
         rows, places = zip(*(self.columns(padded[x], padded[x].numbers) for x in operands), strict=True)
         if not all(torch.equal(x, places[0]) for x in places):
             raise NotFollowed
-        real = dict(zip(operands, rows, strict=True))
+        if by_place and not torch.equal(places[0], counting(*places[0].shape)):
+            raise NotFollowed
+        real = dict(zip(operands, rows, strict=True)) | {
+            x: self._taken(x, padded[operands[0]].filled) for x in by_place
+        }
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: real.get(x, x))
         if calls(node, aten.addmm.default):
             result = self.emit(aten.add.Tensor, self.emit(aten.matmul.default, *args[1:]), args[0])
@@ -101,6 +111,13 @@ class Places:
             result = self.emit(node.target, *args, **kwargs)
         width = shape(node)[-1]
         return padded[operands[0]]._replace(rows=result, numbers=places[0] * width + torch.arange(width, device="cpu"))
+
+    def _taken(self, x: Node, filled: Node) -> Node:
+        """The real rows of a tensor that was not followed, such as a mask."""
+        flat = self.emit(ops.rows_first, x, tuple(range(len(shape(x)) - 1)))
+        # A batch that is cut short has places beyond the last. It must get as far as the check that refuses it.
+        ids = self.emit(aten.remainder.Scalar, filled, self.emit(ops.length_of, flat, 0, 0))
+        return self.emit(aten.index_select.default, flat, 0, ids)
 
     def _by_element(self, node: Node, x: Padded) -> Padded:
         """In any layout, such as by heads."""

@@ -29,7 +29,9 @@ from gnnopt.ir.program import (
     value,
 )
 from gnnopt.ir.rewrites import RewriteKind
-from gnnopt.passes.combinations import Term, by_number, combinations, times
+from gnnopt.passes.combinations import combinations, times
+from gnnopt.passes.differences import is_plain_sum
+from gnnopt.passes.equations import Term, by_number
 
 aten = torch.ops.aten
 
@@ -43,6 +45,8 @@ class _Term:
     factor: float
     """Of the product."""
     bias_factor: float = 1
+    learnt: list[Node] = field(default_factory=list)
+    """Tensors of one number, which multiply the product and its bias."""
     x: Node = None
     graph: Node = None
     product: Node = None
@@ -94,20 +98,30 @@ def _scalar(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _operands(node: Node) -> tuple[Node, Node, Node | None] | None:
-    """The rows, matrix and bias of a product, which may be block-diagonal."""
+def _weight(node: Node) -> tuple[Node, Node] | None:
+    """x and w, for `x * w` with a tensor of one number."""
+    if calls(node, aten.mul.Tensor) and all(is_tensor(x) and value(x).dtype == value(node).dtype for x in node.args):
+        for x, weight in (node.args, node.args[::-1]):
+            if set(shape(weight)) <= {1} and shape(x) == shape(node):
+                return x, weight
+    return None
+
+
+def _operands(node: Node) -> tuple[Node, Node, Node, Node | None] | None:
+    """A product, which may be block-diagonal, and its rows, matrix and bias."""
+    if calls(node, aten.add.Tensor) and is_plain_sum(node) and len(shape(node)) == 2:
+        for product, bias in (node.args, node.args[::-1]):
+            if shape(bias) == shape(node)[1:] and shape(product) == shape(node) and len(product.users) == 1:
+                inner = None if calls(product, aten.add.Tensor) else _operands(product)
+                return (*inner[:3], bias) if inner and inner[3] is None else None
     if calls(node, aten.linear.default, aten.matmul.default) and len(shape(node)) == len(shape(node.args[1])) == 2:
         x, weights, bias = (*arguments(node).values(), None)[:3]
-        return (
-            (x, weights, bias) if is_static(shape(weights)) and (not bias or shape(bias) == shape(node)[1:]) else None
-        )
+        if is_static(shape(weights)) and (not bias or shape(bias) == shape(node)[1:]):
+            return node, x, weights, bias
     if calls(node, ops.contract) and len(node.args) == 3 and is_static(shape(node.args[2])):
         letters = dict(zip(dict.fromkeys(filter(str.isalpha, node.args[0])), "abcd", strict=False))
-        return (
-            (node.args[1], node.args[2], None)
-            if "".join(letters.get(x, x) for x in node.args[0]) == "abc,bcd->abd"
-            else None
-        )
+        if "".join(letters.get(x, x) for x in node.args[0]) == "abc,bcd->abd":
+            return node, node.args[1], node.args[2], None
     return None
 
 
@@ -130,11 +144,14 @@ def _term(factor: float, root: Node, derived: dict[Node, Any]) -> _Term | None:
             node = node.args[0]
         elif numbered := by_number(node):
             term.factor, node = term.factor * numbered.factor, numbered.node
+        elif not term.product and (weighted := _weight(node)):
+            node = weighted[0]
+            term.learnt.append(weighted[1])
         elif scaled and may_scale and not is_gathered and (term.graph or derived.get(scaled[1])):
             term.scales.append((scaled[1], term.graph is None, calls(node, aten.div.Tensor)))
             node = scaled[0]
         elif (operands := _operands(node)) and not term.product:
-            term.product, (node, term.weights, term.bias) = node, operands
+            term.product, node, term.weights, term.bias = operands
             term.bias_factor = term.factor
             term.is_bias_outside = term.bias is not None and term.graph is None
             if term.is_bias_outside and term.scales:
@@ -171,6 +188,9 @@ def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...],
         unions[graphs] = program.emit_graph(edges, graphs, device, maker=typed.union), origins
     union, origins = unions[graphs]
 
+    for term in terms:
+        for number in (emit(aten.reshape.default, x, []) for x in term.learnt):
+            term.weights, term.bias = (x and emit(aten.mul.Tensor, x, number) for x in (term.weights, term.bias))
     weights = _stacked(program, [Term(term.factor, term.weights) for term in terms])
     weights = emit(aten.transpose.int, weights, 1, 2) if calls(first.product, aten.linear.default) else weights
     *blocks, k, n = shape(weights)[1:]

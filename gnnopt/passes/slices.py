@@ -77,6 +77,8 @@ def _simplify_writes(program: Program) -> None:
             node.update_arg(1, y := y.args[2])
         if _is_write(x) and _span(x) == _span(node):
             node.update_arg(0, x := x.args[0])
+        for read in _reads(node, _span(node)) if value(y).dtype == value(node).dtype else ():
+            read.replace_all_uses_with(y)
         if _are_alike(node, y):
             # All is overwritten. Other strides, and shared memory, must not show.
             is_same = _is_write(y) and y.args[0] is x and len(y.users) == 1
@@ -86,10 +88,13 @@ def _simplify_writes(program: Program) -> None:
         program.prune()
 
 
+def _reads(x: Node, span: tuple[Node, ...]) -> list[Node]:
+    return [y for y in x.users if calls(y, aten.slice.Tensor) and _span(y) == span and not may_edit(y)]
+
+
 def _updated(write: Node) -> list[Node]:
     """The reads of the very slice that is then written."""
-    reads = [x for x in write.args[0].users if calls(x, aten.slice.Tensor) and _span(x) == _span(write)]
-    return [x for x in reads if not may_edit(x)]
+    return _reads(write.args[0], _span(write))
 
 
 def _writes(last: Node) -> list[Node]:

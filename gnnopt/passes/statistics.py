@@ -1,7 +1,7 @@
 """Batch norm on nodes or edges becomes operators that fuse with what comes before it and after.
 
 y = batch_norm(x, w, b, mean, var)   ->   y = normalise(x, w, b); track(mean, var, moments(x, y))
-(x - x.mean(0)) / (x.std(0) + eps)   ->   standardise(x, 1, 0, eps)
+(x - x.mean(0)) / (x.std(0) + eps)   ->   standardise(x, 1, 0, eps, 0)
 """
 
 import math
@@ -87,8 +87,8 @@ def _standardised(program: Program, node: Node) -> Node | None:
     side.remove(factor)
     above.remove(centred)
     flat = x if len(shape(x)) == 2 else emit(ops.reshape_rows, x, (math.prod(shape(x)[1:]),))
-    if spread.correction or spread.outside or not spread.inside:
-        y = emit(statistics.standardise, flat, spread.correction, spread.inside, spread.outside)
+    if spread.correction or spread.outside or spread.least or not spread.inside:
+        y = emit(statistics.standardise, flat, spread.correction, spread.inside, spread.outside, spread.least)
     else:
         y = emit(statistics.normalise, flat, None, None, spread.inside)
     info(y).is_costly = True

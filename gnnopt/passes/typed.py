@@ -20,8 +20,8 @@ from gnnopt.ir.program import Node, Program, calls, has_effect, is_static, is_te
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.rowwise import row_operands
-from gnnopt.passes.combinations import by_number, times
-from gnnopt.passes.equations import ONE, Factor, contraction
+from gnnopt.passes.combinations import times
+from gnnopt.passes.equations import ONE, Factor, by_number, contraction
 
 aten = torch.ops.aten
 

@@ -16,9 +16,9 @@ def batch_of(*sizes):
     return randn(len(batch), 8), torch.randint(len(batch), (2, 50)), batch
 
 
-def padded(between, layer=None):
+def padded(between, layer=None, **options):
     def forward(self, x, index, batch):
-        dense, mask = to_dense_batch(self.conv(x, index), batch)
+        dense, mask = to_dense_batch(self.conv(x, index), batch, **options)
         y, *more = ys if isinstance(ys := between(self.layer, dense, mask), list) else [ys]
         return y[mask], more
 
@@ -69,6 +69,12 @@ def one_head(layer, x, mask):
     return torch.bmm((torch.bmm(q, k.mT) / 3).masked_fill(~mask[:, None], -1e9).softmax(2), v)
 
 
+def fused(layer, x, mask):
+    q, k, v = layer(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+    y = F.scaled_dot_product_attention(q, k, v, mask[:, None, None], dropout_p=0.3)
+    return y.transpose(1, 2).flatten(2) * mask[..., None]
+
+
 SPELLINGS = {
     "with weights": module(),
     "one head": module(1),
@@ -82,6 +88,8 @@ SPELLINGS = {
     "masked_fill": by_hand(lambda s, mask: F.dropout((s.masked_fill(~mask, -1e9) / 2).softmax(-1), 0.2)),
     "where": by_hand(lambda s, mask: torch.where(mask, s * 0.5, -torch.inf).softmax(-1)),
     "an added mask": by_hand(lambda s, mask: ((1 - mask.double()) * -1e9 + s).softmax(3)),
+    "a mask of pairs": by_hand(lambda s, mask: s.masked_fill(~(mask & mask.mT), -1e9).softmax(-1)),
+    "dropout in the fused function": lambda: padded(fused),
     "einsum": lambda: padded(by_einsum),
     "bmm": lambda: padded(one_head),
 }
@@ -132,6 +140,11 @@ def test_other_attention_stays_padded(make):
     model, args = make(), batch_of(3, 20, 1, 4, 2)
     assert_matches(model, *args)
     assert not skips_padding(model, args)
+
+
+def test_a_later_batch_that_is_cut_short_draws_as_eager_does():
+    model = padded(fused, max_num_nodes=20)
+    assert_matches(model, *batch_of(3, 25, 2), compiled=assert_matches(model, *batch_of(3, 20, 1, 4, 2)))
 
 
 def test_float32_against_each_graph_alone_in_float64():

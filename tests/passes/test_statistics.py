@@ -43,6 +43,8 @@ SPELLINGS = {
     "std": lambda self, e: (e - e.mean(0)[None]) / (e.std(0, keepdim=True) + EPS),
     "squares": lambda self, e: (e - e.mean(0)) * ((e - e.mean(0)).square().mean(0) + EPS).pow(-0.5),
     "raw moments": lambda self, e: (e - e.mean(0)) / torch.sqrt((e * e).mean(0) - e.mean(0) ** 2 + EPS),
+    "a least deviation": lambda self, e: (e - e.mean(0)) / e.std(0).clamp(min=1.0),
+    "a least variance": lambda self, e: (e - e.mean(0)) * e.var(0).clamp_min(1.1).rsqrt(),
     "var_mean": both_at_once,
     "sums": by_sums,
     "heads": by_heads,

@@ -49,6 +49,19 @@ def on_edges(fc, x, src, dst):
     return total(fc(x[src]), dst, x)
 
 
+def weighted(self, x, index, kind):
+    relations = enumerate(index[:, kind == r] for r in range(KINDS))
+    terms = [total(x[src] @ self.w[r] + self.b[r], dst, x) for r, (src, dst) in relations]
+    return (torch.stack(terms, 1) * self.share.softmax(0) / 2).sum(1, keepdim=True)
+
+
+def accumulated(self, x, index, kind):
+    out = x
+    for r, (src, dst) in enumerate(index[:, kind == r] for r in range(KINDS)):
+        out = torch.addmm(out, total(x[src], dst, x), self.w[r], alpha=0.2)
+    return out
+
+
 def indexed(product):
     return lambda: Plain(
         lambda self, x, index, kind: total(product(x[index[0]], self.w[kind]).tanh(), index[1], x), w=(KINDS, W, W)
@@ -68,6 +81,8 @@ LOOPS = {
     "a mean of a cat": looped(on_edges, lambda xs: torch.cat([x[None] for x in xs]).mean(0)),
     "each divided by their count": looped(on_edges, lambda xs: sum(x / len(xs) for x in xs)),
     "signs and numbers": looped(on_edges, lambda xs: xs[0].sub(xs[1], alpha=3) - (0.5 * xs[2] - xs[3] + xs[4]) / 7),
+    "learnt weights": lambda: Plain(weighted, w=(KINDS, W, W), b=(KINDS, W), share=(KINDS, 1)),
+    "addmm": lambda: Plain(accumulated, w=(KINDS, W, W)),
     "numbers within": looped(lambda fc, x, src, dst: fc(total(x[src] * 3, dst, x) / KINDS) * 2),
     "scaled sources": looped(lambda fc, x, src, dst: fc(total((x / degrees(src, x).clamp(min=1))[src], dst, x))),
 }

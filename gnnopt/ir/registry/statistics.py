@@ -35,12 +35,13 @@ def _normalise(out: V.Shape, x: Value, weight: Value | None, bias: Value | None,
     return y if bias is None else y + _by_channel(bias, x)
 
 
-def _standardise(out: V.Shape, x: Value, correction: float, inside: float, outside: float) -> Value:
+def _standardise(out: V.Shape, x: Value, correction: float, inside: float, outside: float, least: float) -> Value:
     centred, _, variance, count = _centred(x)
     variance = V.where(V.apply(Op.GT, 0, variance), 0, variance) * (count / (count - correction)) + inside
     # torch's `std` has a zero gradient where a column is constant.
     is_flat = V.apply(Op.EQ, variance, 0)
-    return centred * (1 / (V.where(is_flat, 0, V.apply(Op.SQRT, V.where(is_flat, 1, variance))) + outside))
+    spread = V.where(is_flat, 0, V.apply(Op.SQRT, V.where(is_flat, 1, variance))) + outside
+    return centred * (1 / V.where(V.apply(Op.GT, least, spread), least, spread))
 
 
 def _moments(out: V.Shape, x: Value, _: Value) -> Value:
