@@ -50,15 +50,10 @@ class NativeLayers(NamedTuple):
             return result, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
     def _encoder(self, x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
-        weights, (has_gelu, is_norm_first, eps), norms, (w1, b1, w2, b2, *masks) = (
-            args[:4],
-            args[4:7],
-            args[7:11],
-            args[11:],
-        )
-        mask, mask_type = (*masks, None, None)[:2]
+        w, b, out_w, out_b, has_gelu, is_norm_first, eps, *norms = args[:11]
+        w1, b1, w2, b2, mask, mask_type = (*args[11:], None, None)[:6]
         blocks: list[Callable[[Tensor], Tensor]] = [
-            lambda y: self._attention(y, y, y, width, heads, *weights, mask, False, True, mask_type)[0],
+            lambda y: self._attention(y, y, y, width, heads, w, b, out_w, out_b, mask, False, True, mask_type)[0],
             lambda y: self.linear((F.gelu if has_gelu else F.relu)(self.linear(y, w1, b1)), w2, b2),
         ]
         for block, norm in zip(blocks, (norms[:2], norms[2:]), strict=True):

@@ -50,7 +50,7 @@ def _is_over_rows(node: Node) -> bool:
 def _average(node: Node) -> tuple[Node, float] | None:
     """x and c, for `x.sum(0) / (len(x) - c)`."""
     node = _columns(node)
-    whole = node.args[0] if calls(node, operator.getitem) and node.args[1] == 1 else None
+    whole: Node = node.args[0] if calls(node, operator.getitem) and node.args[1] == 1 else None
     if calls(whole, aten.var_mean.correction, aten.std_mean.correction) or calls(whole := node, aten.mean.dim):
         return (whole.args[0], 0) if _is_over_rows(whole) else None
     if calls(node, aten.div.Tensor) and calls(total := _columns(node.args[0]), aten.sum.dim_IntList):

@@ -68,6 +68,9 @@ def skip_padding(program: Program, probe: Probe) -> None:
             node.replace_all_uses_with(taken[node])
     roots = [x for x in nodes if x.op == "output" or (has_effect(x) and x not in follower.moved)]
     live = closure(roots, "all_input_nodes")
+    # A dropout whose result is not used still moves the generator on.
+    roots += [new for old, new in follower.moved.items() if has_effect(old) and old not in live]
+    live = closure(roots, "all_input_nodes") | set(roots)
     if any(old in live and new in live for old, new in follower.moved.items()):
         for node, replacement in taken.items():
             replacement.replace_all_uses_with(node)
@@ -89,7 +92,7 @@ class _Follower:
         self.derived = self.attention.derived
         self.states: dict[Node, _State] = {}
         self.moved: dict[Node, Node] = {}
-        """Each attention and dropout, with its form on real rows. Only one of the two may run."""
+        """Each softmax and dropout, with its form on real rows. Only one of the two may run."""
 
     def _as(self, kind: type[_Kind], node: Node) -> _Kind:
         if not isinstance(state := self.states.get(node), kind):
@@ -167,13 +170,14 @@ class _Follower:
         scores = self.attention.masked(
             Scores(self.states[operands[0]].filled, q, k, scale), mask, operands[0], shape(operands[0])[2]
         )
-        return self._summed(node, self.attention.softmax(scores), v, shape(operands[0]))
+        result = self._summed(self.attention.softmax(scores), v, shape(operands[0]))
+        self.moved[node] = result.rows
+        return result
 
-    def _summed(self, node: Node, weights: Weights, values: Node, sizes: tuple[Any, ...]) -> Padded:
+    def _summed(self, weights: Weights, values: Node, sizes: tuple[Any, ...]) -> Padded:
         """`sizes` are the groups and heads, the places and the depth."""
         (heads, depth), small = shape(values)[1:], list(map(self.places.small, sizes))
         rows = self.emit(ops.reshape_rows, self.attention.summed(weights, values), (heads * depth,))
-        self.moved[node] = rows
         numbers = counting(math.prod(small)).view(-1, small[-2], heads, depth).transpose(1, 2).reshape(small)
         return Padded(rows, weights.filled, numbers)
 
@@ -189,15 +193,15 @@ class _Follower:
         if len(summed) > 1 or len(wanted) not in (3, 4):
             raise NotFollowed
         if isinstance(weights := self.states[a.node], Weights):
-            *batch, own, other = a.names
+            *batch, own, other = list(a.names)
             depth = [name for name in b.names if name not in a.names] or [ONE]
             names = [*batch, own, *depth]
             if [other] != summed or sorted(names) != sorted(wanted) or spelt.number != 1 or spelt.added:
                 raise NotFollowed
             order, values = _order(wanted, names), self._heads(b, [*batch, other, *depth])
-            result = self._summed(node, weights, values, tuple(shape(node)[axis] for axis in order))
+            result = self._summed(weights, values, tuple(shape(node)[axis] for axis in order))
             return result._replace(numbers=result.numbers.permute([order.index(i) for i in range(len(order))]))
-        *batch, own, other = wanted
+        *batch, own, other = list(wanted)
         a, b = (a, b) if own in a.names else (b, a)
         q, k = self._heads(a, [*batch, own, *summed]), self._heads(b, [*batch, other, *summed])
         if shape(node)[-1] != shape(node)[-2] or shape(q) != shape(k):
@@ -226,7 +230,9 @@ class _Follower:
         if term := by_number(node):
             return state.scaled(term.factor)
         if calls(node, *_SOFTMAXES) and (node.args[1] + 1) % len(shape(node)) == 0:
-            return self.attention.softmax(state)
+            weights = self.attention.softmax(state)
+            self.moved[node] = weights.edges
+            return weights
         if calls(node, aten.add.Tensor) and is_plain_sum(node):
             return self._masked(state, node.args[x is node.args[0]], node)
         if calls(node, aten.masked_fill.Scalar) and isinstance(node.args[2], int | float) and node.args[2] <= HIDDEN:

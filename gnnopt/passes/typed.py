@@ -108,7 +108,7 @@ def _is_reshape(node: Node) -> bool:
 
 
 def _peeled(factor: Factor, rows: Any) -> _Operand:
-    node, steps = factor.node, []
+    node, steps = factor.node, list[Node]()
     best = _Operand(node, [], factor.names)
     while not has_effect(node) and _pieces(node, rows):
         is_arranged = calls(node, aten.permute.default, *_ALONG_AXES) and row_operands(node) and not node.kwargs

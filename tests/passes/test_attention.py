@@ -75,6 +75,12 @@ def fused(layer, x, mask):
     return y.transpose(1, 2).flatten(2) * mask[..., None]
 
 
+def unused_dropout(scores, mask):
+    weights = F.dropout(scores.masked_fill(~mask, -1e9).softmax(-1))
+    F.dropout(weights)
+    return F.dropout(weights)
+
+
 SPELLINGS = {
     "with weights": module(),
     "one head": module(1),
@@ -90,6 +96,7 @@ SPELLINGS = {
     "an added mask": by_hand(lambda s, mask: ((1 - mask.double()) * -1e9 + s).softmax(3)),
     "a mask of pairs": by_hand(lambda s, mask: s.masked_fill(~(mask & mask.mT), -1e9).softmax(-1)),
     "dropout in the fused function": lambda: padded(fused),
+    "a dropout that is not used": by_hand(unused_dropout),
     "einsum": lambda: padded(by_einsum),
     "bmm": lambda: padded(one_head),
 }
