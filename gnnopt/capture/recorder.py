@@ -23,6 +23,7 @@ from gnnopt.capture.interpreter.signals import Site, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.settings import Settings
 from gnnopt.capture.sizes import Sizes
+from gnnopt.compat import operators as private
 from gnnopt.compat.fakes import quiet, symbolic_shape_rules
 from gnnopt.compat.shape_cache import Fakes
 from gnnopt.compat.state import is_autocast_on, without_autocast, without_dispatch_modes, without_function_modes
@@ -290,6 +291,9 @@ class Recorder:
             args, kwargs = map_aggregate((args, kwargs), self.fake)
             with symbolic_shape_rules():
                 result = target(*args, **kwargs)
+                if target in (aten.matmul.default, aten.linear.default) and result.dim() > 2:
+                    # Its shape rule gives a view of a tensor that was never recorded, which could not be written to.
+                    result = private.unsafe_view.default(result, result.shape)
             if isinstance(result, Tensor) and any(result is x for x in args):
                 result = aten.alias.default(result)
             if isinstance(result, Tensor) or pytree.tree_any(lambda x: isinstance(x, Tensor), result):
