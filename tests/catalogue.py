@@ -280,7 +280,7 @@ if __name__ == "__main__":
         # Supported layers
 
         Each layer here is tested against eager, outputs and gradients, in float64. The compiler knows none of them by
-        name, so a layer of your own gains in the same way. `python tests/catalogue.py` writes this page.
+        name, so a layer of your own gains in the same way. `python tests/catalogue.py` writes their tables.
 
         PyG's layers are also tested in the other forms of input that they take: COO, CSR and CSC matrices, `EdgeIndex`,
         `Index`, `ptr`, bipartite features, and `SparseTensor` where torch_sparse is installed.
@@ -290,4 +290,5 @@ if __name__ == "__main__":
         lines += ["", f"## {library}", "", "| Layer | Compiled | Why not, or a remark |", "|---|---|---|"]
         for name, entry in entries.items():
             lines.append(row(name, entry, gnnopt.explain(entry.build().double(), *arguments(entry))))
-    PAGE.write_text("\n".join(lines) + "\n")
+    lines += ["", "".join(PAGE.read_text().partition("## Spellings")[1:])]
+    PAGE.write_text("\n".join(lines))

@@ -65,7 +65,7 @@ def by_einsum(layer, x, mask):
 
 
 def one_head(layer, x, mask):
-    q, k, v = layer(x).chunk(3, 2)
+    q, k, v = layer(x).add_(1).chunk(3, 2)
     return torch.bmm((torch.bmm(q, k.mT) / 3).masked_fill(~mask[:, None], -1e9).softmax(2), v)
 
 
@@ -92,6 +92,7 @@ SPELLINGS = {
     "an encoder, places first": encoder(norm_first=True),
     "GPSConv": lambda: pyg.GPSConv(8, pyg.GraphConv(8, 8), 2, 0.2, norm=None, attn_kwargs={"dropout": 0.5}).double(),
     "masked_fill": by_hand(lambda s, mask: F.dropout((s.masked_fill(~mask, -1e9) / 2).softmax(-1), 0.2)),
+    "masked in place": by_hand(lambda s, mask: s.masked_fill_(mask == 0, torch.finfo(s.dtype).min).softmax(-1)),
     "where": by_hand(lambda s, mask: torch.where(mask, s * 0.5, -torch.inf).softmax(-1)),
     "an added mask": by_hand(lambda s, mask: ((1 - mask.double()) * -1e9 + s).softmax(3)),
     "a mask of pairs": by_hand(lambda s, mask: s.masked_fill(~(mask & mask.mT), -1e9).softmax(-1)),

@@ -1,5 +1,7 @@
 """Loops over relations, and weights indexed by type."""
 
+import random
+
 import pytest
 import torch
 from helpers import (
@@ -174,6 +176,49 @@ def test_what_is_no_typed_product_stays(product):
     model, args = indexed(product)(), arguments()
     assert_matches(model, *args)
     assert "over the pairs" not in rules(model, args)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_arrangements_of_a_typed_product(seed):
+    rng, sizes = random.Random(seed), {"b": 2, "m": 3, "k": 4, "j": 2, "n": 5, "o": 7}
+
+    def shuffled(names):
+        return "".join(rng.sample(names, len(names)))
+
+    own, other, wanted, every = map(shuffled, ("bmkj", "bkjno", "bmno", "bmkjno"))
+
+    def spread(y, names):
+        y = y.permute(0, *(1 + names.index(name) for name in every if name in names))
+        return y.reshape(-1, *(sizes[name] if name in names else 1 for name in every))
+
+    def forward(self, x, index, kind):
+        rows, matrices = x[index[0]], self.w[kind]
+        if seed % 2:
+            y = torch.einsum(f"e{own},e{other}->e{wanted}", rows, matrices)
+        else:
+            y = (spread(matrices, other) * spread(rows, own)).sum([1 + every.index(name) for name in "kj"])
+        return y.new_zeros(len(x), 210).index_add(0, index[1], y.flatten(1))
+
+    model = Plain(forward, w=(KINDS, *map(sizes.get, other)))
+    args = randn(30, *map(sizes.get, own)), *arguments()[1:]
+    assert "over the pairs" in rules(assert_matches(model, *args, backend="reference"), args)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_sums_of_relations_and_products(seed):
+    def forward(self, x, index, kind):
+        terms = [on_edges(fc, x, *index[:, kind == r]) for r, fc in enumerate(self.layers)]
+        terms += [x @ self.w, self.layers[0](x), x.sin(), self.layers[1].bias]
+        for first, second, how in steps:
+            terms.append(ways[how](terms.pop(first), terms.pop(second)))
+        return terms[0]
+
+    rng = random.Random(seed)
+    ways = [torch.add, torch.sub, lambda a, b: (a + b) / 3, lambda a, b: -a + 2 * b, lambda a, b: 0 + a.add(b, alpha=5)]
+    steps = [(rng.randrange(n), rng.randrange(n - 1), rng.randrange(len(ways))) for n in range(KINDS + 4, 1, -1)]
+    model, args = Plain(forward, w=(W, W), layers=nn.ModuleList(nn.Linear(W, W) for _ in range(KINDS))), arguments()
+    found = rules(assert_matches(model, *args, backend="reference"), args)
+    assert "a loop over 5" in found and "summed weights" in found
 
 
 def links(nodes=30):
