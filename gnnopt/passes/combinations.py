@@ -129,8 +129,9 @@ class Combination:
         """A part that holds no taken term stays as written, since it may be an exact difference."""
         above = closure(taken, lambda x: x.users if x is not self.root else ())
         terms = made + [term for term in self._walk(above) if term.node not in taken]
-        if shared := [term for term in terms if is_static(shape(term.node)) and shape(term.node) != shape(self.root)]:
-            terms = [term for term in terms if term not in shared] + [Term(1, combine(program, shared))]
+        shared = [term for term in terms if is_static(shape(term.node)) and shape(term.node) != shape(self.root)]
+        if len(shared) > 1:
+            terms = [term for term in terms if term not in shared] + [Term(1, sum_of_weights(program, shared))]
         self.root.replace_all_uses_with(combine(program, terms))
 
 
@@ -150,6 +151,17 @@ def times(program: Program, factor: float, x: Node) -> Node:
 def combine(program: Program, terms: Iterable[Term]) -> Node:
     scaled = (times(program, *term) for term in terms)
     return functools.reduce(functools.partial(program.emit, aten.add.Tensor), scaled)
+
+
+def sum_of_weights(program: Program, terms: Iterable[Term]) -> Node:
+    """An addition gives both sides one gradient, and through views autograd would make it two parameters' `grad`.
+
+    So even a factor of one is multiplied by, which gives each its own.
+    """
+    apart = [
+        x if (factor, x.op) == (1, "placeholder") else program.emit(aten.mul.Tensor, x, factor) for factor, x in terms
+    ]
+    return combine(program, [Term(1, x) for x in apart])
 
 
 def merge_products(program: Program) -> None:
@@ -184,8 +196,8 @@ def _merged(program: Program, terms: list[Term]) -> Node:
         )
         for factor, x in terms
     ]
-    x, weight = terms[0].node.args[0], combine(program, weights)
+    x, weight = terms[0].node.args[0], sum_of_weights(program, weights)
     if not is_linear:
         return program.emit(aten.matmul.default, x, weight)
     biases = [Term(factor, bias) for factor, y in terms if (bias := arguments(y).get("bias")) is not None]
-    return program.emit(aten.linear.default, x, weight, combine(program, biases) if biases else None)
+    return program.emit(aten.linear.default, x, weight, sum_of_weights(program, biases) if biases else None)

@@ -13,7 +13,9 @@ from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.rowwise import row_operands
+from gnnopt.passes.combinations import sum_of_weights
 from gnnopt.passes.differences import is_beside_own_term, is_plain_sum, is_rounded, may_cancel, unless_short
+from gnnopt.passes.equations import Term
 from gnnopt.passes.hoist import has_fewer_rows
 
 aten = torch.ops.aten
@@ -135,9 +137,8 @@ def accumulate_product(program: Program, node: Node) -> Node | None:
     first, second = sorted(plain, key=lambda x: x.bias is None)
     start = first.node
     if second.bias is not None:
-        start = program.emit(
-            start.target, first.x, first.weight, program.emit(aten.add.Tensor, first.bias, second.bias)
-        )
+        bias = sum_of_weights(program, [Term(1, first.bias), Term(1, second.bias)])
+        start = program.emit(start.target, first.x, first.weight, bias)
     matrix = program.emit(aten.t.default, second.weight) if calls(second.node, aten.linear.default) else second.weight
     return program.emit(aten.addmm.default, start, second.x, matrix)
 

@@ -209,5 +209,7 @@ def _rolled(program: Program, terms: list[_Term], unions: dict[tuple[Node, ...],
     row = shape(first.node)[1:]
     made = [emit(ops.reshape_rows, emit(ops.to_nodes, union, messages, "dst", "sum"), row)]
     if first.is_bias_outside:
+        # The gradient of a sum alone is one row, which would become every bias's `grad`.
+        biases = emit(aten.mul.Tensor, biases, 1)
         made.append(emit(aten.reshape.default, emit(aten.sum.dim_IntList, biases, [0]), row))
     return [Term(1, x) for x in made]

@@ -74,7 +74,7 @@ CASES = [
     ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: (x * s.a) @ s.matrix[:8])),
     ("scale_last", False, layer(lambda s, u, v, w: u, before=lambda s, x: s.narrow(x * x[:, :1]))),
     ("accumulate_product", True, layer(lambda s, u, v, w: u, before=lambda s, x: s.same(x) + s.same(x.sin()))),
-    ("accumulate_product", True, layer(lambda s, u, v, w: u, before=lambda s, x: x @ s.same.weight + s.same(x))),
+    ("accumulate_product", True, layer(lambda s, u, v, w: u, before=lambda s, x: x @ s.same.weight + s.same(-x))),
     ("accumulate_product", False, layer(lambda s, u, v, w: u, before=lambda s, x: s.same(x) - s.same(x.sin()))),
     ("accumulate_product", False, layer(lambda s, u, v, w: (s.same(u * v) + s.same(u * v + w)).tanh())),
     ("sum_columns_first", True, layer(lambda s, u, v, w: u * w, after=lambda s, y: y.sum(1))),

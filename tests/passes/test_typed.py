@@ -1,5 +1,6 @@
 """Loops over relations, and weights indexed by type."""
 
+import copy
 import random
 
 import pytest
@@ -16,6 +17,7 @@ from helpers import (
     results,
 )
 from torch import nn
+from torch.utils import _pytree as pytree
 from torch_geometric import nn as pyg
 
 import gnnopt
@@ -242,11 +244,16 @@ HETERO = {
 }
 
 
-@pytest.mark.parametrize("name", HETERO)
-def test_layers_for_each_relation_are_rolled_and_their_own_terms_merged(name):
+def hetero(name):
     model, args = HETERO[name]().double(), ({"item": randn(30, W)}, links())
     if name.startswith("DGL"):
         args = dgl.heterograph({key: tuple(index) for key, index in args[1].items()}, {"item": 30}), args[0]
+    return model, args
+
+
+@pytest.mark.parametrize("name", HETERO)
+def test_layers_for_each_relation_are_rolled_and_their_own_terms_merged(name):
+    model, args = hetero(name)
     assert_matches(model, *args)
     found = rules(model, args)
     assert "a loop over 4" in found and ("4 products of one operand" in found) == ("SAGE" in name or "to_" in name)
@@ -269,6 +276,22 @@ def test_products_of_one_operand_are_one(total_of, is_merged):
     model, args = Plain(forward, a=nn.Linear(W, W), b=nn.Linear(W, W), w=(W, W)), arguments()
     assert_matches(model, *args)
     assert ("summed weights" in rules(model, args)) == is_merged
+
+
+@pytest.mark.parametrize("name", ["views", "to_hetero", "DGL GraphConv"])
+def test_gradients_of_summed_weights_accumulate_apart(name):
+    def forward(self, x, index, kind):
+        y = total(x[index[0]], index[1], x)
+        return y @ self.u.view(W, W) + self.b[None] + self.c[None] + y @ self.v.view(W, W)
+
+    if name == "views":
+        model, args = Plain(forward, u=(W * W,), v=(W * W,), b=(W,), c=(W,)), arguments()
+    else:
+        model, args = hetero(name)
+    compiled = gnnopt.compile(copy.deepcopy(model), strict=True)
+    for function in (model, compiled) * 2:
+        sum(y.sin().sum() for y in pytree.tree_leaves(function(*args))).backward()
+    assert_close(*([x.grad for x in y.parameters()] for y in (compiled, model)))
 
 
 def test_an_exact_difference_beside_merged_products_keeps_its_digits():
