@@ -123,7 +123,7 @@ class Whole(Lowering):
 
     def gradient(self, outputs: Sequence[Var], inputs: Sequence[Var], seeds: Sequence[Var | None]) -> list[Var]:
         pairs = [(y, T.expand(maps.cast(seed or 1, y.dtype), y)) for y, seed in zip(outputs, seeds, strict=True)]
-        found = steps.gradients(pairs, inputs, maps.add)
+        found = steps.gradients(pairs, inputs, T.accumulated)
         return [g or T.full(x, 0, x.dtype) for x, g in zip(inputs, found, strict=True)]
 
 

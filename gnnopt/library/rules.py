@@ -203,7 +203,9 @@ def _pairs_within(filled: Var, mask: Var) -> Graph:
     groups, length = T.size(mask), T.size(mask, -1)
     filled = _suited(_suited(filled, _same_places(filled, filled)), computed(("gt", ("mul", groups, length), filled)))
     hidden = T.put(T.full([T.product_of([groups, length])], -math.inf, mask.dtype), filled, constant(0.0), "ASSIGN")
-    agrees = computed(("eq", mask, T.reshape(hidden, [groups, 1, 1, length])), within=mask.dtype)
+    is_right = "eq", mask, T.reshape(hidden, [groups, 1, 1, length])
+    is_padding = "and", ("ne", T.reshape(hidden, [groups, 1, length, 1]), 0), ("gt", T.size(mask, 2), 1)
+    agrees = computed(("or", is_right, is_padding), torch.bool, within=mask.dtype)
     counts = indexing.counted(group := _suited(computed(("div", filled, length)), agrees), groups)
     dst = T.repeats(sizes := T.take(counts, group))
     shifts = computed(

@@ -18,7 +18,7 @@ from gnnopt.graph.structure import Structure
 from gnnopt.ir.runner import Runner
 from gnnopt.kernels.cpu.toolchain import Toolchain
 from gnnopt.log import logger
-from gnnopt.native import maps, steps
+from gnnopt.native import steps
 from gnnopt.native import tensors as T
 from gnnopt.native.assembly import needed
 from gnnopt.native.calls import Built, Held, words_of
@@ -90,7 +90,7 @@ class Segment:
 
     def _gradients(self, present: Sequence[bool]) -> list[Var | None]:
         seeds = [(y, g) for y, g, flag in zip(self.lowered.results, self._seeds, present, strict=True) if flag and g]
-        return steps.gradients(seeds, [self.lowered.tensors[i] for i in self.varying], maps.add)
+        return steps.gradients(seeds, [self.lowered.tensors[i] for i in self.varying], T.accumulated)
 
     def _crossing(self, gradients: Sequence[Var]) -> tuple[list[Var], list[int]]:
         """The values of the forward pass that they need, and the tensors. A view of a tensor is taken again."""

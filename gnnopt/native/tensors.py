@@ -118,6 +118,18 @@ def paste(x: Var, part: Var, dim: int, start: Size | None, end: Size | None, ste
     return y.derived([x, part], lambda g: [paste(g, zero, dim, start, end, step), narrow(g, dim, start, end, step)])
 
 
+def accumulated(a: Var, b: Var) -> Var:
+    """A sum of gradients. That of a slice is added where it lies, not padded with zeros first."""
+    for whole, padded in ((a, b), (b, a)):
+        if padded.step.name == "paste":
+            zeros, start, end, part = padded.step.operands
+            source: Any = zeros.step.operands[0].step if zeros.step.name == "expand" else zeros.step
+            if source.name == "constant" and not source.attributes[2]:
+                axis, step = (int(x) for x in padded.step.attributes if isinstance(x, int))
+                return paste(whole, maps.add(narrow(whole, axis, start, end, step), part), axis, start, end, step)
+    return maps.add(a, b)
+
+
 def cat(parts: Sequence[Var], dim: int = 0) -> Var:
     if len({(x.rank, x.dtype) for x in parts}) != 1:
         raise NoForm("joining tensors of different kinds")

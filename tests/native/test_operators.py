@@ -80,6 +80,10 @@ WHOLE = {
     "slices": lambda x, y, w, v, i: op(
         slices.write_slices, x, 1, [(0, 2)], [op(slices.read_slices, y, 1, [(1, 3), (3, None)])[0]]
     ),
+    "standardise": lambda x, y, w, v, i: op(statistics.standardise, x, 1, 1e-3, 0.1, 1.0),
+    "apart": lambda x, y, w, v, i: op(
+        aten.mul.Tensor, (parts := op(slices.read_apart, x, 1, [(0, 2), (-2, None)]))[0], parts[1]
+    ),
     "flat ids": lambda x, y, w, v, i: op(id_ops.flat_ids, [i, op(aten.neg.default, i)], [rows(x), rows(i)], True),
     "graph": lambda x, y, w, v, i: op(
         ops.to_nodes,

@@ -7,15 +7,16 @@ import torch
 
 from gnnopt.graph.structure import Side
 from gnnopt.ir import hops, ids, ops, padding, slices, statistics
-from gnnopt.ir.values import Value
+from gnnopt.ir import values as V
+from gnnopt.ir.values import Op, Value
 from gnnopt.native import graphs, maps
 from gnnopt.native import tensors as T
 from gnnopt.native.graphs import Graph
 from gnnopt.native.maps import cast, computed, formula
 from gnnopt.native.rules import indexing, reductions
-from gnnopt.native.rules.numbers import as_number
+from gnnopt.native.rules.numbers import applied, as_number
 from gnnopt.native.rules.table import rule
-from gnnopt.native.steps import NoForm, Var
+from gnnopt.native.steps import NoForm, Var, constant
 
 rule(ops.make_graph)(Graph.of)
 rule(ops.table_graph)(lambda ids, count: Graph.of(ids, ids, count, count))
@@ -106,3 +107,26 @@ def _members(offsets: Var, count: T.Size, name: str) -> Var:
         offsets, _covers(offsets, count), "BAD_ID", f"{name} must rise from 0 to the number of rows"
     )
     return T.repeats(differences(offsets))
+
+
+@rule(slices.read_apart)
+def _read_apart(x: Var, dim: int, bounds: slices.Bounds) -> list[Var]:
+    """They are apart if they cover as many places as they have."""
+    covered, lengths = T.full([T.size(x, dim)], 0, torch.int64), []
+    for ends in bounds:
+        lengths.append(T.size(T.narrow(x, dim, *ends), dim))
+        covered = T.paste(covered, constant(1), 0, *ends)
+    are_apart = computed(("eq", reductions.total(covered), applied("add", [0, *lengths])))
+    x = maps.provided(x, are_apart, "UNSUITED", "two slices overlap")
+    return [T.narrow(x, dim, *ends) for ends in bounds]
+
+
+@rule(statistics.standardise)
+def _standardise(x: Var, correction: float, inside: float, outside: float, least: float) -> Var:
+    def build(x: Value, mean: Value, variance: Value) -> Value:
+        spread = V.where(
+            flat := V.apply(Op.EQ, variance + inside, 0), 0, V.apply(Op.SQRT, V.where(flat, 1, variance + inside))
+        )
+        return (x - mean) / V.where(V.apply(Op.GT, least, spread + outside), least, spread + outside)
+
+    return formula(build, x, reductions.mean(x, [0]), reductions.variance(x, [0], correction, False))

@@ -61,6 +61,11 @@ rule("any.default", "any.dim")(some)
 rule("cumsum.default")(lambda x, dim, dtype: cast(y := T.cumsum(cast(x, dtype or x.dtype), dim), dtype or y.dtype))
 
 
+def _root(squares: Value) -> Value:
+    """With torch's gradient of zero at the origin."""
+    return V.where(origin := V.apply(Op.EQ, squares, 0), 0, V.apply(Op.SQRT, V.where(origin, 1, squares)))
+
+
 @rule("linalg_vector_norm")
 def _norm(x: Var, order: float, dims: Any, keepdim: bool, dtype: Any) -> Var:
     x = _real(x, dtype)
@@ -68,16 +73,11 @@ def _norm(x: Var, order: float, dims: Any, keepdim: bool, dtype: Any) -> Var:
         return total(formula(functools.partial(V.apply, Op.ABS), x), dims, keepdim)
     if order != 2:
         raise NoForm(f"a norm of order {order}")
-
-    def root(squares: Value) -> Value:
-        """With torch's gradient of zero at the origin."""
-        return V.where(origin := V.apply(Op.EQ, squares, 0), 0, V.apply(Op.SQRT, V.where(origin, 1, squares)))
-
-    return formula(root, total(formula(lambda x: x * x, x), dims, keepdim))
+    return formula(_root, total(formula(lambda x: x * x, x), dims, keepdim))
 
 
 @rule("var.correction")
-def _variance(x: Var, dims: Any, correction: Any, keepdim: bool) -> Var:
+def variance(x: Var, dims: Any, correction: Any, keepdim: bool) -> Var:
     squares = total(
         formula(lambda x, centre: (x - centre) * (x - centre), _real(x), mean(x, dims, True)), dims, keepdim
     )
@@ -85,7 +85,7 @@ def _variance(x: Var, dims: Any, correction: Any, keepdim: bool) -> Var:
     return formula(lambda s, n: s / V.where(V.apply(Op.GT, n, lost), n - lost, 0), squares, constant(count))
 
 
-rule("std.correction")(lambda *args: formula(functools.partial(V.apply, Op.SQRT), _variance(*args)))
+rule("std.correction")(lambda *args: formula(_root, variance(*args)))
 
 
 def _shifted(x: Var, dim: int) -> tuple[Var, Var, Var]:
@@ -123,8 +123,8 @@ def standardised(x: Var, axes: Sequence[int], weight: Var | None, bias: Var | No
     count = T.product_of(T.size(x, axis) for axis in axes)
     centre = real(("div", T.reduce(x, "ADD", axes), count))
     near = "sub", x, centre
-    variance = real(("div", T.reduce(real(("mul", near, near)), "ADD", axes), count))
-    scale = real(("div", 1, ("sqrt", ("add", variance, eps))))
+    spread = real(("div", T.reduce(real(("mul", near, near)), "ADD", axes), count))
+    scale = real(("div", 1, ("sqrt", ("add", spread, eps))))
     unit = "mul", near, scale
     scaled = ("mul", unit, weight) if weight else unit
     operands = [y for y in (x, weight, bias) if y]
@@ -141,7 +141,7 @@ def standardised(x: Var, axes: Sequence[int], weight: Var | None, bias: Var | No
         sums = [(y, T.reduce(z, "ADD", axes) if is_outside else z) for y, z in ((weight, along), (bias, g)) if y]
         return [of_x, *(maps.sum_to(z, shapes[y], y.rank) for y, z in sums)]
 
-    return with_origin([real(("add", scaled, bias) if bias else scaled)], operands, backward)[0], centre, variance
+    return with_origin([real(("add", scaled, bias) if bias else scaled)], operands, backward)[0], centre, spread
 
 
 @rule("layer_norm")
@@ -159,8 +159,8 @@ def batch_norm(x: Var, weight: Var | None, bias: Var | None, eps: Any) -> tuple[
     weight, bias = (y and T.arrange(y, [-1, 0, *[-1] * (x.rank - 2)]) for y in (weight, bias))
     count = T.product_of(T.size(x, axis) for axis in axes)
     x = maps.provided(x, computed(("gt", count, 1)), "BAD_SIZE", "batch statistics need several rows")
-    y, centre, variance = standardised(x, axes, weight, bias, eps)
-    unbiased = computed(("mul", variance, ("div", count, ("sub", count, 1))), within=x.dtype)
+    y, centre, spread = standardised(x, axes, weight, bias, eps)
+    unbiased = computed(("mul", spread, ("div", count, ("sub", count, 1))), within=x.dtype)
     return y, T.squeeze(centre, axes), T.squeeze(unbiased, axes)
 
 
