@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gnnopt.capture.session import Session
-from gnnopt.kernels.cpu.toolchain import Toolchain
+from gnnopt.kernels.cpu.toolchain import Toolchain, ToolchainError
+from gnnopt.native.steps import NoForm
 
 if not torch.cuda.is_available():
     # Triton reads this when it is first imported.
@@ -39,6 +40,11 @@ def seed():
 def kernels_at_any_size(monkeypatch):
     """For tests of kernels on nodes. On graphs as small as tests have, the cost model leaves that work to torch."""
     monkeypatch.setattr("gnnopt.passes.costs.REGION", 0)
+
+
+@pytest.fixture(autouse=True)
+def faults_of_rules_show(monkeypatch):
+    monkeypatch.setattr("gnnopt.native.segments.TOLERATED", (NoForm, ToolchainError))
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ def leaf(slot: int, has_ids: bool) -> Recipe:
 class _Route(NamedTuple):
     given: list[Recipe]
     run: Runner
+    native: Any
     results: list[Recipe]
 
 
@@ -84,11 +85,11 @@ class Derived:
         shared = (x for x in self._steps if x.target is None or not own.issuperset(x.users))
         return {x: [slots.index(slot) for slot in x.slots] for x in shared}
 
-    def _route(self, known: Container[Recipe]) -> _Route:
+    def _route(self, known: Container[Recipe], call: Any) -> _Route:
         needed = closure([self.wanted], lambda x: () if x in known else x.operands) | {self.wanted}
         given, steps = ([x for x in self._steps if x in needed and (x in known) == flag] for flag in (True, False))
         results = [x for x in steps if x in self._shared]
-        return _Route(given, Runner(_graph(given, steps, results)), results)
+        return _Route(given, run := Runner(_graph(given, steps, results)), call.native and call.native(run), results)
 
     def _compute(self, leaves: list[Any], owners: list[Any], call: Any) -> Any:
         found: dict[Recipe, Any] = {}
@@ -105,10 +106,11 @@ class Derived:
             if known is not _MISSING:
                 found[x] = known
         if (key := tuple([x in found for x in self._shared])) not in self._routes:
-            self._routes[key] = self._route(found)
-        given, run, results = self._routes[key]
+            self._routes[key] = self._route(found, call)
+        given, run, native, results = self._routes[key]
+        inputs = [found[x] for x in given]
         with without_autocast():
-            for x, result in zip(results, run([found[x] for x in given]), strict=True):
+            for x, result in zip(results, (native if native and native.suits(inputs) else run)(inputs), strict=True):
                 found[x] = memo[x, stamps[x]] = result
         return found[self.wanted]
 

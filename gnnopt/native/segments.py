@@ -19,7 +19,7 @@ from gnnopt.compat.state import is_observed
 from gnnopt.compat.tensors import is_plain
 from gnnopt.graph.keyed import Keyed
 from gnnopt.graph.structure import Structure
-from gnnopt.ir import gradients
+from gnnopt.ir import gradients, ids
 from gnnopt.ir.program import Node, calls, op_name
 from gnnopt.ir.recursion import closure
 from gnnopt.ir.runner import Runner
@@ -32,11 +32,17 @@ from gnnopt.native.lowering import Lowering, is_view
 from gnnopt.native.segment import Lowered, Segment
 from gnnopt.native.steps import NoForm, Origin, Var
 
+aten = torch.ops.aten
+
 MOST_NODES, MOST_ROWS = 2**15, 2**20
 """Beyond these the time between kernels does not show, and ordered visits and huge pages do."""
 LEAST_OPERATORS = 6
 """Fewer of torch's cost less than a call of the machine."""
-_COPY = torch.ops.aten.copy_.default
+TOLERATED: Any = Exception
+"""Any failure of a rule only leaves its operator to torch."""
+_COPY = aten.copy_.default
+_SLOW = (aten.repeat_interleave.Tensor, aten.nonzero.default, aten.index.Tensor, ids.members, ids.covers)
+"""Each of these costs torch as much as five others."""
 
 
 class _Piece(NamedTuple):
@@ -75,7 +81,7 @@ class Native:
             if isinstance(x, Structure):
                 if x.num_edges > MOST_ROWS or max(x.counts.values()) > MOST_NODES:
                     return False
-            elif type(x) is Tensor and x.numel() > MOST_ROWS and max(x.shape) > MOST_NODES:
+            elif type(x) is Tensor and (not x.is_cpu or (x.numel() > MOST_ROWS and max(x.shape) > MOST_NODES)):
                 return False
         return True
 
@@ -122,7 +128,7 @@ class Native:
         for position, node in enumerate(self._nodes[start:stop], start):
             try:
                 lowering.add(node)
-            except Exception as error:
+            except TOLERATED as error:
                 logger.debug("%s is left to torch", op_name(node), exc_info=not isinstance(error, NoForm))
                 self.left.append(f"{op_name(node)}: {str(error) or 'it has no form in C'}")
                 return lowering, position
@@ -132,7 +138,7 @@ class Native:
         """It, its operands, its results, and the operators that torch then runs again on those."""
         inside, replacements = set(members), self._runner.replacements
         has_region = any(isinstance(replacements.get(x.target, x.target), Differentiable) for x in members)
-        if not has_region and sum(not _is_item(x) for x in members) < LEAST_OPERATORS:
+        if not has_region and sum(1 + 4 * (x.target in _SLOW) for x in members if not _is_item(x)) < LEAST_OPERATORS:
             return None
 
         def is_redone(x: Node) -> bool:
@@ -209,11 +215,11 @@ def _operands(members: list[Node]) -> list[Node]:
 
 def _given(x: Any) -> Var | Graph:
     if type(x) in (Structure, Keyed):
-        ids, count = (
+        ends, count = (
             functools.partial(steps.given, torch.int32, 1),
             functools.partial(steps.given, torch.int64, 0, True),
         )
-        return Graph({side: End(ids(), count(), count()) for side in x.counts})
+        return Graph({side: End(ends(), count(), count()) for side in x.counts})
     if not isinstance(x, Tensor):
         return steps.given(steps.type_of(x), 0, True)
     if not (is_plain(x) and x.is_cpu and x.layout is torch.strided) or x.is_neg() or x.is_nested:

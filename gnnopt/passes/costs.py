@@ -9,10 +9,10 @@ import math
 from gnnopt.compat.symbols import typical
 from gnnopt.ir.program import Node, Program, value
 
-OPERATOR = 2**14
-"""What one of torch's operators costs before its first number, forward and backward."""
-REGION = 2**17
-"""The same for a region."""
+OPERATOR = 2**12
+"""What an operator costs before its first number, forward and backward, as a step of the machine."""
+REGION = 2**15
+"""What a region must save to be worth its build."""
 
 
 def numbers(node: Node) -> int:

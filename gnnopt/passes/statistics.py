@@ -23,7 +23,7 @@ from gnnopt.passes.moments import Spread, centred_of, mean_of, spread_of
 
 aten = torch.ops.aten
 
-_ON_DEVICE = 128
+_ON_DEVICE = 512
 """Times a region's cost. Totals take about ten launches more than torch's operator, and so need that many numbers."""
 
 

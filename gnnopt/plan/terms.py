@@ -30,6 +30,8 @@ class Call:
         self.values = values
         self.memo: dict[Any, Any] = {}
         """For whatever sources share during one plan."""
+        self.native: Callable[[Any], Any] | None = None
+        """Gives what may take the place of a `Runner`, as `Routine.native` does."""
         self.eager_masks = False
         """Whether dropout on edges must draw what eager would."""
         self.arguments: tuple[Any, ...] | None = None

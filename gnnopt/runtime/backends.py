@@ -96,6 +96,14 @@ def cpu_toolchain() -> Toolchain:
     return toolchain
 
 
+def native_on_cpu(runner: Runner) -> Native | None:
+    """For work on ids, which comes before a plan's back end is known."""
+    try:
+        return Native(runner, find_toolchain(), lambda: False)
+    except ToolchainError:
+        return None
+
+
 @functools.cache
 def build_ahead() -> None:
     """The libraries that nearly every model needs, while the first is captured."""

@@ -80,6 +80,7 @@ class Compiler:
         self.passes_messages = False
         self._reported: set[tuple[str, str]] = set()
         self._checker = checking.Checker(options, Compiler) if options.check_every else None
+        self._native = backends.native_on_cpu if options.backend in ("auto", "cpu") else None
         self.nested = self.checkpoint
         """One object, which plans can name."""
         is_stored = self.only_runs and not (options.rewrite or options.inspect or options.check_every)
@@ -103,7 +104,7 @@ class Compiler:
         recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))
         path: list[Plan] = []
         call, problem = Call([function, *args, *kwargs.values()]), None
-        call.eager_masks = eager_masks
+        call.eager_masks, call.native = eager_masks, self._native
         choices = recordings.roots.get(request, ())
         while plan := recordings.find(choices, call) or self._stored(recordings, request, call, path):
             try:
