@@ -76,6 +76,7 @@ def take_gradient(
     )
     seeds = [None] * len(outputs) if tracer.same(grad_outputs, None) else seeds
     create_graph = tracer.truth(create_graph)
+    is_retained = create_graph if tracer.same(retain_graph, None) else tracer.truth(retain_graph)
     is_unusual = tracer.truth(is_grads_batched) or not tracer.truth(only_inputs) or not recorder.training
     if is_unusual or (tracer.truth(materialize_grads) and tracer.same(allow_unused, False)):
         raise Unsupported(DRIVES_AUTOGRAD)
@@ -94,7 +95,9 @@ def take_gradient(
             info(earlier).value = [*info(earlier).value, *results]
             tracer.tick += 1
         else:
-            recorder.record(gradients.gradient, ((ends, pinned, given, create_graph, []), {}), results, effect=True)
+            operands = ends, pinned, given, create_graph, []
+            earlier = recorder.record(gradients.gradient, (operands, {}), results, effect=True)
+        info(earlier).frees_graph |= not is_retained
     return tuple(results)
 
 

@@ -26,6 +26,8 @@ class NodeInfo:
     """Which results it serves, if autograd can differentiate them separately. Branches are never fused or merged."""
     mark: Any = None
     """The call of a DGL reducer that made it."""
+    frees_graph: bool = False
+    """Of a gradient that the model takes: whether eager would refuse a second pass through the same operators."""
 
     # Of inputs
     source: Any = None

@@ -14,6 +14,7 @@ class RewriteKind(Enum):
     USED_ROWS = auto()
     PADDING_SKIPPED = auto()
     UNROLLED = auto()
+    TABULATED = auto()
     BATCH_NORM_SPLIT = auto()
     SLICES_JOINED = auto()
     SUBGRAPHS = auto()

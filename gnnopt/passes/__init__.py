@@ -18,6 +18,7 @@ from gnnopt.passes.recompute import recompute
 from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder
 from gnnopt.passes.slices import join_slices
+from gnnopt.passes.splines import tabulate
 from gnnopt.passes.statistics import split_batch_norms
 from gnnopt.passes.subgraphs import loop_over_subgraphs
 from gnnopt.passes.typed import multiply_pairs
@@ -43,11 +44,16 @@ def _probing_stages(probe: Probe | None) -> list[Stage]:
     return [("reorder", stage, None) for stage in (open_sums, roll_relations, merge_products, real_rows, used_rows)]
 
 
-def _stages(limits: Limits) -> list[Stage]:
+def _stages(limits: Limits, tolerance: float | None) -> list[Stage]:
+    def tables(program: Program) -> None:
+        if tolerance is not None:
+            tabulate(program, tolerance)
+
     def products(program: Program) -> None:
         choose_products(program, limits)
 
     return [
+        ("reorder", tables, None),
         ("reorder", multiply_pairs, None),
         ("fuse", attach_keys, attach_keys),
         ("reorder", split_batch_norms, None),
@@ -70,10 +76,14 @@ def optimise(
     limits: Limits = NO_PRODUCTS,
     *,
     probe: Probe | None = None,
+    tolerance: float | None = None,
     is_loop_body: bool = False,
     observe: Callable[[str, Program], None] = lambda stage, program: None,
 ) -> Program:
-    """`observe` sees the program as captured and after each stage, with the name of the stage's function."""
+    """`observe` sees the program as captured and after each stage, with the name of the stage's function.
+
+    `tolerance` is a table's: zero for one that is exact to rounding, and None for no tables.
+    """
     verify(captured, "capture")
     expected = signature(captured)
     program = captured.copy()
@@ -90,7 +100,7 @@ def optimise(
                 observe(stage.__name__, program)
 
     run(_probing_stages(probe))
-    run(_stages(limits if "fuse" in passes else NO_PRODUCTS))
+    run(_stages(limits if "fuse" in passes else NO_PRODUCTS, tolerance))
     for node in program.graph.nodes:
         if isinstance(node.target, SubgraphLoop):
             node.target.program = optimise(node.target.program, set(passes) - {"reorder"}, is_loop_body=True)

@@ -7,9 +7,10 @@ Here k is g with `kind` as a third end of each edge. A lookup on any other rows 
 
 import dataclasses
 import math
+import operator
 
 from gnnopt.graph.structure import KEYS
-from gnnopt.ir import ops
+from gnnopt.ir import ops, splines
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.program import Node, Program, SymbolicEdges, calls, is_static, shape, sort_nodes, value
 from gnnopt.ir.recursion import closure
@@ -25,7 +26,9 @@ _TAKE_KEYED = (*ops.GRAPH_OPS, ops.degree, ops.filled, ops.touched)
 def attach_keys(program: Program) -> None:
     if not (lookups := [x for x in program.graph.nodes if calls(x, ops.lookup) and _suits(x)]):
         return
-    rows = assign_rows(program)
+    # A spline's rows are wide, so they join the graph, and the few numbers that they are found from do without.
+    before = closure([x for x in program.graph.nodes if calls(x, splines.tabulated)], "all_input_nodes")
+    rows, lookups = assign_rows(program), [x for x in lookups if x not in before]
     keys: dict[Node, list[Key]] = {}
     homes: dict[Key, Node | None] = {}
     for node in lookups:
@@ -54,13 +57,17 @@ def attach_keys(program: Program) -> None:
 
 def _suits(lookup: Node) -> bool:
     ids, _, count = lookup.args
-    is_narrow = is_static(row := shape(lookup)[1:]) and math.prod(row) <= _MAX_ROW
+    is_narrow = is_static(row := shape(lookup)[1:]) and (math.prod(row) <= _MAX_ROW or _is_splines(ids))
     return (
         is_narrow
         and count is not None
         and value(lookup).is_floating_point()
         and value(ids).device == value(lookup).device
     )
+
+
+def _is_splines(ids: Node) -> bool:
+    return calls(ids, operator.getitem) and calls(ids.args[0], splines.tabulated)
 
 
 def _key(lookup: Node) -> Key:
@@ -74,7 +81,7 @@ def _size(count: Node | int) -> int:
 def _can_take(graph: Node, key: Key, keys: dict[Node, list[Key]]) -> bool:
     """Ids that are made from work on some graph come too late."""
     sources = closure([x for x in key if not isinstance(x, int)], "all_input_nodes")
-    is_late = any(calls(x, *ops.GRAPH_OPS, ops.lookup) for x in sources)
+    is_late = not _is_splines(key[0]) and any(calls(x, *ops.GRAPH_OPS, ops.lookup) for x in sources)
     return not is_late and len(keys.get(graph, ())) < len(KEYS)
 
 

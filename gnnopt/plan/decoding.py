@@ -14,6 +14,7 @@ from gnnopt.graph.structure import Structure
 from gnnopt.ir.coefficients import Coefficients, Literal
 from gnnopt.ir.recipe import Derived, leaf, recipe
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.splines import Spline
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.plan import operators
 from gnnopt.plan.checks import Checks, Step, Test
@@ -39,6 +40,7 @@ RECORDS: dict[str, Any] = {
     "made": Made,
     "place": Place,
     "slot": Slot,
+    "spline": Spline,
     "step": Step,
     "writes": Writes,
 }

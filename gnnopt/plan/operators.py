@@ -29,6 +29,7 @@ _BY_MODULE = {
     "table_graph touched typed_linear with_keys",
     "ir.padding": "pairs_within provided same_places",
     "ir.slices": "read_apart read_slices write_slices",
+    "ir.splines": "polynomial tabulated",
     "ir.statistics": "moments normalise standardise track_statistics=track",
     "ir.strides": "order_of",
     "ir.typed": "edge_scales origins pairs tiled_product union",

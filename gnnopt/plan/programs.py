@@ -14,10 +14,12 @@ from gnnopt.compat.tensors import is_shared
 from gnnopt.ir.ops import Unsuited
 from gnnopt.ir.recipe import Source
 from gnnopt.ir.runner import Runner
+from gnnopt.ir.splines import NoTable
 from gnnopt.plan.terms import CALL, Call, Printer, Term, calling
 
-Variant = Literal["usual", "large", "in_order", "captured"]
-"""A large graph's products run on subgraphs. "in_order" also has no work moved, and "captured" has no kernels."""
+Variant = Literal["usual", "large", "untabled", "in_order", "captured"]
+"""A large graph's products run on subgraphs. "untabled" computes what the first two look up in tables. "in_order" has
+no work moved, and "captured" has no kernels."""
 
 
 class Input(NamedTuple):
@@ -124,7 +126,10 @@ class Programs(ABC):
         # A program holds the casts that autocast made during the trace.
         with without_autocast():
             try:
-                return self.run_variant(self.choose(call), call, run)
+                try:
+                    return self.run_variant(self.choose(call), call, run)
+                except NoTable:
+                    return self.run_variant("untabled", call, run)
             except Unsuited:
                 return self.run_variant("in_order", call, run)
 

@@ -195,7 +195,14 @@ class Compiler:
                 self.options.rewrite(trace.program, call, [x.trace.program for x in path if x.trace])
             plan.device = device_of(tensors) if trace.program.graphs else None
             backend = self.backend_on(plan.device) if plan.device else None
-            plan.programs = programs = Executable(trace, self.options.passes, backend, call, is_stored=bool(self.store))
+            plan.programs = programs = Executable(
+                trace,
+                self.options.passes,
+                backend,
+                call,
+                tolerance=self.options.tolerance or 0.0,
+                is_stored=bool(self.store),
+            )
         plan.losses = [(problem, "That part runs in plain torch.") for problem in programs.uncompiled]
         self._note(recordings, plan)
 

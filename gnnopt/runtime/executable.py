@@ -73,9 +73,17 @@ class Executable(Programs):
     """Each variant is made when it is first needed."""
 
     def __init__(
-        self, trace: Trace, passes: tuple[str, ...], backend: Backend | None, call: Call, *, is_stored: bool = False
+        self,
+        trace: Trace,
+        passes: tuple[str, ...],
+        backend: Backend | None,
+        call: Call,
+        *,
+        tolerance: float | None = 0.0,
+        is_stored: bool = False,
     ) -> None:
-        """Sizes on this first call decide what is worth doing."""
+        """Sizes on this first call decide what is worth doing. `tolerance` is as for `passes.optimise`."""
+        self._tolerance = tolerance
         self.trace, self.passes, self.backend, self._is_stored = trace, passes, backend, is_stored
         self.uncompiled, self._is_optimised = list(trace.uncompiled), bool(trace.program.graphs) and not trace.exact
         try:
@@ -98,7 +106,10 @@ class Executable(Programs):
         if name == "captured" or not self._is_optimised:
             return Runnable(self.trace.program, None)
         passes = set(self.passes) - ({"reorder"} if name == "in_order" else set())
-        program = self.optimise(passes, call, on_subgraphs=name != "usual")
+        if name != "untabled":
+            program = self.optimise(passes, call, on_subgraphs=name != "usual")
+        elif (program := self.optimise(passes, call, tolerance=None)).passed_on:
+            program = self.optimise(passes, call, on_subgraphs=True, tolerance=None)  # It serves graphs of every size.
         return Runnable(program, self.backend, is_stored=self._is_stored)
 
     def optimise(self, passes: Collection[str], call: Call, *, on_subgraphs: bool = False, **options: Any) -> Program:
@@ -110,7 +121,7 @@ class Executable(Programs):
 
         limits = self.backend.limits if self.backend and not on_subgraphs else NO_PRODUCTS
         with LOCK, without_autocast(), without_dispatch_modes():
-            return optimise(program, passes, limits, probe=probe, **options)
+            return optimise(program, passes, limits, probe=probe, **{"tolerance": self._tolerance} | options)
 
     def variant(self, name: Variant, call: Call) -> Runnable:
         if name not in self.variants:
@@ -128,7 +139,9 @@ class Executable(Programs):
                 info(node).effect = True
                 program.graph.erase_node(seed)
             trace = replace(self.trace, program=program)
-            self._masked = Executable(trace, self.passes, self.backend, call) if dropouts else self
+            self._masked = (
+                Executable(trace, self.passes, self.backend, call, tolerance=self._tolerance) if dropouts else self
+            )
         return self._masked
 
     def __call__(self, call: Call, run: Run | None = None) -> Sequence[Any]:

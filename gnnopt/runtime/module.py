@@ -22,6 +22,7 @@ def compile(
     strict: bool = False,
     passes: Iterable[str] | None = None,
     check_every: int | None = None,
+    tolerance: float | None = None,
 ) -> M:
     """A module, or a function, that computes what `model` does through generated kernels. It compiles when called.
 
@@ -35,9 +36,11 @@ def compile(
         passes: a subset of ("reorder", "fuse", "recompute"); all by default.
         check_every: the first call and every nth also run eagerly, on a copy, and results or gradients that differ
             raise `RuntimeError`.
+        tolerance: the relative error that a table may have, in its values and their derivatives, where it stands for
+            a function under frozen weights. By default a table is exact to rounding.
     """
     check_callable(model)
-    compiler = Deferred(Options.checked(backend, strict, passes, check_every))
+    compiler = Deferred(Options.checked(backend, strict, passes, check_every, tolerance))
     if isinstance(model, nn.Module):
         compiled = make_proxy(Compiled, original(model), compiler.call)
         compiler.held = weakref.ref(compiled)
@@ -102,6 +105,8 @@ class Compiled(Transparent):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         options = options_of(self)
         saved = self._gnnopt_module, options.backend, options.strict, options.passes
+        if options.tolerance:
+            return _restore, (3, *saved, options.check_every, options.tolerance)
         return _restore, (1, *saved) if options.check_every is None else (2, *saved, options.check_every)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
@@ -114,12 +119,14 @@ class Compiled(Transparent):
         return getattr(self._gnnopt_module, name)
 
 
-_FORMAT = 2
-"""The second adds `check_every`, and is written only where that is set."""
+_FORMAT = 3
+"""The second adds `check_every` and the third `tolerance`. Each is written only where that is set."""
 
 
 def _restore(version: int, model: nn.Module, *options: Any) -> nn.Module:
     """Saved files name this function, so it must keep its place and go on reading every earlier version."""
     if version > _FORMAT:
         raise ValueError(f"this compiled model was saved in format {version}; upgrade gnnopt to load it")
-    return compile(model, **dict(zip(("backend", "strict", "passes", "check_every"), options, strict=False)))
+    return compile(
+        model, **dict(zip(("backend", "strict", "passes", "check_every", "tolerance"), options, strict=False))
+    )

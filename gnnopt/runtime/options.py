@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from gnnopt.switches import PASSES, check_backend
@@ -17,6 +18,7 @@ class Options:
     strict: bool = False
     passes: tuple[str, ...] = PASSES
     check_every: int | None = None
+    tolerance: float | None = None
     rewrite: "Callable[[Program, Call, list[Program]], None] | None" = None
     """Changes what a captured program computes. It is also given the programs that came before in the call."""
     inspect: Callable[[set[int]], None] | None = None
@@ -25,7 +27,14 @@ class Options:
     """Whether the module's own code would give the wrong answer."""
 
     @classmethod
-    def checked(cls, backend: str, strict: bool, passes: Iterable[str] | None, check_every: int | None) -> "Options":
+    def checked(
+        cls,
+        backend: str,
+        strict: bool,
+        passes: Iterable[str] | None,
+        check_every: int | None,
+        tolerance: float | None = None,
+    ) -> "Options":
         check_backend(backend)
         if not isinstance(strict, bool):
             raise TypeError(f"strict must be True or False, not {strict!r}")
@@ -36,4 +45,12 @@ class Options:
             raise ValueError(f"unknown pass {unknown[0]!r} in passes; choose from {', '.join(PASSES)}")
         if check_every is not None and (type(check_every) is not int or check_every < 1):
             raise ValueError(f"check_every must be None or a number of calls, at least 1, not {check_every!r}")
-        return cls(backend, strict, passes, check_every)
+        return cls(backend, strict, passes, check_every, checked_tolerance(tolerance))
+
+
+def checked_tolerance(tolerance: float | None) -> float | None:
+    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
+        raise TypeError(f"tolerance must be None or a number, not {tolerance!r}")
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise ValueError(f"tolerance is a relative error, so it must lie between 0 and 1, not {tolerance!r}")
+    return tolerance and float(tolerance)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from gnnopt.compat.state import without_dispatch_modes
-from gnnopt.ir import gradients
+from gnnopt.ir import gradients, splines
+from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.registry import entry_of
@@ -28,7 +29,7 @@ def wanted_sources(program: Program, fused: Mapping[Region, Fused], inputs: Sequ
     with without_dispatch_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         numbers = {node: _number(getattr(x, "requires_grad", False)) for node, x in given}
         for node in program.graph.nodes:
-            if node.op == "output":
+            if node.op == "output" and not any(info(x).frees_graph for x in program.graph.nodes):
                 torch.autograd.backward(_varying(node, numbers))
             elif node.target in fused:
                 function: Any = _Noted(fused[node.target], len(node.target.outputs), met)
@@ -56,6 +57,13 @@ def _rehearse(node: Node, numbers: dict[Node, Any]) -> Any:
             return gradients.gradient(outputs, inputs, seeds, *rest)
     if calls(node, operator.getitem) and not isinstance(whole := numbers[node.args[0]], Tensor):
         return whole[node.args[1]]
+    if calls(node, splines.tabulated):
+        t = _rehearsed(node, numbers)
+        return [_number(), t, *(_number() for _ in value(node)[2:])]
+    return _rehearsed(node, numbers)
+
+
+def _rehearsed(node: Node, numbers: dict[Node, Any]) -> Tensor:
     is_real = not is_tensor(node) or value(node).is_floating_point()
     if not (operands := _varying(node, numbers)) or not is_real or calls(node, torch.ops.aten.detach.default):
         return _number()

@@ -4,7 +4,7 @@ from typing import Any
 
 from gnnopt.graph.operators import Reduce
 from gnnopt.ir import movement as M
-from gnnopt.ir import ops
+from gnnopt.ir import ops, splines
 from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.registry.entry import register
@@ -33,6 +33,15 @@ def _dropout(out: V.Shape, e: Value, p: float, seed: Value) -> Value:
     return e * V.where(M.survives(seed, out, ops.dropout_threshold(p)), ops.dropout_scale(p), 0)
 
 
+def _polynomial(out: V.Shape, coefficients: Value, t: Value, width: int) -> Value:
+    """The powers are lone numbers, so that each coefficient takes one multiplication, forward and backward."""
+    total, power = V.narrow(coefficients, 0, 0, width), t
+    for start in range(width, coefficients.size, width):
+        total, power = total + V.narrow(coefficients, 0, start, width) * power, power * t
+    return total
+
+
+register(splines.polynomial, rows=lambda node: list(node.args[:2]), lower=_polynomial)
 register(ops.to_edges, streams=(1,), linear_in=(1,), lower=lambda x, side, nodes: M.gather(x, side))
 register(ops.to_nodes, streams=(1,), lower=_to_nodes)
 register(ops.edge_softmax, streams=(1,), lower=_softmax)
