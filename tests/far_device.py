@@ -104,7 +104,7 @@ def _through_host(make):
 @contextlib.contextmanager
 def far_device(*, runs_kernels=True):
     """Inside, tensors on `FAR` hold numbers, and Triton's interpreter runs kernels on them, unless they only count."""
-    import gnnopt.runtime.module  # noqa: F401
+    import gnnopt.runtime.compiler  # noqa: F401
     from gnnopt.kernels.triton import modules
 
     traffic, launch, address, numpy = Traffic(), modules.launch, torch.Tensor.data_ptr, torch.Tensor.numpy
