@@ -55,7 +55,8 @@ def _check_settings(compiler: Compiler) -> None:
 
 def _capture(compiler: Compiler, recordings: Recordings, request: Request, call: ShardedCall) -> Plan:
     where = definition_line(call.values[0])
-    recordings.history.patience, recordings.history.in_python = math.inf, {}
+    # Rows that a mask keeps would belong to no rank.
+    recordings.history.patience, recordings.history.in_python, recordings.history.finds_sizes = math.inf, {}, False
     if problem := recordings.refusal([], where):
         raise GiveUp(problem)
     try:

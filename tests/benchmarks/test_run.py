@@ -39,6 +39,7 @@ def test_a_contender_with_a_wrong_result_is_not_timed():
         race("layer", {"right": lambda: [torch.ones(3)], "wrong": lambda: [torch.ones(3) * 1.1]}, 1)
 
 
+@pytest.mark.usefixtures("launch_by_launch")
 def test_bytes_are_counted_as_stated():
     from helpers import Layer, propagate, random_graph
     from suite.traffic import counted_bytes

@@ -62,7 +62,7 @@ def test_explain_draws_work_that_runs_on_subgraphs(cli, write, tmp_path):
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.fc = nn.Linear(32, 4096)  # Too large for a kernel.
+                self.fc = nn.Linear(32, 2**15)  # Too large for a kernel.
 
             def forward(self, graph, x):
                 graph.ndata["x"] = x

@@ -187,7 +187,7 @@ BETWEEN = {
     "needs real data": lambda self, g, x: propagate(dgl.knn_graph(x, 3), x),
     "add_self_loop": lambda self, g, x: propagate(GLOBAL_GRAPH.local_var().add_self_loop(), propagate(g, x)),
     "reads a tensor's value": lambda self, g, x: propagate(g, x if x.sum() > 0 else -x),
-    "depends on a tensor's values": lambda self, g, x: propagate(g, x)[x[:, 0] > 0],
+    "depends on a tensor's values": lambda self, g, x: propagate(g, x).sum() * x.detach().unique(),
     "leave torch": lambda self, g, x: propagate(g, x) * float(x.detach().numpy().max()),
 }
 

@@ -11,6 +11,7 @@ from gnnopt.ir.region import Region
 from gnnopt.ir.verify import InvalidProgram, verify
 from gnnopt.runtime.compiler import Compiler
 from gnnopt.runtime.options import Options
+from gnnopt.switches import PASSES
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_a_faulty_pass_is_caught_and_named(program, fault, monkeypatch):
 
 
 def test_a_region_with_the_wrong_operands_is_caught(program):
-    fused = passes.optimise(program, passes.PASSES)
+    fused = passes.optimise(program, PASSES)
     call = next(node for node in fused.graph.nodes if isinstance(node.target, Region))
     call.args = (call.args[0], *call.args[:0:-1])
     with pytest.raises(InvalidProgram, match="does not fit"):

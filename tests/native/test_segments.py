@@ -32,7 +32,8 @@ def batch(nodes=50):
 
 @pytest.fixture
 def natives(monkeypatch):
-    """Those that have run."""
+    """Those of programs that have run. Work on ids has others."""
+    monkeypatch.setattr("gnnopt.runtime.backends.native_on_cpu", lambda runner: None)
     made, call = [], segments.Native.__call__
     monkeypatch.setattr(segments.Native, "__call__", lambda *args: (made.extend({args[0]} - set(made)), call(*args))[1])
     return made

@@ -180,7 +180,7 @@ rule("sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending, 
 
 
 @rule("_unique2")
-def unique(x: Var, is_sorted: bool = True, with_inverse: bool = True, with_counts: bool = True) -> list[Var | None]:
+def unique(x: Var, is_sorted: bool = True, with_inverse: bool = True, with_counts: bool = True) -> list[Var]:
     if x.dtype.is_floating_point or not is_sorted:
         raise NoForm("it has these arguments")
     ordered, order = sort(flat(x), 0, False)
@@ -191,8 +191,8 @@ def unique(x: Var, is_sorted: bool = True, with_inverse: bool = True, with_count
     inverse = T.put(order, order, computed(("sub", T.cumsum(is_new), 1)), "ASSIGN")
     return [
         distinct,
-        T.reshape(inverse, x) if with_inverse else None,
-        counted(inverse, T.size(distinct)) if with_counts else None,
+        T.reshape(inverse, x) if with_inverse else T.narrow(order, 0, 0, 0),
+        counted(inverse, T.size(distinct)) if with_counts else T.narrow(order, 0, 0, 0),
     ]
 
 
