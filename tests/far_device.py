@@ -69,6 +69,9 @@ class Traffic(TorchDispatchMode):
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         target = kwargs.get("device")
         is_fake = FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        if func.overloadpacket is aten.to and not is_fake:  # It comes whole from inside another mode.
+            with self:
+                return func.decompose(*args, **kwargs)
         if is_fake or func.is_view or (target != FAR and not any(x.is_meta for x in tensors)):
             return func(*args, **kwargs)
         if func is aten._to_copy.default and target not in (None, args[0].device):
@@ -104,7 +107,7 @@ def _through_host(make):
 @contextlib.contextmanager
 def far_device(*, runs_kernels=True):
     """Inside, tensors on `FAR` hold numbers, and Triton's interpreter runs kernels on them, unless they only count."""
-    import gnnopt.runtime.compiler  # noqa: F401
+    import gnnopt.profiling.explain  # noqa: F401
     from gnnopt.kernels.triton import modules
 
     traffic, launch, address, numpy = Traffic(), modules.launch, torch.Tensor.data_ptr, torch.Tensor.numpy

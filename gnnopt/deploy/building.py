@@ -17,7 +17,8 @@ from gnnopt.deploy import machines
 from gnnopt.deploy.capturing import Captured, spare_inputs
 from gnnopt.graph.operators import accumulation_type
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.ir import gradients, ops
+from gnnopt.ir import gradients, ops, splines
+from gnnopt.ir.fitting import degree_for
 from gnnopt.ir.program import calls, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.kernels.cpu import edges
@@ -58,10 +59,16 @@ class _Rehearsal(backends.Backend):
         return _Rehearsed(self.code(region))
 
 
+def _any_table(spline: splines.Spline, x: Tensor, *_: Any) -> list[Tensor]:
+    powers = degree_for(x.dtype, spline.tolerance) + 1
+    return [x.new_zeros(len(x), dtype=torch.int64), x[:, None], *(x.new_zeros(1, powers * n) for n in spline.widths)]
+
+
 _REHEARSED: dict[Any, Callable[..., Any]] = {
     gradients.gradient: gradients.last_gradient,
     ops.check: lambda condition, expected: None,
     ops.if_zero: lambda x, number: x,
+    splines.tabulated: _any_table,
 }
 
 
@@ -73,12 +80,15 @@ class Programs:
     variants: dict[Variant, Runnable]
 
 
-def _programs(captured: Captured, passes: tuple[str, ...], backend: backends.Backend) -> Programs:
-    executable = Executable(captured.trace, passes, backend, captured.call)
+def _programs(
+    captured: Captured, passes: tuple[str, ...], backend: backends.Backend, tolerance: float | None
+) -> Programs:
+    executable = Executable(captured.trace, passes, backend, captured.call, tolerance=tolerance)
     usual, graphs = executable.optimised, [value(x) for x in captured.trace.program.graphs if x.users]
     wanted: dict[Variant, bool] = {
         "usual": True,
         "large": executable.most_edges < float("inf"),
+        "untabled": any(calls(x, splines.tabulated) for x in usual.program.graph.nodes),
         "in_order": usual.may_stop or sum(not x.is_pooling for x in graphs) > 1,
     }
     variants = {}
@@ -94,9 +104,11 @@ def _programs(captured: Captured, passes: tuple[str, ...], backend: backends.Bac
     return Programs(executable, variants)
 
 
-def for_cpu(captured: Captured, passes: tuple[str, ...]) -> Programs:
+def for_cpu(captured: Captured, passes: tuple[str, ...], tolerance: float) -> Programs:
     real = backends.on_cpu(_NO_COMPILER[16])
-    return _programs(captured, passes, _Rehearsal(real.code, None, "csr", None, _REHEARSED, limits=real.limits))
+    return _programs(
+        captured, passes, _Rehearsal(real.code, None, "csr", None, _REHEARSED, limits=real.limits), tolerance
+    )
 
 
 def for_triton(captured: Captured, passes: tuple[str, ...]) -> Programs | None:
@@ -106,7 +118,7 @@ def for_triton(captured: Captured, passes: tuple[str, ...]) -> Programs | None:
         return None
     real = backends.on_triton(_CPU)
     backend = _Rehearsal(real.code, None, "csr", None, _REHEARSED, real.refusal, real.limits)
-    programs = _programs(captured, passes, backend)
+    programs = _programs(captured, passes, backend, None)
     return None if any(x.refusals for x in programs.variants.values()) else programs
 
 

@@ -33,6 +33,7 @@ from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.executable import Runnable
 from gnnopt.runtime.fused import Fused, FusedDerivatives
 from gnnopt.runtime.module import check_callable, options_of, uncompiled
+from gnnopt.runtime.options import checked_tolerance
 from gnnopt.runtime.rewritten import Rewritten
 from gnnopt.runtime.spare import generators_restored
 
@@ -43,18 +44,21 @@ def export(
     path: str | os.PathLike[str],
     *,
     potential: Potential | None = None,
+    tolerance: float | None = None,
 ) -> None:
     """Write one file that holds the model's program, its weights and its built kernels, for `gnnopt.load`.
 
     The model is taken as it is, so call `eval()` first; it is not changed. The example fixes widths and types, and
     leaves the numbers of nodes, edges and graphs free. Raises `CaptureError`, with the line, unless the model is
     captured whole. With a `potential`, the file records what `gnnopt.ase.Calculator` needs to run it.
+    `tolerance` is as for `gnnopt.compile`, and by default a compiled model's own.
     """
     check_callable(model)
     if not isinstance(potential, Potential | None):
         raise TypeError(f"potential must be a gnnopt.Potential, not {type(potential).__name__}")
     if not isinstance(example_args, tuple):
         raise TypeError(f"example_args must be a tuple of the model's arguments, not {type(example_args).__name__}")
+    tolerance = checked_tolerance(tolerance) or options_of(model).tolerance or 0.0
     path, passes, model = Path(path), options_of(model).passes, uncompiled(model)
     if path.is_dir() or not path.parent.is_dir():
         raise (IsADirectoryError if path.is_dir() else FileNotFoundError)(
@@ -64,7 +68,7 @@ def export(
     with generators_restored(), showing_progress(messages.name_of(model)), without_full_collections():
         captured = capturing.capture(model, example_args, names, has_one_graph=bool(potential))
         try:
-            manifest, entries = _contents(captured, passes)
+            manifest, entries = _contents(captured, passes, tolerance)
         except Unstorable as error:
             raise refusal(captured.where, f"a file cannot hold {error.args[0]}, which it needs") from None
         manifest |= {
@@ -145,7 +149,7 @@ class _Encoder(Encoder):
         return replacement if isinstance(replacement, Fused) else super().target(node, replacement)
 
 
-def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _contents(captured: Captured, passes: tuple[str, ...], tolerance: float) -> tuple[dict[str, Any], dict[str, bytes]]:
     trace, arguments, encoder = captured.trace, captured.arguments, _Encoder()
     wanted: list[Any] = [captured.result.last]
 
@@ -168,7 +172,7 @@ def _contents(captured: Captured, passes: tuple[str, ...]) -> tuple[dict[str, An
     write("captured", Runnable(trace.program, None))
     back_ends: dict[str, Any] = {}
     if trace.program.graphs:
-        sources, on_cpu = building.Sources(encoder.entries, captured), building.for_cpu(captured, passes)
+        sources, on_cpu = building.Sources(encoder.entries, captured), building.for_cpu(captured, passes, tolerance)
         for problem in on_cpu.executable.uncompiled:
             warnings.warn(f"{problem}. That part runs in plain torch.", FallbackWarning, stacklevel=3)
         for name, programs, code in (

@@ -90,6 +90,7 @@ class Spline:
     tolerance: float
 
     def __post_init__(self) -> None:
+        self.function = Runner(self.function.graph)  # With torch's own operators, which take any type.
         self._lock, self._rebuilds = threading.Lock(), 0
         self._cells: _Cells | None = None
 

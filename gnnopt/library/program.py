@@ -178,7 +178,10 @@ class Program:
         errors, seen = {}, set()
         needs = {"usual": self._edges_needed(programs.need_edges), "in_order": self._edges_needed([])}
         for name in ("usual", "in_order", "captured"):
-            routine = programs.variant(name, call)
+            # A table grows as it is used, which takes torch.
+            routine = programs.variant(
+                "untabled" if name == "usual" and "cpu/untabled.json" in self.entries else name, call
+            )
             if (entry := name if f"cpu/{name}.json" in self.entries else "captured") in seen:
                 continue
             seen.add(entry)
