@@ -15,6 +15,7 @@ from torch_geometric.nn.models import tgn
 
 import gnnopt
 from gnnopt.capture import session
+from gnnopt.capture.interpreter import reads
 from gnnopt.capture.interpreter.budget import LIMIT
 from gnnopt.kernels.cpu.calls import CpuLauncher
 
@@ -323,3 +324,17 @@ def test_capture_frees_the_steps_from_a_constant_buffer(dtype):
         gnnopt.compile(model, backend="reference")(*inputs())
     events = sorted((x.start_ns(), x.nbytes()) for x in run.profiler.kineto_results.events() if x.name() == "[memory]")
     assert torch.tensor([size for _, size in events]).cumsum(0).max() < 8 * 300 * 300 * 8
+
+
+def test_eval_inside_a_call_takes_guards_in_proportion_and_still_sees_a_shared_module(monkeypatch):
+    def forward(self, x, index):
+        self.first.eval()
+        return gather_and_sum(self.second(self.first(x)), index)
+
+    counts, checks = [], reads.Log.checks
+    monkeypatch.setattr(reads.Log, "checks", lambda log: (counts.append(len(log.steps)), checks(log))[1])
+    model = Plain(forward, first=nn.Sequential(*(nn.Dropout(1.0) for _ in range(100))), second=nn.Dropout(1.0))
+    compiled, given = gnnopt.compile(model, strict=True), inputs()
+    assert not compiled(*given).any() and max(counts) < 60 * 100
+    model.train().second = model.first[50]
+    assert_close([compiled(*given)], [gather_and_sum(*given)])

@@ -64,6 +64,8 @@ class Log:
         self.known: dict[Hashable, Any] = {}
         """The slot of each read, and each answer."""
         self._absent: dict[int, tuple[Any, list[str]]] = {}
+        self.apart: dict[int, Ref] = {}
+        """By its id, each of the objects of which no two may be one."""
 
     def add_absent(self, keys: Any, name: str) -> None:
         """Most guards say that some class lacks some name, and one call checks all of a class's."""
@@ -71,7 +73,15 @@ class Log:
 
     def checks(self) -> Checks:
         absent = (Term("{0}.isdisjoint({1})", (keys, tuple(names))) for keys, names in self._absent.values())
-        return Checks(self.first_slot, self.steps + [Step(x, Test.IS, True, "a class or a global") for x in absent])
+        steps = self.steps + [Step(x, Test.IS, True, "a class or a global") for x in absent]
+        if self.apart:
+            template = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(self.apart)))})"
+            steps.append(Step(term_of(template, _are_distinct, *self.apart.values()), Test.IS, True, "what is shared"))
+        return Checks(self.first_slot, steps)
+
+
+def _are_distinct(*objects: Any) -> bool:
+    return len(set(map(id, objects))) == len(objects)
 
 
 class Reader:
@@ -126,6 +136,13 @@ class Reader:
         if self.is_recording and not self._replayed:
             self.log.steps.append(Step(term_of(template, *args), Test.ONCE, None))
         return result
+
+    def keep_apart(self, ref: Ref) -> None:
+        """From all others that this is asked for. One guard then stands for every pair of them."""
+        if self.is_recording and not self._replayed:
+            first = self.log.apart.setdefault(id(ref.value), ref)
+            if first.key != ref.key:
+                self.expect("{0} is {1}", first, ref)
 
     def recall(self, key: Hashable, decide: Callable[[], Any]) -> Any:
         """A choice that needs no guard, and that must be made alike each time that a plan is traced."""

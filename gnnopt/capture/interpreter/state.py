@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from gnnopt.capture.interpreter.machine import Machine
 
 
+_FEW = 16
+
+
 class Effect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -40,9 +43,18 @@ class State:
             return ""
         return next((base.__name__ for base in (dict, list, tuple) if issubclass(kind, base)), "")
 
+    def _is_same(self, a: Ref, b: Ref) -> bool:
+        """`eval()` writes to each of a model's modules, and a guard for each pair would take longer than the model."""
+        reader = self._vm.reader
+        if len(self._written) <= _FEW or a.value is b.value or reader.call.arguments:
+            return self._vm.same(a, b)
+        reader.keep_apart(a)
+        reader.keep_apart(b)
+        return False
+
     def _pending(self, mapping: Ref, key: Any) -> tuple[Any] | None:
         for other, name, item in reversed(self._written):
-            if name == key and self._vm.same(mapping, other):
+            if name == key and self._is_same(mapping, other):
                 self._vm.memo.spoil()  # The item may be private, and change with no write.
                 return (item,)
         return None
@@ -98,7 +110,7 @@ class State:
     def _require_unwritten(self, container: Ref) -> None:
         kind = self._vm.type_of(container)
         others = {id(x): x for x, _, _ in self._written if self._vm.type_of(x) is kind}
-        if any(self._vm.same(container, other) for other in others.values()):
+        if any(self._is_same(container, other) for other in others.values()):
             raise Unsupported("a container that was just changed is used whole")
 
     def length(self, container: Ref) -> int:
