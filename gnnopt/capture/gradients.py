@@ -17,11 +17,12 @@ from torch.autograd.graph import get_gradient_edge
 from gnnopt.capture.interpreter.signals import Unsupported
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.tensors import has_hooks, storage_of
+from gnnopt.compat.tensors import storage_of
 from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, has_effect, is_tensor, value
 from gnnopt.ir.recursion import closure
+from gnnopt.plan.guards import is_bare_leaf
 from gnnopt.plan.terms import Term
 
 if TYPE_CHECKING:
@@ -156,10 +157,6 @@ def _check(recorder: Recorder, outputs: list[Any], inputs: list[Any], seeds: Seq
             is_end = [recorder.node(x) for x in inputs] == [node]
             if not recorder.vm.reader.expect("{0}({1}, {2})", is_bare_leaf, ref, is_end):
                 raise Unsupported("the model's own backward pass goes on outside the compiled code")
-
-
-def is_bare_leaf(x: Tensor, is_end: bool) -> bool:
-    return (x.is_leaf or (is_end and not x.retains_grad)) and not has_hooks(x)
 
 
 def _pinned(recorder: Recorder, x: Tensor) -> Node:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from gnnopt.capture.problems import Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.compat.modules import BUFFERS
 from gnnopt.ir.strides import order_of
+from gnnopt.plan.guards import are_apart
 
 _ID_TYPES = (torch.int32, torch.int64)
 _PLAIN_IDS = "Pass the graph as a plain edge_index."
@@ -106,27 +106,6 @@ class Inputs:
             others = [ref for storage, (_, ref) in recorder.inputs.items() if storage not in recorder.written]
             others += self.arrays
             template = "{0}({1}, " + "".join(f"{{{i + 2}}}, " for i in range(len(written + others))) + ")"
-            if not self._vm.reader.expect(template, _are_apart, len(written), *written, *others, about="shared memory"):
+            if not self._vm.reader.expect(template, are_apart, len(written), *written, *others, about="shared memory"):
                 site = next(iter(recorder.written.values()))
                 raise Unsupported("a tensor that shares its memory with another input is written in place", site=site)
-
-
-def _are_apart(count: int, *given: Tensor | np.ndarray) -> bool:
-    """Whether the first `count` overlap no other. Two storages can, as when both were made from one array."""
-    furthest = [0, 0]
-    for start, end, is_read in sorted([(*_addresses(x), i >= count) for i, x in enumerate(given)]):
-        if start < end and start < (furthest[0] if is_read else max(furthest)):
-            return False
-        furthest[is_read] = max(furthest[is_read], end)
-    return True
-
-
-def _addresses(x: Tensor | np.ndarray) -> tuple[int, int]:
-    if isinstance(x, np.ndarray):
-        while isinstance(x.base, np.ndarray):
-            x = x.base
-        return x.ctypes.data, x.ctypes.data + x.nbytes
-    if type(x) not in (Tensor, nn.Parameter):
-        return 0, 0  # A shard's ids pass for a tensor, and have no memory.
-    start = (storage := x.untyped_storage()).data_ptr()
-    return start, start + storage.nbytes() * bool(start)

@@ -11,12 +11,14 @@ from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
 from types import CellType, CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.reads import Ref
+
+if TYPE_CHECKING:
+    from gnnopt.capture.interpreter.frames import Frame
 
 _PACKAGE = Path(__file__).parent.parent
 _LAYER_LIBRARIES = ("dgl", "torch_geometric")
@@ -91,7 +93,7 @@ def user_line() -> str:
     return "<unknown>:0"
 
 
-def interpreted_line(frames: Sequence[Frame], outer: str) -> str:
+def interpreted_line(frames: Sequence["Frame"], outer: str) -> str:
     """The same among the interpreter's frames. An installed package's line counts only if there is no other."""
     line = None
     for frame in reversed(frames):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -36,18 +36,11 @@ from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
-from gnnopt.plan.plan import Ending, Line, Plan, Writes
+from gnnopt.plan.plan import Ending, Line, Plan, Request, Writes
 from gnnopt.plan.terms import Call, Term, calling
 
 MAX_BREAKS = 64
 _ANOTHER_PATH = "the call took another path when it was traced again"
-
-
-class Request(NamedTuple):
-    """The call's first value is the function, and its arguments follow."""
-
-    positional: int
-    keywords: tuple[str, ...]
 
 
 class ModelRaises(Exception):

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.signals import MISSING, Unsupported
 from gnnopt.compat.state import function_modes, is_autocast_on, log_usage, set_grad_enabled
+
+if TYPE_CHECKING:
+    from gnnopt.capture.interpreter.machine import Machine
 
 _DEVICES = ("cpu", "cuda")
 _GETTERS: dict[Any, Callable[..., Any]] = {
@@ -38,7 +40,7 @@ def _now() -> tuple[Any, ...]:
 
 
 class Settings:
-    def __init__(self, vm: Machine) -> None:
+    def __init__(self, vm: "Machine") -> None:
         self._vm = vm
         self.start = _Start(*vm.reader.expect("{0}()", _now, about="grad mode, autocast or a default of torch"))
         autocast = dict(self.start.autocast)

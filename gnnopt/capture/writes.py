@@ -13,6 +13,7 @@ from gnnopt.ir import ops
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node
 from gnnopt.ir.rowwise import is_pointwise_operator
+from gnnopt.plan.guards import is_ordinary
 
 aten = torch.ops.aten
 
@@ -28,8 +29,8 @@ def call_in_place(recorder: Recorder, op: Any, x: Tensor, *args: Any, **kwargs: 
         if storage_of(x) in recorder.inputs:
             owner, ref = recorder.inputs[storage_of(x)]
             with recorder.for_real():
-                is_ordinary = recorder.vm.reader.expect("{0}({1})", _is_ordinary, ref)
-            if owner is not root or not is_ordinary or is_ids(owner) or torch.Tag.inplace_view in op.tags:
+                is_plain = recorder.vm.reader.expect("{0}({1})", is_ordinary, ref)
+            if owner is not root or not is_plain or is_ids(owner) or torch.Tag.inplace_view in op.tags:
                 raise Unsupported("a parameter, ids or the shape of an input is changed in place")
             recorder.written.setdefault(storage_of(x), recorder.vm.site)
         if x.requires_grad and not torch.is_grad_enabled():
@@ -68,11 +69,6 @@ def written_to(out: Any, result: Any) -> Any:
             raise Unsupported("the tensor given as `out` is not of the result's shape and type")
         x.copy_(y)
     return out if isinstance(result, Tensor) else type(result)(out)
-
-
-def _is_ordinary(real: Tensor) -> bool:
-    """Whether a copy back into it does what writing to it would."""
-    return real.is_contiguous() and not (real.is_leaf and real.requires_grad)
 
 
 def _bases(recorder: Recorder, x: Tensor) -> list[tuple[Any, Tensor, Node, Any]]:

@@ -31,7 +31,7 @@ _NUMBERS = (bool, int, float, complex, str, bytes)
 _LEAVES = (Tensor, np.ndarray, np.generic, Enum, type, FunctionType, torch.dtype, torch.device, type(None), *_NUMBERS)
 _TITLED = (Enum, type, FunctionType)
 _SEEN_TO = {f"{{0}}.{x}" for x in ("requires_grad", "is_cpu", "is_cuda", "device", "is_leaf", "is_inference()")}
-_CHECKS_SEEN_TO = ("_are_apart", "_is_ordinary", "is_bare_leaf")
+_CHECKS_SEEN_TO = ("are_apart", "is_ordinary", "is_bare_leaf")
 _HAS = ("{1} in {0}", "dict.__contains__({0}, {1})")
 _OF_GRAPHS = {
     "{0}.counts[{1}]": "the number of nodes of {0}",
@@ -149,7 +149,7 @@ class Arguments:
         if check == "order_of":
             read = self._plain("{0}({1}) == {2}", *operands, answer)
             return [_line(read, None, True, f"{self.names[operands[1].number]} lies in memory as the example does")]
-        if check == "_signature":
+        if check == "signature":
             answer = binding.types_of(self._values[operands[1].number])
             name = f"the kind of {self.names[operands[1].number]}"
             return [_line(self._calling(binding.types_of, operands[1]), None, answer, name)]

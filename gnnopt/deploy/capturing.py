@@ -14,7 +14,7 @@ from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.recorder import LOCK
-from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
+from gnnopt.capture.session import ModelRaises, Session, refuse_break
 from gnnopt.capture.trace import Trace
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.modules import without_checkpoint
@@ -27,7 +27,7 @@ from gnnopt.ir import gradients, ops
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, extent, is_static, is_tensor, value
 from gnnopt.ir.runner import Runner
-from gnnopt.plan.plan import Plan, Writes
+from gnnopt.plan.plan import Plan, Request, Writes
 from gnnopt.plan.terms import Call
 from gnnopt.runtime import messages
 from gnnopt.runtime.rewritten import Rewritten

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-import networkx as nx
 import torch
 from torch import Tensor, fx
 
@@ -249,6 +248,8 @@ def merge_key(node: Node) -> Hashable:
 
 def sort_nodes(graph: fx.Graph) -> None:
     """Drop dead nodes and restore a valid order, as close to the present one as possible, with effects in sequence."""
+    import networkx as nx  # It takes a tenth of a second, and a stored plan needs none of it.
+
     # Inputs are written back last, so that a program which stops half-way has not changed them.
     # A graph is made as early as can be, since only what follows it can be fused on it.
     early = closure(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from gnnopt.ir.limits import NO_PRODUCTS, Limits
 from gnnopt.ir.program import Probe, Program
 from gnnopt.ir.recursion import roomy
 from gnnopt.ir.subgraph_loop import SubgraphLoop
@@ -13,7 +14,7 @@ from gnnopt.passes.fold import fold
 from gnnopt.passes.fuse import fuse, isolate
 from gnnopt.passes.keys import attach_keys
 from gnnopt.passes.padding import skip_padding
-from gnnopt.passes.products import NO_PRODUCTS, Limits, choose_products
+from gnnopt.passes.products import choose_products
 from gnnopt.passes.recompute import recompute
 from gnnopt.passes.relations import roll_relations
 from gnnopt.passes.reorder import reorder

@@ -5,7 +5,6 @@ The choice follows from shapes and from the size of the graph, never from a timi
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import networkx as nx
 import torch
@@ -16,6 +15,7 @@ from gnnopt.ir import values as V
 from gnnopt.ir.coefficients import LEAST_CHANNELS, is_sparse
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
+from gnnopt.ir.limits import Limits
 from gnnopt.ir.lowering import streamed
 from gnnopt.ir.program import Node, Program, Rows, calls, declared_rows, is_tensor, shape, value
 from gnnopt.ir.recursion import closure
@@ -31,19 +31,6 @@ MIN_NUMBERS = 2**18
 """In a product's operand and result on nodes. Fewer stay in the cache between operators, and are not worth a build."""
 _NARROW = 16
 _CHEAP = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, aten.clone.default)
-
-
-class Limits(NamedTuple):
-    """What a back end's kernels can multiply a block of rows by."""
-
-    numbers: int = 0
-    """In the largest matrix."""
-    dtypes: tuple[torch.dtype, ...] = ()
-    widening: int = 0
-    """In the largest that makes many numbers for each edge out of few, which no library could keep in the cache."""
-
-
-NO_PRODUCTS = Limits()
 
 
 def choose_products(program: Program, limits: Limits) -> None:

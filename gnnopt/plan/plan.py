@@ -48,6 +48,13 @@ class Writes:
         return self._printed(call, call.values, made), made
 
 
+class Request(NamedTuple):
+    """The call's first value is the function, and its arguments follow."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
 class Ending(Enum):
     RETURNS = auto()
     RAISES = auto()

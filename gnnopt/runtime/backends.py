@@ -17,6 +17,7 @@ from gnnopt.compat.operators import multiplies_on_tiles
 from gnnopt.errors import FallbackWarning
 from gnnopt.graph.operators import FLOATS
 from gnnopt.ir import hops
+from gnnopt.ir.limits import NO_PRODUCTS, Limits
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.kernels.cpu import edges
@@ -28,7 +29,6 @@ from gnnopt.kernels.launch import MakeCode
 from gnnopt.kernels.products import TileKernel, TilesOrCsr
 from gnnopt.native.calls import source_of
 from gnnopt.native.segments import Native
-from gnnopt.passes.products import NO_PRODUCTS, Limits
 from gnnopt.runtime import dense, dropout, probation
 
 _CPU = torch.device("cpu")

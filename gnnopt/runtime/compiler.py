@@ -1,4 +1,7 @@
-"""Takes each call through the plans made for it, here or in the cache. `job.py` has what happens without one."""
+"""Takes each call through the plans made for it, here or in the cache. `job.py` has what happens without one.
+
+What makes plans is slow to import, so that waits until one is missing.
+"""
 
 import math
 import warnings
@@ -7,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +20,6 @@ from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.lessons import History
 from gnnopt.capture.location import definition_line, user_line
 from gnnopt.capture.problems import Fault, OperatorRaised, OverBudget, Problem, ProgramRaised, Traced, fault
-from gnnopt.capture.recorder import LOCK
-from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
-from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.state import (
     RecomputationDone,
     has_saved_tensor_hooks,
@@ -29,24 +29,24 @@ from gnnopt.compat.state import (
     without_dispatch_modes,
 )
 from gnnopt.errors import CaptureError, FallbackWarning
-from gnnopt.frontends import FrontEnds
 from gnnopt.graph import parts
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.ops import CheckFailed, SizeMissed
 from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger
-from gnnopt.plan.plan import Ending, Plan
+from gnnopt.plan.plan import Ending, Plan, Request
 from gnnopt.plan.terms import Call
-from gnnopt.runtime import backends, checking, messages
+from gnnopt.runtime import backends, messages
 from gnnopt.runtime.collector import without_full_collections
-from gnnopt.runtime.executable import Executable
-from gnnopt.runtime.job import Job
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.proxies import Proxy, make_proxy, original
 from gnnopt.runtime.python import InPython, as_held
 from gnnopt.runtime.recordings import Recordings
 from gnnopt.runtime.store import NotStored, Store
 from gnnopt.runtime.watch import Watch
+
+if TYPE_CHECKING:
+    from gnnopt.runtime.executable import Executable
 
 _NOT_THE_MODELS = (
     IdOutOfRange,
@@ -79,7 +79,11 @@ class Compiler:
         self._over_budget: dict[CodeType, OverBudget] = {}
         self.passes_messages = False
         self._reported: set[tuple[str, str]] = set()
-        self._checker = checking.Checker(options, Compiler) if options.check_every else None
+        self._checker = None
+        if options.check_every:
+            from gnnopt.runtime.checking import Checker
+
+            self._checker = Checker(options, Compiler)
         self._native = backends.native_on_cpu if options.backend in ("auto", "cpu") else None
         self.nested = self.checkpoint
         """One object, which plans can name."""
@@ -124,6 +128,8 @@ class Compiler:
             plan.conclude(call, outputs, self.in_python(call) if plan.is_left_to_python else None)
             path.append(plan)
             choices = plan.following
+        from gnnopt.runtime.job import Job
+
         job = Job(self, function, args, kwargs, recordings, request, call, path)
         if recordings.gave_up and not path and not problem and recordings.refusal(path, ""):
             return job.run_in_python(self.in_python(call))
@@ -187,6 +193,9 @@ class Compiler:
         return executable(call)
 
     def compile(self, recordings: Recordings, plan: Plan, call: Call, path: list[Plan]) -> None:
+        from gnnopt.capture.recorder import LOCK
+        from gnnopt.runtime.executable import Executable
+
         if (trace := plan.trace) is None:
             return
         tensors = [value(node) for node in trace.program.graph.nodes if is_tensor(node) and trace.program.rows(node)]
@@ -206,8 +215,13 @@ class Compiler:
         plan.losses = [(problem, "That part runs in plain torch.") for problem in programs.uncompiled]
         self._note(recordings, plan)
 
-    def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, Call]:
+    def whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "tuple[Executable, Call]":
         """For work that needs the whole model as one program, which is not run."""
+        from gnnopt.capture.session import ModelRaises, Session, refuse_break
+        from gnnopt.capture.tracer import Uninitialised
+        from gnnopt.frontends import FrontEnds
+        from gnnopt.runtime.executable import Executable
+
         if parts.among(function, args, kwargs):
             raise CaptureError(f"{user_line()}: this needs a whole graph, not one rank's shard")
         recordings, request = self.recordings(function), Request(len(args), tuple(kwargs))

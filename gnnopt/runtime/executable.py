@@ -14,13 +14,13 @@ from gnnopt.capture.trace import Trace
 from gnnopt.compat.state import without_autocast, without_dispatch_modes
 from gnnopt.ir import hops, ops
 from gnnopt.ir.info import info
+from gnnopt.ir.limits import NO_PRODUCTS
 from gnnopt.ir.program import Node, Program, calls, extent, is_tensor, value
 from gnnopt.ir.region import Region
 from gnnopt.ir.runner import Runner
 from gnnopt.ir.subgraph_loop import SubgraphLoop
 from gnnopt.kernels.cpu.cache import load_libraries
 from gnnopt.passes import optimise
-from gnnopt.passes.products import NO_PRODUCTS
 from gnnopt.plan.programs import Input, Programs, Routine, Run, Variant
 from gnnopt.plan.terms import Call
 from gnnopt.runtime.backends import Backend

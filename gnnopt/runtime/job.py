@@ -10,13 +10,13 @@ import torch
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.problems import Fault, OperatorRaised, OverBudget, Problem, ProgramRaised, ReadsValue, fault
-from gnnopt.capture.session import ModelRaises, Request, Session
+from gnnopt.capture.session import ModelRaises, Session
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.errors import CaptureError
 from gnnopt.frontends import FrontEnds
 from gnnopt.ir.ops import SizeMissed
 from gnnopt.log import logger, showing_progress, timed
-from gnnopt.plan.plan import Ending, Plan
+from gnnopt.plan.plan import Ending, Plan, Request
 from gnnopt.plan.terms import Call
 from gnnopt.runtime import backends, messages
 from gnnopt.runtime.collector import without_full_collections

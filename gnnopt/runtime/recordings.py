@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from gnnopt.capture.interpreter.budget import LIMIT
 from gnnopt.capture.lessons import History
 from gnnopt.capture.problems import Problem
-from gnnopt.capture.session import Request
 from gnnopt.plan.checks import Change
-from gnnopt.plan.plan import Plan
+from gnnopt.plan.plan import Plan, Request
 from gnnopt.plan.terms import Call
 
 MAX_CAPTURES = 16

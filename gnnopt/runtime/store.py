@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from types import BuiltinFunctionType, MethodWrapperType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -30,8 +30,10 @@ from gnnopt.plan.plan import Plan
 from gnnopt.plan.programs import Programs, Routine, Variant
 from gnnopt.plan.terms import Call
 from gnnopt.runtime.backends import Backend
-from gnnopt.runtime.executable import Executable
 from gnnopt.runtime.fused import Fused, stored_region
+
+if TYPE_CHECKING:
+    from gnnopt.runtime.executable import Executable
 
 _PLACES = 16
 """For the plans under one key."""
@@ -133,8 +135,7 @@ class Store:
         # No guard holds the code inside an opaque call, which the user may edit on a warning's advice.
         if plan.is_left_to_python or (plan.stop and plan.losses) or not (key := self._key(function, request, path)):
             return None
-        programs, encoder = plan.programs, _Encoder(objects := self._objects_after(path))
-        assert programs is None or isinstance(programs, Executable)
+        programs, encoder = cast("Executable | None", plan.programs), _Encoder(objects := self._objects_after(path))
         fields = {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name not in _UNSTORED}
         known = Later(lambda: encoder.known(plan.known))
         limits = programs and [

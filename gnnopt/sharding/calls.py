@@ -8,12 +8,12 @@ from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line, user_line
 from gnnopt.capture.problems import Problem
-from gnnopt.capture.session import ModelRaises, Request, Session, refuse_break
+from gnnopt.capture.session import ModelRaises, Session, refuse_break
 from gnnopt.capture.tracer import Uninitialised
 from gnnopt.compat.state import is_traced, is_transforming
 from gnnopt.errors import CaptureError
 from gnnopt.log import showing_progress, timed
-from gnnopt.plan.plan import Plan
+from gnnopt.plan.plan import Plan, Request
 from gnnopt.runtime import messages
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.compiler import Compiler

@@ -21,6 +21,7 @@ from gnnopt.graph.interface import Interface
 from gnnopt.graph.schema import Relation, Schema
 from gnnopt.graph.structure import IdOutOfRange
 from gnnopt.ir.program import SymbolicEdges
+from gnnopt.plan.guards import signature
 
 TABLES = ("_node_frames", "_edge_frames")
 AUTOCAST_DEVICE = "cuda"
@@ -141,7 +142,7 @@ def stand_in_for(tracer: Tracer, real: Ref, topology: Ref) -> StandIn:
     """The graph appears on the features' device, wherever the real one is."""
     reader, kind = tracer.reader, tracer.type_of(real)
     is_dgl = not issubclass(kind, Graph)
-    reader.expect("{0}({1})", _signature, real, about=f"the types of {real.path}")
+    reader.expect("{0}({1})", signature, real, about=f"the types of {real.path}")
     schema, relations = real.value._schema if isinstance(real.value, Graph) else _dgl_schema(real.value), []
 
     def count(template: str, *args: Any) -> Any:
@@ -174,12 +175,6 @@ def read_topology(tracer: Tracer, real: Ref) -> Ref:
 
 def frame_of(tracer: Tracer, real: Ref, table: str, position: int) -> Ref:
     return tracer.reader.read(f"{{0}}.{table}[{{1}}]", real, position, path=f"the features of {real.path}")
-
-
-def _signature(graph: Any) -> tuple[Any, ...]:
-    if isinstance(graph, Graph):
-        return ()
-    return graph.is_block, graph.idtype, tuple(graph.ntypes), tuple(graph.canonical_etypes)
 
 
 def _dgl_schema(graph: Any) -> Schema:
