@@ -42,7 +42,7 @@ def has_fewer_rows(gather: Node) -> bool:
     """
     graph, side = value(gather.args[0]), gather.args[2]
     rows, edges = typical(graph.counts[side]), typical(graph.num_edges)
-    return rows < edges if graph.is_looked_up(side) else rows <= edges or edges < _FEW_EDGES
+    return rows < edges if graph.is_looked_up(side) or graph.is_pooling else rows <= edges or edges < _FEW_EDGES
 
 
 def only_touched(program: Program, graph: Node, x: Node, sides: tuple[Side, ...]) -> Node:
