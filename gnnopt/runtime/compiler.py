@@ -36,7 +36,7 @@ from gnnopt.ir.program import is_tensor, value
 from gnnopt.log import logger
 from gnnopt.plan.plan import Ending, Plan, Request
 from gnnopt.plan.terms import Call
-from gnnopt.runtime import backends, messages
+from gnnopt.runtime import backends, messages, verdicts
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.options import Options
 from gnnopt.runtime.proxies import Proxy, make_proxy, original
@@ -78,7 +78,7 @@ class Compiler:
         self._of_functions: dict[int, Recordings] = {}
         self._over_budget: dict[CodeType, OverBudget] = {}
         self.passes_messages = False
-        self._reported: set[tuple[str, str]] = set()
+        self.reported: dict[tuple[str, str], verdicts.Loss] = {}
         self._checker = None
         if options.check_every:
             from gnnopt.runtime.checking import Checker
@@ -128,13 +128,27 @@ class Compiler:
             plan.conclude(call, outputs, self.in_python(call) if plan.is_left_to_python else None)
             path.append(plan)
             choices = plan.following
+        if not (path or problem or recordings.has_missed or self.options.never_eager):
+            recordings.has_missed = True
+            if _is_lazy_forward(function):
+                with messages.explained(args, kwargs):
+                    return function(*args, **kwargs)
+            self._recall(recordings, function, request)
+        if recordings.gave_up and not path and not problem and recordings.refusal(path, ""):
+            return self.run_in_python(self.in_python(call), function, args, kwargs)
+        if self._native and not torch.cuda.is_initialized():
+            backends.build_ahead()
         from gnnopt.runtime.job import Job
 
-        job = Job(self, function, args, kwargs, recordings, request, call, path)
-        if recordings.gave_up and not path and not problem and recordings.refusal(path, ""):
-            return job.run_in_python(self.in_python(call))
         with messages.devices_explained(function, args, kwargs):
-            return job.capture(problem)
+            return Job(self, function, args, kwargs, recordings, request, call, path).capture(problem)
+
+    def _recall(self, recordings: Recordings, function: Any, request: Request) -> None:
+        if self.store and (key := self.store.key(function, request, [])) and (verdict := verdicts.find(key)):
+            logger.info("%s was left to Python in an earlier run", messages.name_of(function))
+            recordings.gave_up, losses = verdict
+            for loss in losses:
+                self.warn(*loss)
 
     def recordings(self, function: Any) -> Recordings:
         """A closure's are its code's, since it may be made anew for each call."""
@@ -272,6 +286,12 @@ class Compiler:
             raise CaptureError(f"{user_line()}: this module runs only as a compiled program")
         return function(*args, **kwargs)
 
+    def run_in_python(self, python: InPython, function: Any, args: Any, kwargs: Any) -> Any:
+        with messages.explained(args, kwargs):
+            if self.options.never_eager:
+                function(*args, **kwargs)  # Only to raise the model's own error.
+            return python(self.run_plainly, function, args, kwargs)
+
     def run_as_held(self, function: Any, args: Any, kwargs: Any) -> Any:
         return original(as_held(function, self.held())(*args, **kwargs))
 
@@ -288,11 +308,18 @@ class Compiler:
     def warn(self, problem: Problem, consequence: str) -> None:
         # A fault, or a tracer, is one cause at however many lines it is met.
         cause = "" if isinstance(problem, Fault | Traced) else problem.where, problem.reason
-        if cause not in self._reported:
-            self._reported.add(cause)
+        if cause not in self.reported:
+            self.reported[cause] = problem, consequence
             file, _, line = problem.where.rpartition(":")
             place = (file, int(line)) if line.isdigit() else (problem.where, 0)
             warnings.warn_explicit(f"{problem}. {consequence} {problem.cure}".strip(), FallbackWarning, *place)
+
+
+def _is_lazy_forward(function: Any) -> bool:
+    """Capture would find that out too, but only after it had been imported and had started."""
+    owner = getattr(function, "__self__", None)
+    is_forward = isinstance(owner, nn.Module) and function.__name__ == "forward"
+    return is_forward and any(map(nn.parameter.is_lazy, owner.parameters()))  # type: ignore[union-attr]
 
 
 def device_of(tensors: Sequence[Tensor]) -> torch.device:

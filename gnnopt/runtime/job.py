@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from gnnopt.capture.interpreter.signals import GiveUp
 from gnnopt.capture.location import definition_line
 from gnnopt.capture.problems import Fault, OperatorRaised, OverBudget, Problem, ProgramRaised, ReadsValue, fault
@@ -18,7 +16,7 @@ from gnnopt.ir.ops import SizeMissed
 from gnnopt.log import logger, showing_progress, timed
 from gnnopt.plan.plan import Ending, Plan, Request
 from gnnopt.plan.terms import Call
-from gnnopt.runtime import backends, messages
+from gnnopt.runtime import messages, verdicts
 from gnnopt.runtime.collector import without_full_collections
 from gnnopt.runtime.python import InPython
 from gnnopt.runtime.recordings import Recordings
@@ -82,7 +80,7 @@ class Job:
                 self.function(*self.args, **self.kwargs)  # Only to raise the model's own error.
             raise CaptureError(f"{problem}. The whole model must be captured for this")
         # If this raises, the fault is in the call, and eager's own error says so best.
-        result = self.run_in_python(python)
+        result = self.compiler.run_in_python(python, self.function, self.args, self.kwargs)
         self._give_up(problem, python)
         return result
 
@@ -92,7 +90,9 @@ class Job:
         A method such as `fit` may never have a next call, and is given the compiled module as `self`.
         """
         if self.compiler.options.never_eager:
-            return self.run_in_python(self.compiler.in_python(self.call))
+            return self.compiler.run_in_python(
+                self.compiler.in_python(self.call), self.function, self.args, self.kwargs
+            )
         is_forward = getattr(self.function, "__name__", "") == "forward"
         with messages.explained(self.args, self.kwargs):
             run = self.compiler.run_plainly if is_forward else self.compiler.run_as_held
@@ -104,8 +104,6 @@ class Job:
         if session.is_recording:
             why = f"{recordings.change.what} has changed" if recordings.captures else "this is its first call"
             logger.info("capturing %s: %s", name, why)
-        if self.compiler.options.backend in ("auto", "cpu") and not torch.cuda.is_initialized():
-            backends.build_ahead()
         outputs: Sequence[Any] = ()
         with showing_progress(name), without_full_collections():
             with timed("capture"):
@@ -167,14 +165,11 @@ class Job:
             self._warn_of_budget(problem, python.watch)
         elif recordings.passes_messages or python.saw_messages or isinstance(problem, Fault):
             self.compiler.fall_back(problem, _IN_PYTHON)
+        is_lasting = not (may_retry or isinstance(problem, Fault | OperatorRaised) or any(recordings.roots.values()))
+        if is_lasting and (store := self.compiler.store) and (key := store.key(self.function, self.request, [])):
+            verdicts.keep(key, self.function, problem, list(self.compiler.reported.values()))
 
     def _warn_of_budget(self, problem: Problem, watch: Watch | None) -> None:
         """No message passing runs eagerly, but nothing is fused between the children that do it."""
         if watch and watch.children and self.compiler.passes_messages and self.compiler.only_runs:
             self.compiler.warn(problem, _IN_PYTHON)
-
-    def run_in_python(self, python: InPython) -> Any:
-        with messages.explained(self.args, self.kwargs):
-            if self.compiler.options.never_eager:
-                self.function(*self.args, **self.kwargs)  # Only to raise the model's own error.
-            return python(self.compiler.run_plainly, self.function, self.args, self.kwargs)

@@ -27,6 +27,8 @@ class Recordings:
     served: int = 0
     """Calls since the last capture."""
     passes_messages: bool = False
+    has_missed: bool = False
+    """Whether some call has found no plan."""
     gave_up: Problem | None = None
     """Why calls that no single plan serves run as Python."""
     change: Change = _ARGUMENTS

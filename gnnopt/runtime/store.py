@@ -78,7 +78,7 @@ class Store:
     def _objects_after(self, path: Sequence[Plan]) -> Objects:
         return Objects(path[-1].entry.objects if path else self._own)
 
-    def _key(self, function: Any, request: Any, path: Sequence[Plan]) -> str | None:
+    def key(self, function: Any, request: Any, path: Sequence[Plan]) -> str | None:
         if path:
             return path[-1].entry and path[-1].entry.name
         try:
@@ -93,7 +93,7 @@ class Store:
 
     def find(self, request: Any, call: Call, path: Sequence[Plan], tried: set[str]) -> Plan | None:
         """One whose guards hold. `tried` has the names of those that the caller knows, and gains this one's."""
-        if not (key := self._key(call.values[0], request, path)):
+        if not (key := self.key(call.values[0], request, path)):
             return None
         count = len(call.values)
         for entries in filter(None, (_read(_path(key, place)) for place in range(_PLACES))):
@@ -133,7 +133,7 @@ class Store:
     def keep(self, request: Any, function: Any, path: Sequence[Plan], plan: Plan) -> str | None:
         """Returns its name, if it can be stored."""
         # No guard holds the code inside an opaque call, which the user may edit on a warning's advice.
-        if plan.is_left_to_python or (plan.stop and plan.losses) or not (key := self._key(function, request, path)):
+        if plan.is_left_to_python or (plan.stop and plan.losses) or not (key := self.key(function, request, path)):
             return None
         programs, encoder = cast("Executable | None", plan.programs), _Encoder(objects := self._objects_after(path))
         fields = {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name not in _UNSTORED}

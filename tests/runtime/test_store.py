@@ -2,12 +2,14 @@
 
 import copy
 import os
+import sys
 
 import pytest
 import torch
 from helpers import Plain, assert_matches, gather_and_sum, output_of, randn, results, start_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 from torch_geometric import nn as pyg
 
 import gnnopt
@@ -203,3 +205,24 @@ def test_a_set_of_names_is_walked_in_each_processs_own_order(tmp_path):
     for seed in "12":
         settings = {"GNNOPT_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
         assert output_of(start_python(source, env=os.environ | settings)).split() == ["equal"]
+
+
+def test_a_function_left_to_python_stays_there_with_its_warning_until_the_script_changes(
+    captures, tmp_path, monkeypatch
+):
+    def forward(self, x, index):
+        for (batch,) in DataLoader([x, x]):
+            x = x + self.conv(batch, index)
+        return x
+
+    def run():
+        torch.manual_seed(0)
+        with pytest.warns(gnnopt.FallbackWarning, match="compiled one by one"):
+            assert_matches(Plain(forward, conv=pyg.GraphConv(8, 8)), *inputs())
+        return captures()
+
+    (script := tmp_path / "train.py").write_text("")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
+    assert run() and not run()
+    script.write_text("# mended")
+    assert run()
