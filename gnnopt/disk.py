@@ -53,6 +53,10 @@ def entries() -> dict[Path, int]:
     return {path: found[path].st_size for path in sorted(found, key=lambda path: -found[path].st_mtime_ns)}
 
 
+def has_entries() -> bool:
+    return any(cache_directory().glob(f"*{KERNEL}"))
+
+
 def shrink(limit: int) -> dict[Path, int]:
     """Delete the least recently used entries until at most `limit` bytes remain. Returns their sizes."""
     total, deleted = 0, {}

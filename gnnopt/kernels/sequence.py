@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import is_zero_tensor
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.operators import FLOATS
 from gnnopt.graph.structure import Side, Structure
-from gnnopt.kernels.memory import empty
 
 
 class Buffer(NamedTuple):

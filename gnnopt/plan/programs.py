@@ -11,6 +11,7 @@ import torch
 
 from gnnopt.compat.state import has_saved_tensor_hooks, without_autocast
 from gnnopt.compat.tensors import is_shared
+from gnnopt.graph.allocation import copy_of
 from gnnopt.ir.ops import Unsuited
 from gnnopt.ir.recipe import Source
 from gnnopt.ir.runner import Runner
@@ -73,7 +74,7 @@ class Routine:
         unknown, are_kept = [], self._are_kept[is_native]
         for i, is_kept in are_kept.items():
             if is_kept is not False and not (inputs[i].requires_grad and inputs[i].is_leaf):
-                inputs[i] = inputs[i].clone()
+                inputs[i] = copy_of(inputs[i])
                 unknown += [i] * (is_kept is None)
         outputs = (self.native if is_native else self.run)(inputs)
         for i in unknown if unknown and not has_saved_tensor_hooks() else ():

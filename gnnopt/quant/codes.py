@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gnnopt.kernels.memory import empty
+from gnnopt.graph.allocation import empty
 
 MAX_BITS = 8
 MAX_SUM = 2**31 - 1

@@ -106,9 +106,9 @@ def native_on_cpu(runner: Runner) -> Native | None:
 
 @functools.cache
 def build_ahead() -> None:
-    """The libraries that nearly every model needs, while the first is captured."""
+    """The libraries that nearly every model needs, while the script gets ready or the first is captured."""
     with contextlib.suppress(ToolchainError):
-        toolchain, names = find_toolchain(), ("edges", "machine", "dense32", "reals32")
+        toolchain, names = find_toolchain(), ("machine", "edges", "dense32", "reals32", "dropout32")
         start_loading(toolchain, [source_of(name, toolchain) for name in names])
 
 

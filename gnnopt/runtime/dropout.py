@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import is_plain
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.operators import FLOATS, accumulation_type
 from gnnopt.ir import hops, ops
 from gnnopt.kernels.cpu.cache import call, shipped_for, storage_of
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.memory import empty
 from gnnopt.kernels.sequence import checked
 
 MIN_NUMBERS = 2**14

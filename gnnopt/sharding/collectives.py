@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.tensors import is_plain
+from gnnopt.graph.allocation import ROOMY, empty
 from gnnopt.graph.operators import accumulation_type
-from gnnopt.kernels.memory import ROOMY, empty
 from gnnopt.sharding.part import Part
 from gnnopt.sharding.ranks import RanksError
 

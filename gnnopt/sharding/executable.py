@@ -9,12 +9,12 @@ import torch
 from gnnopt.capture.recorder import LOCK
 from gnnopt.capture.trace import Trace
 from gnnopt.compat.state import without_dispatch_modes
+from gnnopt.graph.allocation import ROOMY
 from gnnopt.ir import ops
 from gnnopt.ir.info import info
 from gnnopt.ir.limits import NO_PRODUCTS
 from gnnopt.ir.program import calls, is_tensor, value
 from gnnopt.ir.recipe import Source
-from gnnopt.kernels.memory import ROOMY
 from gnnopt.log import timed
 from gnnopt.passes import optimise
 from gnnopt.passes.reorder import reorder

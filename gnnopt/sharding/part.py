@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gnnopt.graph import parts
+from gnnopt.graph.allocation import SPARE_ROWS
 from gnnopt.graph.cache import Cache
-from gnnopt.kernels.memory import SPARE_ROWS
 from gnnopt.sharding.cutting import Cut
 from gnnopt.sharding.ranks import Ranks
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnopt.kernels.memory import empty
+from gnnopt.graph.allocation import empty
 from gnnopt.sharding.collectives import boundary, crosses, row_bytes, start, swap
 from gnnopt.sharding.part import Part
 

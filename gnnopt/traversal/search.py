@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.formats import cut
 from gnnopt.graph.kinds import structure_of
 from gnnopt.graph.structure import Structure, checked_ids
-from gnnopt.kernels.memory import empty
 from gnnopt.runtime import backends
 from gnnopt.switches import check_backend
 from gnnopt.traversal.cpu.search import CpuSearch

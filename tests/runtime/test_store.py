@@ -210,15 +210,20 @@ def test_a_set_of_names_is_walked_in_each_processs_own_order(tmp_path):
 def test_a_function_left_to_python_stays_there_with_its_warning_until_the_script_changes(
     captures, tmp_path, monkeypatch
 ):
-    def forward(self, x, index):
-        for (batch,) in DataLoader([x, x]):
-            x = x + self.conv(batch, index)
-        return x
+    class Driver(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = pyg.GraphConv(8, 8).double()
+
+        def forward(self, x, index):
+            for (batch,) in DataLoader([x, x]):
+                x = x + self.conv(batch, index)
+            return x
 
     def run():
         torch.manual_seed(0)
         with pytest.warns(gnnopt.FallbackWarning, match="compiled one by one"):
-            assert_matches(Plain(forward, conv=pyg.GraphConv(8, 8)), *inputs())
+            assert_matches(Driver(), *inputs(), strict=False)
         return captures()
 
     (script := tmp_path / "train.py").write_text("")

@@ -30,8 +30,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import gnnopt
+from gnnopt.graph import allocation
 from gnnopt.ir.rewrites import RewriteKind
-from gnnopt.kernels import memory
 from gnnopt.sharding import collectives
 
 
@@ -88,7 +88,7 @@ def with_small_halo(name, *args):
     with (
         with_halo_padding(),
         mock.patch.object(collectives._Own, "apply", wraps=collectives._Own.apply) as own,
-        mock.patch.object(memory.ROOMY, "discard", wraps=memory.ROOMY.discard) as taken,
+        mock.patch.object(allocation.ROOMY, "discard", wraps=memory.ROOMY.discard) as taken,
     ):
         compare(name, *args)
     return own.called, taken.called

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from gnnopt.compat.operators import multiplies_on_tiles
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.operators import FLOATS, accumulation_type
 from gnnopt.kernels.cpu.cache import call, shipped_for, storage_of
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.memory import empty
 from gnnopt.kernels.sequence import checked
 
 MIN_ROWS = 1024

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.cache import Cache
 from gnnopt.graph.formats import Adjacency, Ids
 from gnnopt.graph.structure import SIDES, Side, Structure, opposite
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.memory import empty
 from gnnopt.kernels.sequence import Sequence, checked
 from gnnopt.log import logger
 

@@ -55,9 +55,14 @@ def _set_up(target: list[str], compare: bool) -> None:
 
 
 def _take_modules() -> None:
+    from gnnopt import disk
     from gnnopt.profiling.job import outermost
 
     outermost.install(job.compare, _note_call)
+    if job.first_process == os.getpid() and not disk.has_entries():
+        from gnnopt.runtime.backends import build_ahead
+
+        build_ahead()  # A core is free while the script imports the rest.
 
 
 def _prepare_dgl() -> None:

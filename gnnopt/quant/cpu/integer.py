@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gnnopt.graph.allocation import empty
 from gnnopt.graph.formats import LOOKAHEAD
 from gnnopt.graph.structure import Side, Structure
 from gnnopt.kernels.cpu import edges
 from gnnopt.kernels.cpu.cache import call, load_libraries, package_source
 from gnnopt.kernels.cpu.toolchain import Toolchain
-from gnnopt.kernels.memory import empty
 from gnnopt.quant import ranges
 from gnnopt.quant.codes import LEVEL_BITS, LEVELS, SMALLEST_RANGE, Codes, Epilogue, slots
 from gnnopt.quant.reference import Integers

@@ -32,3 +32,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
         start, end = -(-tensor.data_ptr() // _PAGE) * _PAGE, (tensor.data_ptr() + tensor.nbytes) // _PAGE * _PAGE
         _advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def copy_of(x: Tensor) -> Tensor:
+    is_large = type(x) is Tensor and x.layout is torch.strided and x.nbytes >= HUGE_BYTES and x.is_contiguous()
+    return empty(x.shape, x.dtype, x.device).copy_(x) if is_large else x.clone()
