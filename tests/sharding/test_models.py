@@ -88,7 +88,7 @@ def with_small_halo(name, *args):
     with (
         with_halo_padding(),
         mock.patch.object(collectives._Own, "apply", wraps=collectives._Own.apply) as own,
-        mock.patch.object(allocation.ROOMY, "discard", wraps=memory.ROOMY.discard) as taken,
+        mock.patch.object(allocation.ROOMY, "discard", wraps=allocation.ROOMY.discard) as taken,
     ):
         compare(name, *args)
     return own.called, taken.called

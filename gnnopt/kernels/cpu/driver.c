@@ -7,7 +7,7 @@
 #include "driver.h"
 #include "threads.h"
 
-enum { FLAT_ROWS = 512, BLOCK_ROWS = 96, HEAVY_TASKS = 32, SUMMED_AT_ONCE = 64 };
+enum { FLAT_ROWS = 512, BLOCK_ROWS = 96, HEAVY_TASKS = 32, SUMMED_AT_ONCE = 64, LIGHT_WORK = 1024, MOST_PARTS = 16 };
 
 static void add_totals(const team_t *team, const kernel_t *kernel, const call_t *call, const real *totals, int64_t tasks, int64_t summed) {
     const int *const sizes = kernel->totals;
@@ -29,7 +29,7 @@ static void add_totals(const team_t *team, const kernel_t *kernel, const call_t 
 static int64_t whole_lines(int64_t numbers) { return (numbers + 31) / 32 * 32; }
 
 JOB(run_tasks,
-    const kernel_t *kernel; const call_t *call; int64_t ranges, flat_rows, summed, per_thread;
+    const kernel_t *kernel; const call_t *call; int64_t ranges, parts, flat_rows, summed, per_thread;
     real *memory, *packed, *totals, *partials, *hub_stash;) {
     const int64_t sweeps = j.kernel->sweeps, partial = j.kernel->partial, row_stash = j.kernel->stash * CHUNK_EDGES;
     const int64_t hubs = j.call->hubs, chunks = j.call->chunks;
@@ -57,7 +57,10 @@ JOB(run_tasks,
             task.phase = sweeps, task.first_row = hub[0], task.end_row = hub[0] + 1;
             task.merged = j.partials + (int64_t)hub[1] * partial;
         } else if (sweeps) {
-            task.first_row = j.call->range_table[2 * t], task.end_row = j.call->range_table[2 * t + 1];
+            const int32_t *const range = j.call->range_table + 2 * (t / j.parts);
+            task.first_row = range[0] + (range[1] - range[0]) * (t % j.parts) / j.parts;
+            task.end_row = range[0] + (range[1] - range[0]) * (t % j.parts + 1) / j.parts;
+            if (task.first_row == task.end_row) continue;
         } else {
             task.first_row = t * j.flat_rows;
             task.end_row = t + 1 < j.ranges ? task.first_row + j.flat_rows : j.call->rows;
@@ -75,9 +78,12 @@ int run(const kernel_t *kernel, const call_t *call) {
     const int64_t sweeps = kernel->sweeps, partial = kernel->partial;
     int64_t summed = 0;
     for (const int *size = kernel->totals; *size; size++) summed += *size;
+    /* Tasks are cut finer where each row is much work and there are few of them. */
+    const int64_t whole = sweeps ? call->ranges : call->rows / FLAT_ROWS, wanted = 1 + kernel->work / LIGHT_WORK;
+    const int64_t parts = call->dense || whole >= HEAVY_TASKS ? 1 : wanted < MOST_PARTS ? wanted : MOST_PARTS;
     /* Rows that take products are costly, and each task has a copy of their large totals. */
-    const int64_t flat_rows = call->dense ? (call->rows / (HEAVY_TASKS * BLOCK_ROWS) + 1) * BLOCK_ROWS : FLAT_ROWS;
-    const int64_t ranges = sweeps ? call->ranges : (call->rows + flat_rows - 1) / flat_rows;
+    const int64_t flat_rows = call->dense ? (call->rows / (HEAVY_TASKS * BLOCK_ROWS) + 1) * BLOCK_ROWS : FLAT_ROWS / parts;
+    const int64_t ranges = sweeps ? call->ranges * parts : (call->rows + flat_rows - 1) / flat_rows;
     const int64_t hubs = call->hubs, chunks = call->chunks, tasks = ranges + hubs + chunks;
     const int64_t row_stash = kernel->stash * CHUNK_EDGES, per_thread = whole_lines(kernel->scratch + row_stash);
     const int64_t size = kernel->packed + call->threads * per_thread + tasks * summed + chunks * (partial + row_stash);
@@ -87,7 +93,7 @@ int run(const kernel_t *kernel, const call_t *call) {
     real *const partials = totals + tasks * summed, *const hub_stash = partials + chunks * partial;
     memset(totals + (ranges + hubs) * summed, 0, chunks * summed * sizeof(real));
     kernel->pack_matrices(call, packed);
-    SHARE(tasks > 1 ? call->threads : 1, run_tasks, kernel, call, ranges, flat_rows, summed, per_thread, memory, packed, totals, partials, hub_stash);
+    SHARE(tasks > 1 ? call->threads : 1, run_tasks, kernel, call, ranges, parts, flat_rows, summed, per_thread, memory, packed, totals, partials, hub_stash);
     free(memory);
     return 0;
 }

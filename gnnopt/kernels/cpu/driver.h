@@ -30,6 +30,7 @@ typedef struct {
     int64_t partial;     /* accumulators of one chunk of a hub */
     int64_t first_total; /* the buffer of the first sum over all rows */
     const int *totals;   /* their sizes, and then a zero */
+    int64_t work;        /* operations on one number, for each row or edge */
 } kernel_t;
 
 INLINE void merge_sum(real *into, const real *from, int size) {

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate, filterfalse
 
+from gnnopt.ir import values as V
 from gnnopt.ir.domain import Domain
 from gnnopt.ir.recursion import roomy
 from gnnopt.ir.values import Op, Value
@@ -127,6 +128,7 @@ class _Printer:
             "stash": self.stash_size,
             "partial": self.partial_size,
             "first_total": len(self.reads) + len(self.writes) - len(self.places),
+            "work": sum(x.size for x in V.walk(self.kernel.roots(), set(self.kernel.reads)) if x.op in V.POINTWISE),
         }
         return [
             f"static const int totals[] = {{{''.join(f'{x.size}, ' for x in self.places)}0}};",
