@@ -13,6 +13,7 @@ from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, arguments, calls, is_tensor, shape, value
 from gnnopt.ir.recursion import shallow
 from gnnopt.ir.rowwise import row_operands
+from gnnopt.passes import costs
 from gnnopt.passes.combinations import sum_of_weights
 from gnnopt.passes.differences import is_beside_own_term, is_plain_sum, is_rounded, may_cancel, unless_short
 from gnnopt.passes.equations import Term
@@ -20,6 +21,8 @@ from gnnopt.passes.hoist import has_fewer_rows
 
 aten = torch.ops.aten
 
+_WORTH_JOINING = 8
+"""Two maps become one if that saves this many times what multiplying their matrices costs."""
 _NARROW = 4
 """A difference of at most this many columns stays on the edge, where it is exact and cheap to multiply."""
 
@@ -159,3 +162,34 @@ def cross_scale(program: Program, node: Node) -> Node | None:
     if linear is None or not linear.keeps_rank or not (parts := scaled(linear.x)) or not linear.moves(parts[1]):
         return None
     return linear.biased(program.emit(aten.mul.Tensor, linear.of(parts[1]), parts[0]))
+
+
+def join_maps(program: Program, node: Node) -> Node | None:
+    """V (s (W x + c)) + d -> s (V W) x + s V c + d, for a number s, when that takes fewer multiplications.
+
+    The matrices are multiplied at each call, which costs little beside many rows and notices any change to them.
+    """
+    if not (outer := _of_matrix(program, node)):
+        return None
+    scale, middle = (outer.x.args[1], outer.x.args[0]) if calls(outer.x, aten.mul.Tensor) else (1, outer.x)
+    if is_tensor(scale) or type(scale) not in (int, float) or len(outer.x.users) > 1 or len(middle.users) > 1:
+        return None
+    if not (inner := _of_matrix(program, middle)):
+        return None
+    first, between, last = (shape(x)[-1] for x in (inner.x, middle, node))
+    rows = costs.numbers(node) // last
+    if rows * (between * (first + last) - first * last) < _WORTH_JOINING * first * between * last + costs.REGION:
+        return None
+    emit = program.emit
+    matrix = emit(aten.t.default, inner.weight) if calls(middle, aten.linear.default) else inner.weight
+    matrix = emit(aten.t.default, emit(aten.mul.Tensor, outer.of(matrix), scale))
+    bias = inner.bias and outer.biased(emit(aten.mul.Tensor, emit(node.target, inner.bias, outer.weight), scale))
+    return emit(aten.linear.default, inner.x, matrix, bias or outer.bias)
+
+
+def _of_matrix(program: Program, node: Node) -> LinearMap | None:
+    """In a type of 16 bits, the value between two maps is rounded."""
+    found = None if calls(node, aten.sum.dim_IntList) else LinearMap.match(program, node)
+    is_wide = value(node).dtype in (torch.float32, torch.float64) if found else False
+    is_plain = found and len(shape(found.weight)) == 2 and (not found.bias or shape(found.bias) == shape(node)[-1:])
+    return found if is_wide and is_plain and 0 not in shape(node) else None

@@ -19,6 +19,7 @@ RULES: tuple[Rule, ...] = (
     parts.take_from_parts,
     parts.undo_repetition,
     linear.cast_parts,
+    linear.join_maps,
     linear.split_concatenation,
     linear.distribute_over_terms,
     linear.cross_scale,

@@ -164,3 +164,21 @@ def test_work_stays_on_the_edges_of_a_large_graph_with_more_nodes(nodes, moves):
     model, given = CASES[0][2], (random_graph(nodes, 400, loops=False), randn(nodes, 8), randn(400, 1))
     compiled = assert_matches(model, *given, backend="reference")
     assert ("hoist_rowwise" in str(gnnopt.explain(compiled, *given))) == moves
+
+
+@pytest.mark.parametrize(
+    ("fires", "between", "use"),
+    [
+        (True, 32, lambda s, h: s.second(s.first(h))),
+        (True, 32, lambda s, h: (s.first(h) * 0.3) @ s.second.weight.T),
+        (True, 32, lambda s, h: s.second(h @ s.first.weight.T)),
+        (False, 2, lambda s, h: s.second(s.first(h))),
+        (False, 32, lambda s, h: s.second(s.first(h).tanh())),
+        (False, 32, lambda s, h: s.second(y := s.first(h)) + y.sum()),
+    ],
+)
+def test_neighbouring_maps_become_one_where_that_is_less_work(fires, between, use):
+    model = Layer(lambda s, g, x: use(s, propagate(g, x)), first=nn.Linear(16, between), second=nn.Linear(between, 16))
+    given = random_graph(600, 2000), randn(600, 16)
+    assert_matches(model, *given)
+    assert any(x.rule == "join_maps" for x in gnnopt.explain(model, *given).rewrites) == fires
