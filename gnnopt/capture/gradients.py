@@ -96,7 +96,7 @@ def take_gradient(
             info(earlier).value = [*info(earlier).value, *results]
             tracer.tick += 1
         else:
-            operands = ends, pinned, given, create_graph, []
+            operands: Any = ends, pinned, given, create_graph, []
             earlier = recorder.record(gradients.gradient, (operands, {}), results, effect=True)
         info(earlier).frees_graph |= not is_retained
     return tuple(results)

@@ -137,7 +137,7 @@ class Spline:
         """Covers the span of these places under each key, and an eighth more, which later calls are likely to reach."""
         most = MAX_BYTES // (sum(self.widths) * (degree_for(dtype, self.tolerance) + 1) * dtype.itemsize)
         groups = np.split(places, np.flatnonzero(np.diff(places >> _NUMBER_BITS))[: most + 1] + 1)
-        pending = []
+        pending: list[tuple[int, ...]] = []
         for low, high in ((int(x[0]), int(x[-1])) for x in groups):
             ends, margin = _FIRST + (low >> _NUMBER_BITS << _NUMBER_BITS), (high - low) // 8
             first, last = ends.searchsorted(span := (low - margin, high + margin), "right")

@@ -120,8 +120,9 @@ class Executable(Programs):
             return program.recipes.source(recipe)(call)
 
         limits = self.backend.limits if self.backend and not on_subgraphs else NO_PRODUCTS
+        options.setdefault("tolerance", self._tolerance)
         with LOCK, without_autocast(), without_dispatch_modes():
-            return optimise(program, passes, limits, probe=probe, **{"tolerance": self._tolerance} | options)
+            return optimise(program, passes, limits, probe=probe, **options)
 
     def variant(self, name: Variant, call: Call) -> Runnable:
         if name not in self.variants:
