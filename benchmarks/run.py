@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="of the workloads' batches and graphs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="rewritten after each row")
-    parser.add_argument("--chart", type=Path, default=Path("benchmark.svg"), help="of layers and models; SVG or PNG")
+    parser.add_argument("--chart", type=Path, default=Path("benchmark.svg"), help="of jobs and workloads; SVG or PNG")
     end = [*sys.argv, "--"].index("--")
     options, passed_on = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     if options.rounds < 1 or min(options.edges) < 10_000 or not options.scale > 0:

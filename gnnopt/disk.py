@@ -49,7 +49,7 @@ def entries() -> dict[Path, int]:
     found: dict[Path, os.stat_result] = {}
     for path in cache_directory().glob("[0-9a-f]" * 32 + ".*"):
         with contextlib.suppress(FileNotFoundError):
-            found |= {path: path.stat()} if path.name[32:] in (KERNEL, PLAN, ".program") else {}
+            found |= {path: path.stat()} if path.name[32:] in (KERNEL, PLAN) else {}
     return {path: found[path].st_size for path in sorted(found, key=lambda path: -found[path].st_mtime_ns)}
 
 

@@ -1,41 +1,48 @@
-"""Each contender's speed over eager DGL's, as a geometric mean over the graphs."""
+"""Speed over eager: of whole jobs, and of each workload's warm step."""
 
-import statistics
 from pathlib import Path
 
 import matplotlib
-import pandas as pd
 from matplotlib.figure import Figure
 
 from suite.cases import Row
-from suite.peers import OURS, PEERS
-from suite.race import MODES
 
-_TITLES = {"layers": "One layer", "models": "Two-layer model"}
-_COLOURS = dict(zip((*PEERS[1:], *OURS), ("#c9c9c9", "#969696", "#5f5f5f", "#0b6fb8", "#7fbbe6"), strict=True))
+_GREY, _BLUE = "#a6a6a6", "#0b6fb8"
+PARTS = ("jobs", "workloads")
+
+
+def _series(part: str, rows: list[Row]) -> dict[str, tuple[str, list[float | None]]]:
+    """By its label: the colour of each set of bars, and their lengths."""
+
+    def over(row: Row, who: str) -> float | None:
+        return row["eager"] / row[who] if isinstance(row[who], float) else None
+
+    if part == "jobs":
+        return {
+            "gnnopt, empty cache": (_GREY, [row["cold"] for row in rows]),
+            "gnnopt": (_BLUE, [row["warm"] for row in rows]),
+        }
+    return {
+        who: (colour, [over(row, who) for row in rows]) for who, colour in (("torch.compile", _GREY), ("gnnopt", _BLUE))
+    }
 
 
 def draw(parts: dict[str, list[Row]], path: Path) -> None:
-    frames = {title: pd.DataFrame(parts[name]) for name, title in _TITLES.items() if parts.get(name)}
-    heights = [frame["layer"].nunique() for frame in frames.values()]
-    figure = Figure(figsize=(10, 1.4 + 0.75 * sum(heights)), layout="constrained")
-    grid = figure.subplots(len(frames), len(MODES), sharex=True, sharey="row", squeeze=False, height_ratios=heights)
-    for panels, (title, frame) in zip(grid, frames.items(), strict=True):
-        names = [name for name in _COLOURS if name in frame]
-        for panel, mode in zip(panels, MODES, strict=True):
-            rows = frame[frame["mode"] == mode]
-            speeds = rows[names].rdiv(rows["DGL"], axis=0).groupby(rows["layer"], sort=False)
-            speeds = speeds.agg(statistics.geometric_mean)
-            for i, name in enumerate(names):
-                places = [row + 0.85 * ((i + 0.5) / len(names) - 0.5) for row in range(len(speeds))]
-                bars = panel.barh(places, speeds[name] - 1, 0.85 / len(names), 1, color=_COLOURS[name], label=name)
-                panel.bar_label(bars, [f"{x:.2g}" if x < 10 else f"{x:.0f}" for x in speeds[name]], padding=2, size=7)
-            panel.axvline(1, color="black", linewidth=0.8)
-            panel.set(xscale="log", title=f"{title}, {mode}", ylim=(len(speeds) - 0.5, -0.5))
-            panel.set_yticks(range(len(speeds)), speeds.index)
-            panel.xaxis.set_major_formatter("{x:g}")
-            panel.margins(x=0.1)
-    figure.supxlabel("Speed over eager DGL", size="medium")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(_COLOURS))
+    drawn = [part for part in PARTS if parts.get(part)]
+    figure = Figure(figsize=(4.8 * len(drawn), 5), layout="constrained")
+    for panel, part in zip(figure.subplots(1, len(drawn), squeeze=False)[0], drawn, strict=True):
+        rows = parts[part]
+        for side, (label, (colour, speeds)) in enumerate(_series(part, rows).items()):
+            known = {place + 0.42 * (side - 0.5): x for place, x in enumerate(speeds) if x}
+            bars = panel.barh(list(known), [x - 1 for x in known.values()], 0.42, 1, color=colour, label=label)
+            panel.bar_label(bars, [f"{x:.1f}" if x < 10 else f"{x:.0f}" for x in known.values()], padding=2, size=7)
+        title = "A whole script, from start to exit" if part == "jobs" else "A warm training step"
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(xscale="linear" if part == "jobs" else "log", title=title, ylim=(len(rows) - 0.5, -0.5))
+        panel.set_yticks(range(len(rows)), [next(iter(row.values())) for row in rows])
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.margins(x=0.12)
+        panel.legend(loc="lower right", fontsize="small")
+    figure.supxlabel("Speed over eager", size="medium")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -70,6 +70,6 @@ def run(
         except FileNotFoundError as error:
             print(f"error: no such file or folder: {error.filename}", file=sys.stderr)
             raise SystemExit(2) from None
-        if picture and part in ("layers", "models") and part in parts:
+        if picture and part in chart.PARTS and part in parts:
             chart.draw(parts, picture)
     return parts

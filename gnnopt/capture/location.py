@@ -81,6 +81,11 @@ def author_of_code(code: CodeType, names: dict[str, Any]) -> Author:
     return _author(names.get("__name__") or "", code.co_filename)
 
 
+def is_installed(file: str) -> bool:
+    """Whether it lies in site-packages or dist-packages."""
+    return "-packages" in file
+
+
 def author_of(frame: FrameType) -> Author:
     return author_of_code(frame.f_code, frame.f_globals)
 
@@ -98,10 +103,10 @@ def interpreted_line(frames: Sequence["Frame"], outer: str) -> str:
     line = None
     for frame in reversed(frames):
         if author_of_code(frame.code, frame.globals) is Author.USER:
-            is_installed = "-packages" in frame.code.co_filename
-            if not line or not is_installed:
+            is_own = not is_installed(frame.code.co_filename)
+            if not line or is_own:
                 line = f"{frame.code.co_filename}:{frame.instruction.line}"
-            if not is_installed:
+            if is_own:
                 break
     if not _notes_modules.get():
         return line or outer

@@ -24,7 +24,7 @@ from gnnopt.capture.interpreter.memo import Memo
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.lessons import Lessons
-from gnnopt.capture.location import Author, author_of_code, interpreted_line, user_line
+from gnnopt.capture.location import Author, author_of_code, interpreted_line, is_installed, user_line
 from gnnopt.capture.modes import Probability, modes
 from gnnopt.capture.problems import InReducer, OperatorRaised, Problem
 from gnnopt.capture.recorder import Recorder
@@ -207,8 +207,8 @@ class Tracer(Machine, ABC):
             return False
         if author_of_code(code, names) is Author.INFRASTRUCTURE:
             return True
-        is_installed = "-packages" in code.co_filename
-        return module.startswith("dgl.") or (is_installed and module.split(".")[0] not in self._model_packages)
+        is_others = is_installed(code.co_filename) and module.split(".")[0] not in self._model_packages
+        return module.startswith("dgl.") or is_others
 
     def same(self, a: Any, b: Any) -> bool:
         """A compiled module is its model, as far as the model's code can tell."""

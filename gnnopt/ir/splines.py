@@ -34,7 +34,7 @@ Ints = NDArray[np.int64]
 # A place is one integer: the number of its set of keys, and below that the argument in fixed point.
 _UNIT, _NUMBER_BITS, _LIMIT = 2**24, 40, 2**14
 _ZERO = 2 ** (_NUMBER_BITS - 1)
-_NARROWEST = 2**11
+_FEW, _MOST_HALVINGS, _MOST = 3, 9, 2**14
 _POSITIVE = np.concatenate([np.arange(16) / 16, *(2**i * (1 + np.arange(16) / 16) for i in range(14)), [_LIMIT]])
 _FIRST = _ZERO + (np.concatenate([-_POSITIVE[:0:-1], _POSITIVE]) * _UNIT).astype(np.int64)
 """The ends of the first intervals: sixteen up to one, and as many in each doubling."""
@@ -134,29 +134,22 @@ class Spline:
         return cells
 
     def _extend(self, cells: _Cells, places: Ints, dtype: torch.dtype, key_types: list[torch.dtype]) -> None:
-        """Covers the span of these places under each key, and an eighth more, which later calls are likely to reach."""
-        most = MAX_BYTES // (sum(self.widths) * (degree_for(dtype, self.tolerance) + 1) * dtype.itemsize)
-        groups = np.split(places, np.flatnonzero(np.diff(places >> _NUMBER_BITS))[: most + 1] + 1)
-        pending: list[tuple[int, ...]] = []
-        for low, high in ((int(x[0]), int(x[-1])) for x in groups):
-            ends, margin = _FIRST + (low >> _NUMBER_BITS << _NUMBER_BITS), (high - low) // 8
-            first, last = ends.searchsorted(span := (low - margin, high + margin), "right")
-            pending += [(*x, *span) for x in itertools.pairwise(ends[max(first - 1, 0) : last + 1].tolist())]
+        """`places` are in order. An interval that holds none of them is given up after a few halvings."""
+        most = min(MAX_BYTES // (sum(self.widths) * (degree_for(dtype, self.tolerance) + 1) * dtype.itemsize), _MOST)
+        pending, verdicts, step = _round(places, most), dict(cells.verdicts), _NUMBERS_AT_ONCE // sum(self.widths) + 1
         fitted: list[tuple[Ints, list[Tensor]]] = []
-        verdicts = dict(cells.verdicts)
-        while pending := [x for x in pending if x[0] <= x[3] and x[2] < x[1] and not verdicts.get(x[:2])]:
-            fresh = np.array([x[:2] for x in pending if x[:2] not in verdicts], np.int64).reshape(-1, 2)
-            if sum(verdicts.values()) + len(fresh) > most:
+        for depth in range(_MOST_HALVINGS + 1):
+            fresh = np.array([x for x in pending if x not in verdicts], np.int64).reshape(-1, 2)
+            if max(sum(verdicts.values()), len(verdicts) // 4) + len(fresh) > most:
                 cells.is_full, cells.tables = True, []
                 _refuse("its table would be too large")
-            step = max(_NUMBERS_AT_ONCE // sum(self.widths), 1)
             for part in (fresh[i : i + step] for i in range(0, len(fresh), step)):
                 function = partial(self._evaluate, cells.weights, cells.codes[part[:, 0] >> _NUMBER_BITS], key_types)
                 tables, holds = fit(function, *_middles(*part.T), dtype, self.tolerance)
                 verdicts.update(zip(map(tuple, part.tolist()), holds.tolist(), strict=True))
                 fitted.append((part[holds.numpy()], [x[holds] for x in tables]))
-            failed = (x for x in pending if not verdicts[x[:2]] and x[1] - x[0] > _NARROWEST)
-            pending = [(*half, *span) for a, b, *span in failed for half in ((a, (a + b) // 2), ((a + b) // 2, b))]
+            failed = [x for x in pending if not verdicts[x] and (depth < _FEW or np.ptp(places.searchsorted(x)))]
+            pending = [half for a, b in failed for half in ((a, (a + b) // 2), ((a + b) // 2, b))]
         if fitted:
             known = np.concatenate([np.stack([cells.starts, cells.ends], 1)[1:], *(x for x, _ in fitted)])
             order, parts = known[:, 0].argsort(), [cells.tables] * bool(cells.tables) + [x for _, x in fitted]
@@ -171,6 +164,17 @@ class Spline:
             keys.insert(0, (code % 2**bits).to(dtype))
             code = code >> bits
         return self.function([x, *keys, *(y.to(x.dtype) if y.is_floating_point() else y for y in weights)])
+
+
+def _round(places: Ints, most: int) -> list[tuple[int, int]]:
+    """The first intervals over their span under each key, and an eighth more, which later calls are likely to reach."""
+    found: list[tuple[int, int]] = []
+    for group in np.split(places, np.flatnonzero(np.diff(places >> _NUMBER_BITS))[: most + 1] + 1):
+        low, high = group[[0, -1]]
+        ends, margin = _FIRST + (low >> _NUMBER_BITS << _NUMBER_BITS), (high - low) // 8
+        first, last = ends.searchsorted([low - margin, high + margin], "right")
+        found += itertools.pairwise(ends[max(first - 1, 0) : last + 1].tolist())
+    return found
 
 
 def _middles(starts: Ints, ends: Ints) -> tuple[Tensor, Tensor]:

@@ -52,11 +52,14 @@ class _Reach(NamedTuple):
 
 
 def tabulate(program: Program, tolerance: float) -> None:
-    rows = assign_rows(program)
-    for graph in [x for x in program.graphs if not value(x).is_pooling]:
-        finder = _Finder(program, rows, graph, tolerance)
-        for argument, results in finder.results().items():
-            finder.replace(argument, results)
+    if not any(has_role(x, Role.PRODUCT) and program.domain(x) is Domain.EDGE for x in program.graph.nodes):
+        return
+    for is_open in (False, True)[: 1 + bool(tolerance)]:
+        rows = assign_rows(program)
+        for graph in [x for x in program.graphs if not value(x).is_pooling]:
+            finder = _Finder(program, rows, graph, tolerance, is_open)
+            for argument, results in finder.results().items():
+                finder.replace(argument, results)
 
 
 def _width(node: Node) -> int:
@@ -74,8 +77,10 @@ def _carriers(node: Node) -> list[Node]:
 
 
 class _Finder:
-    def __init__(self, program: Program, rows: dict[Node, Rows], graph: Node, tolerance: float) -> None:
-        self._program, self._rows, self._graph, self._tolerance = program, rows, graph, tolerance
+    def __init__(self, program: Program, rows: dict[Node, Rows], graph: Node, tolerance: float, is_open: bool) -> None:
+        """With `is_open`, the caller may go on to differentiate by the argument, and by any tensor that it is given."""
+        self._program, self._rows, self._graph = program, rows, graph
+        self._tolerance, self._is_open = tolerance, is_open
         nodes = list(program.graph.nodes)
         self._taken = [x for x in nodes if calls(x, gradients.gradient)]
         self._asked = {x for node in self._taken for x in node.args[1]}
@@ -86,7 +91,6 @@ class _Finder:
         trained = [x for x in given if value(x).requires_grad] + [x for x in nodes if calls(x, gradients.track)]
         self._varying = closure(trained, _carriers) | set(trained)
         self._members: dict[Node, _Reach] = {}
-        self._results: list[Node] = []
         for node in (x for x in nodes if rows.get(x) == Rows(graph, Domain.EDGE)):
             if reach := self._reach(node):
                 self._members[node] = reach
@@ -98,7 +102,7 @@ class _Finder:
         if calls(node, ops.filled):
             return []
         if calls(node, ops.held):
-            return None if node in self._asked or self._tolerance else [node.args[0]]
+            return None if node in self._asked or self._is_open else [node.args[0]]
         operands = row_operands(node)
         shared = (x for x in node.all_input_nodes if x not in (operands or ()))
         return operands if all(is_tensor(x) and x not in self._moving for x in shared) else None
@@ -110,7 +114,7 @@ class _Finder:
         if (operands := self._operands(node)) is None or (_is_real(node) and value(node).dtype not in DTYPES):
             return None
         reaches = [self._members.get(x) or self._leaf(x) for x in operands]
-        if (not (known := [x for x in reaches if x]) and operands) or len(known) < len(reaches):
+        if len(known := [x for x in reaches if x]) < len(reaches):
             return None
         argument, *others = {x.argument for x in known} - {None} or {None}
         if others or (argument and not (self._is_smooth(node) and value(node).dtype == value(argument).dtype)):
@@ -155,7 +159,12 @@ class _Finder:
                 is_long = _width(node) == 1 and node in self._members and self._work([node]) > 4 * _FUNCTION_COST
                 if (reach.has_product or is_long) and self._is_sealed(node):
                     found[reach.argument][node] = None
-        return {x: list(results) for x, results in found.items() if self._pays(x, list(results))}
+        chosen = {}
+        for argument, results in found.items():
+            # The keys must be known before the table is read.
+            early = closure([key for x in results for key, _ in self._members[x].keys], "all_input_nodes")
+            chosen[argument] = [x for x in results if x not in early]
+        return {x: results for x, results in chosen.items() if self._pays(x, results)}
 
     def _inside(self, results: list[Node]) -> set[Node]:
         return closure(results, lambda x: [y for y in x.all_input_nodes if y in self._members]) | set(results)
@@ -191,7 +200,7 @@ class _Finder:
             if argument in x.args[1] or argument in closure(x.args[1], _carriers):
                 return True
         weights = {y for x in inside for y in x.all_input_nodes} - inside - {argument}
-        return bool(self._tolerance) and self._varying.isdisjoint(weights)
+        return self._is_open and self._varying.isdisjoint(weights)
 
     def _outputs(self) -> list[Node]:
         """Whatever is stored outside the call too."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from gnnopt.capture.location import Author, author_of_code
+from gnnopt.capture.location import Author, author_of_code, is_installed
 from gnnopt.compat.modules import CHILDREN
 from gnnopt.runtime.proxies import Proxy, Run, Transparent, make_proxy, original
 from gnnopt.runtime.watch import Watch
@@ -79,7 +79,7 @@ def _is_torchs_layer(module: nn.Module) -> bool:
 
 
 def _is_users(function: Any) -> bool:
-    if type(function) is not FunctionType or "-packages" in function.__code__.co_filename:
+    if type(function) is not FunctionType or is_installed(function.__code__.co_filename):
         return False
     return author_of_code(function.__code__, function.__globals__) is Author.USER
 
@@ -93,8 +93,10 @@ def _is_inherited(function: Any, kind: type) -> bool:
     """From an installed package that is neither torch nor a library of layers."""
     if type(function := inspect.unwrap(function)) is not FunctionType or _package(function) == _package(kind):
         return False
-    is_installed = "-packages" in function.__code__.co_filename
-    return is_installed and author_of_code(function.__code__, function.__globals__) is Author.USER
+    return (
+        is_installed(function.__code__.co_filename)
+        and author_of_code(function.__code__, function.__globals__) is Author.USER
+    )
 
 
 def _is_frameworks(function: Any, module: nn.Module) -> bool:

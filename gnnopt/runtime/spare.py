@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gnnopt.capture.location import is_installed
 from gnnopt.graph.kinds import is_graph
 from gnnopt.runtime.proxies import original
 
@@ -161,7 +162,7 @@ class Copier:
 def _is_users(module: str | None) -> bool:
     """Not Python's own, gnnopt's, or an installed package's."""
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return "-packages" not in file and (module or "").partition(".")[0] not in (*sys.stdlib_module_names, "gnnopt")
+    return not is_installed(file) and (module or "").partition(".")[0] not in (*sys.stdlib_module_names, "gnnopt")
 
 
 def _globals_named(code: CodeType) -> set[str]:

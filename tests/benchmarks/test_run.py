@@ -13,12 +13,12 @@ def benchmarks(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_command_writes_json_and_a_chart(tmp_path, monkeypatch):
+def test_the_command_writes_json(tmp_path, monkeypatch):
     needs_dgl()
     import run
 
     monkeypatch.setattr("suite.race.median_seconds", lambda steps, rounds: [1.0 + i for i in range(len(steps))])
-    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.svg"]
+    files = ["--json", tmp_path / "out.json"]
     options = ["--graphs", "50x400", "--layers", "GATConv", "--peers", "PyG", "PyG sparse", "--parts", "layers"]
     monkeypatch.setattr(sys, "argv", ["run.py", *map(str, [tmp_path, *files, *options, "ablation"])])
     run.main()
@@ -29,7 +29,14 @@ def test_the_command_writes_json_and_a_chart(tmp_path, monkeypatch):
     ]
     moved = {row["passes"]: row["counted MiB moved"] for row in parts["ablation"]}
     assert moved["no pass"] > moved["+ reorder"] > moved["+ fuse"] > 0
-    assert "gnnopt on PyG" in ET.parse(tmp_path / "out.svg").getroot().itertext()
+
+
+def test_the_chart_leaves_out_a_peer_that_fails(tmp_path):
+    from suite import chart
+
+    steps = [{"workload": "a", "eager": 90.0, "torch.compile": "fails", "gnnopt": 2.0}]
+    chart.draw({"jobs": [{"job": "b", "cold": 0.7, "warm": 1.6}], "workloads": steps}, tmp_path / "out.svg")
+    assert {"a", "b", "45", "0.7", "1.6"} <= set(ET.parse(tmp_path / "out.svg").getroot().itertext())
 
 
 def test_a_contender_with_a_wrong_result_is_not_timed():

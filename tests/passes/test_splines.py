@@ -162,6 +162,48 @@ def test_inference_needs_no_frozen_flag(mode, notes):
     assert notes("has grown") == 1
 
 
+def test_a_tolerance_keeps_the_table_where_the_model_returns_its_basis():
+    class Keeping(Potential):
+        def forward(self, *given):
+            return *super().forward(*given), self.kept
+
+    def basis(self, *given):
+        self.kept = bessel(self, *given)
+        return self.kept
+
+    assert has_table(gnnopt.compile(Keeping(basis), tolerance=1e-3), *atoms())
+
+
+def gated_by_its_own_result(self, r, *_):
+    rows = (self.frequencies * r[:, None]).sin()
+    return torch.where(self.radial(rows).sum(1, keepdim=True) > 0, rows, rows * 0.5)
+
+
+def undefined_nearby(self, r, *_):
+    return (self.frequencies * r[:, None] ** 0.9).sin()
+
+
+@pytest.mark.parametrize("basis", [gated_by_its_own_result, undefined_nearby])
+def test_awkward_functions_get_tables_too(basis, notes):
+    model, given = Potential(basis), atoms(200, scale=2.0)
+    assert max(errors(gnnopt.compile(model, strict=True)(*given), model, *given)) < 1e-5
+    assert notes("has grown") and not notes("not looked up")
+
+
+def test_a_second_table_may_depend_on_the_first(notes):
+    class Moving(Potential):
+        def energy(self, z, pos, index):
+            return super().energy(z, pos * super().energy(z, pos, index).tanh().mul(0.1).add(1), index)
+
+    model, given = Moving(), atoms()
+    assert max(errors(gnnopt.compile(model, strict=True)(*given), model, *given)) < 1e-5 and notes("has grown") == 2
+
+
+def test_check_every_accepts_it():
+    model, given = Potential(), atoms()
+    assert max(errors(gnnopt.compile(model, check_every=1)(*given), model, *given)) < 1e-5
+
+
 def test_a_kink_is_never_taken_in():
     assert not has_table(Potential(activation=nn.ReLU), *atoms())
 
