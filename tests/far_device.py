@@ -115,7 +115,8 @@ def far_device(*, runs_kernels=True):
     def launch_far(function, grid, args, **settings):
         assert all(x.is_meta for x in args if isinstance(x, torch.Tensor))
         traffic.kernels.append(function)
-        if runs_kernels:
+        # What a mask keeps decides the work that follows.
+        if runs_kernels or not any(x.is_floating_point() for x in args if isinstance(x, torch.Tensor)):
             args = [traffic.near(x) for x in args]
             with _disable_current_modes():
                 launch(function, grid, args, **settings)

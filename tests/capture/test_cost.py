@@ -54,11 +54,11 @@ def test_the_first_call_of_a_lazy_model_captures_no_child(kind, work):
         args = {"a": randn(20, 5), "b": randn(20, 2)}, {x: edges() for x in TYPES}
     compiled = gnnopt.compile(model.double(), strict=True)
     first = compiled(*args)
-    assert work == ["capture"]  # The one that met a lazy weight.
+    assert not work
     assert_close([first], [copy.deepcopy(model)(*args)])
     for _ in range(2):
         assert_matches(model, *args, compiled=compiled)
-    assert work.count("capture") == 2
+    assert work.count("capture") == 1
 
 
 @pytest.mark.usefixtures("launch_by_launch")

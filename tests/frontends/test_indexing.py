@@ -271,6 +271,7 @@ def test_a_size_passes_for_an_int(work):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("build", [pyg.GCNConv, pyg.GATv2Conv])
 @pytest.mark.slow
+@pytest.mark.usefixtures("launch_by_launch")
 def test_as_a_backend_of_torch_compile(build, dynamic, monkeypatch):
     torch.compiler.reset()
     model = build(4, 3).double()

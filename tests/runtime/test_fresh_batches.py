@@ -76,7 +76,7 @@ def test_a_workload_on_fresh_batches_waits_at_most_twice_more_than_eager(name, m
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from workloads import catalogue, inputs
 
-    model, batch = catalogue.build(name, inputs.Inputs(DATA))
+    model, batch = catalogue.build(name, inputs.Inputs(DATA, 0.2 if name == "topk_pool" else 1))
     with far_device(runs_kernels=False) as traffic:
         model, counts = moved(model), []
         for each in (model, gnnopt.compile(model, backend="triton")):
