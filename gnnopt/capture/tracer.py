@@ -30,7 +30,7 @@ from gnnopt.capture.problems import InReducer, OperatorRaised, Problem
 from gnnopt.capture.recorder import Recorder
 from gnnopt.capture.settings import Settings
 from gnnopt.compat.fakes import FakeTensor
-from gnnopt.compat.modules import BUFFERS, TORCHS_CALL, are_one_module
+from gnnopt.compat.modules import BUFFERS, DYNAMOS_TAG, TORCHS_CALL, are_one_module
 from gnnopt.compat.operators import FILLED_ON_USE
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
@@ -145,6 +145,8 @@ class Tracer(Machine, ABC):
         module = names.get("__name__") or ""
         if (module, code.co_name) == ("gnnopt.compat.modules", "intercepted"):
             return self.call(self.class_attribute(self.type_of(args[0]), TORCHS_CALL), *args, **kwargs)
+        if (module, code.co_qualname) == DYNAMOS_TAG:
+            return None
         if code in self.lessons.history.in_python and not self.is_replaying:
             raise Unsupported(self.lessons.history.in_python[code])
         if code.co_name == "forward":

@@ -13,6 +13,8 @@ CALL, CALL_OVERRIDE = "_call_impl", "_compiled_call_impl"
 """The method that runs hooks round forward, and the attribute that takes its place if it is set."""
 TORCHS_CALL = "_wrapped_call_impl"
 """The other name of torch's own `__call__`."""
+DYNAMOS_TAG = "torch._dynamo.mutation_guard", "GenerationTracker.tag"
+"""Once `torch.compile` has run, each new module is entered by this in a table that only Dynamo reads."""
 
 torchs_call = getattr(nn.Module, TORCHS_CALL)
 _take: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]

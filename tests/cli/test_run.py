@@ -125,7 +125,21 @@ def test_an_interrupted_job_still_writes_its_page(write, tmp_path):
 
 
 @slow
-def test_a_job_with_no_messages_never_imports_the_compiler(write, tmp_path):
+@pytest.mark.parametrize("imports", ["torch, torch_geometric", "torch_geometric", "dgl"])
+def test_an_empty_cache_is_filled_while_a_graph_package_is_imported(write, tmp_path, monkeypatch, imports):
+    if imports == "dgl":
+        needs_dgl()
+    monkeypatch.setenv("GNNOPT_CACHE_DIR", str(tmp_path / "empty"))
+    write(f"""
+        import sys, {imports}
+        print(sys.modules["gnnopt.runtime.backends"].build_ahead.cache_info().misses)
+    """)
+    assert python(tmp_path, *RUN, "model.py").stdout == "1\n"
+
+
+@slow
+def test_a_job_with_no_messages_never_imports_the_compiler(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("GNNOPT_CACHE_DIR", str(tmp_path / "empty"))
     write("""
         import importlib.util, os, sys
         assert importlib.util.find_spec("torch") and "torch" not in sys.modules

@@ -115,6 +115,23 @@ def test_forward_may_be_wrapped_on_the_instance():
     assert_close([compiled(*args)], [2 * expected])
 
 
+def test_a_model_may_make_modules_after_torch_compile_has_run(tmp_path, few_kernels):
+    class Sliced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x, index):
+            for layer in self.layers[:-1]:
+                x = nn.Tanh()(gather_and_sum(layer(x), index))
+            return x
+
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    model, args = Sliced().double(), inputs()
+    gnnopt.export(model, args, tmp_path / "sliced")
+    assert_close([gnnopt.load(tmp_path / "sliced")(*args)], [model(*args)])
+
+
 TRACERS = {
     "make_fx": lambda model, args: make_fx(model)(*args),
     "make_fx on fakes": lambda model, args: make_fx(model, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*args),

@@ -49,26 +49,34 @@ def join(target: list[str], compare: bool, folder: str) -> None:
 def _set_up(target: list[str], compare: bool) -> None:
     job.target, job.compare, job.is_set_up = target, compare, True
     after = {"torch": _take_modules, "multiprocessing.spawn": _follow_spawning, "subprocess": _follow_restarts}
-    Importing({"dgl": _prepare_dgl}, after)
+    Importing({"dgl": _prepare_dgl, "torch_geometric": _build_ahead}, after)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_folder, after_in_child=tally.forget)
 
 
 def _take_modules() -> None:
-    from gnnopt import disk
     from gnnopt.profiling.job import outermost
 
     outermost.install(job.compare, _note_call)
-    if job.first_process == os.getpid() and not disk.has_entries():
-        from gnnopt.runtime.backends import build_ahead
+    _build_ahead()
 
-        build_ahead()  # A core is free while the script imports the rest.
+
+def _build_ahead() -> None:
+    """A core is free while a graph package is imported. A script that has none may never need a kernel."""
+    if job.first_process == os.getpid() and "torch" in sys.modules and sys.modules.keys() & {"dgl", "torch_geometric"}:
+        from gnnopt import disk
+
+        if not disk.has_entries():
+            from gnnopt.runtime.backends import build_ahead
+
+            build_ahead()
 
 
 def _prepare_dgl() -> None:
     """As `import_dgl` does, which would import torch first."""
     os.environ.setdefault("DGLBACKEND", "pytorch")
     sys.modules.setdefault("dgl.graphbolt", ModuleType("dgl.graphbolt"))
+    _build_ahead()
 
 
 def _folder() -> str:
