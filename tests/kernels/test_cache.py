@@ -1,4 +1,7 @@
+import multiprocessing
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import assert_matches, needs_dgl, output_of, random_graph, start_python
@@ -6,6 +9,7 @@ from layers import build, inputs
 
 import gnnopt
 from gnnopt.kernels.cpu import cache
+from gnnopt.kernels.cpu.toolchain import run_compiler
 
 STEP = """
     import hashlib, torch, gnnopt, helpers, layers
@@ -72,3 +76,19 @@ def test_without_a_compiler_one_warning_and_right_results(variable, setting, cau
         compiled = assert_matches(model, *inputs("gat", random_graph()))
         assert_matches(model.eval(), *inputs("gat", random_graph(9, 20)), compiled=compiled)
     assert len(caught) == 1
+
+
+def test_a_build_does_not_wait_for_a_process_that_was_forked_meanwhile(tmp_path):
+    """A loader's workers are forked while libraries are still built ahead, and may last as long as the job."""
+    started = tmp_path / "started"
+    command = ["sh", "-c", "touch started; until test -e forked; do sleep 0.01; done; wc -c"]
+    with ThreadPoolExecutor(1) as pool:
+        build = pool.submit(run_compiler, command, "x" * 10**6, tmp_path)
+        while not started.exists():
+            time.sleep(0.01)
+        (worker := multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])).start()
+        try:
+            (tmp_path / "forked").touch()
+            assert int(build.result(20)) == 10**6
+        finally:
+            worker.kill()

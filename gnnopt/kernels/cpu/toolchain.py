@@ -11,9 +11,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 HEADERS = Path(__file__).parent
 _ARM = "-mcpu=apple-m1" if sys.platform == "darwin" else "-mcpu=native"  # Not every Apple clang knows "native".
@@ -25,6 +27,9 @@ _PARALLEL = "void spread(void (*work)(void)) {\n#pragma omp parallel\nwork();\n}
 _LONG = 3000
 _QUICK_GCC = ("-O1", "--param=ira-max-conflict-table-size=0", "-fno-dse", "-fno-tree-pta")
 """For a source of more than `_LONG` lines. They turn off the parts of gcc that take quadratic time in a long block."""
+
+_starting = threading.Lock()
+os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
 
 
 class ToolchainError(RuntimeError):
@@ -99,10 +104,18 @@ def _inspect(compiler: str, processor: tuple[str, ...], openmp: bool) -> Toolcha
 
 
 def run_compiler(command: list[str], source: str, folder: Path | None = None) -> str:
-    try:
-        done = subprocess.run(command, input=source, cwd=folder, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise ToolchainError(f"the C compiler {command[0]!r} cannot be run: {error.strerror}") from error
-    if done.returncode:
-        raise ToolchainError(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[:2000]}")
-    return done.stdout
+    """Another thread may fork meanwhile. Its child must get no writing end of a pipe, or this would wait for it."""
+    with tempfile.TemporaryFile("w+") as given:
+        given.write(source)
+        given.seek(0)
+        try:
+            with _starting:
+                process = subprocess.Popen(
+                    command, stdin=given, stdout=PIPE, stderr=PIPE, cwd=folder, text=True, errors="replace"
+                )
+        except OSError as error:
+            raise ToolchainError(f"the C compiler {command[0]!r} cannot be run: {error.strerror}") from error
+    output, errors = process.communicate()
+    if process.returncode:
+        raise ToolchainError(f"the C compiler {command[0]!r} failed: {errors.strip()[:2000]}")
+    return output
