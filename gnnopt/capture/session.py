@@ -7,6 +7,7 @@ So a trace can begin in mid-call, where a guard failed, and can start over when 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -30,12 +31,14 @@ from gnnopt.capture.problems import OverBudget, Problem, fault
 from gnnopt.capture.recorder import LOCK, Recorder
 from gnnopt.capture.trace import Trace
 from gnnopt.capture.tracer import Tracer
+from gnnopt.capture.wrappers import Wrapper
 from gnnopt.compat.fakes import FakeTensor
 from gnnopt.compat.state import without_dispatch_modes
 from gnnopt.compat.symbols import expr_of
 from gnnopt.compat.tensors import storage_of
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Program, SymbolicEdges, extent, has_effect, is_tensor, value
+from gnnopt.plan.checks import Checks
 from gnnopt.plan.plan import Ending, Line, Plan, Request, Writes
 from gnnopt.plan.terms import Call, Term, calling
 
@@ -79,6 +82,8 @@ class Session:
     may_retry: bool = False
     """Whether the next call can avoid that, with what the history has learnt."""
     finishes_callbacks: bool = True
+    may_unwrap: bool = False
+    """Whether the function, if it is simply called, finds its module's other methods compiled."""
     settled: int = field(init=False)
 
     def trace(self) -> Plan:
@@ -119,7 +124,7 @@ class _Attempt(Tracer):
         """Of a call that is about to be made, and no longer on a frame's stack."""
         self._is_settled = False
         """Whether the outside has had all that the interpreter did to it, once nothing more is recorded."""
-        self.entry = _Attempt.to_the_end.__code__
+        self.entry, self._wrapper = _Attempt.to_the_end.__code__, Wrapper(session.call.values[0])
 
     @property
     def is_replaying(self) -> bool:
@@ -150,6 +155,8 @@ class _Attempt(Tracer):
             ending, last = Ending.RAISES, raised.error
         if self.is_replaying:
             raise GiveUp(Problem(_ANOTHER_PATH, self.where()))
+        if self._session.may_unwrap and not self.breaks and self._wrapper.is_best_in_python(self.recorder.graph):
+            return Plan(Checks(len(values), []), Writes([], 0, [], None), is_plain=True)
         plan = self._end(ending, last, None)[0]
         self.inputs.remember()
         return plan
@@ -179,6 +186,9 @@ class _Attempt(Tracer):
         if is_limited and not self.is_replaying and self.frames[-1].site and blame.is_batch(self, item):
             self._leave_to_python(self.frames[-1], blame.LOADER)
 
+    def note_walk_by_hash(self) -> None:
+        self._wrapper.walks_by_hash |= len(self.frames) == 1
+
     def _leave_to_python(self, frame: Frame, problem: OverBudget) -> NoReturn:
         frame, problem = blame.blamed(self, frame, problem)
         self._session.history.in_python[frame.code] = problem
@@ -197,6 +207,9 @@ class _Attempt(Tracer):
                     self._real(None)
                 return call_directly(self, around, *real)
             self._is_settled &= not self.front_end.roots()
+        if len(self.frames) == 1 and self._session.may_unwrap:
+            call = partial(super().attempt, function, args, kwargs, follow)
+            return self._wrapper.follow(self.recorder.graph, function, call)
         return super().attempt(function, args, kwargs, follow)
 
     def _is_out_of_callbacks(self) -> bool:

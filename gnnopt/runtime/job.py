@@ -18,7 +18,7 @@ from gnnopt.plan.plan import Ending, Plan, Request
 from gnnopt.plan.terms import Call
 from gnnopt.runtime import messages, verdicts
 from gnnopt.runtime.collector import without_full_collections
-from gnnopt.runtime.python import InPython
+from gnnopt.runtime.python import InPython, as_held
 from gnnopt.runtime.recordings import Recordings
 from gnnopt.runtime.watch import Watch
 
@@ -45,6 +45,7 @@ class Job:
         recordings, where = self.recordings, definition_line(self.function)
         python = self.compiler.in_python(self.call, Watch(self.compiler.run.__code__))
         problem = problem or recordings.refusal(self.path, where)
+        is_held = as_held(self.function, self.compiler.held()) is not self.function
         # Once an opaque call has been made, only the interpreter can go on.
         while self.path or not problem:
             step = partial(self._run_new, python)
@@ -52,6 +53,7 @@ class Job:
                 self.request, self.call, self.path, step, FrontEnds, self.compiler.nested, recordings.history
             )
             session.in_python, session.is_recording = python, not problem
+            session.may_unwrap = bool(self.compiler.store) and not self.compiler.options.never_eager and is_held
             try:
                 last, outputs = self._record(session)
             except Uninitialised:

@@ -13,6 +13,7 @@ import itertools
 import math
 import operator
 import os
+import random
 import types
 import weakref
 from collections.abc import Mapping, Sequence
@@ -449,3 +450,30 @@ def test_a_repeated_call_is_followed_again_where_its_answer_may_differ(function)
     ours, theirs = Counter(), Counter()
     assert Recorded(function, Counter())(function, ours) == function(theirs)
     assert vars(ours) == vars(theirs)
+
+
+SETS = ["a", "b", "set(l)", "frozenset(a)", "set(d)", "frozenset(d)", "{*b}", "{x for x in l}", "{8, 24, 'x', 'y', 16}"]
+VIEWS = ["d.keys()", "dict.fromkeys(l).keys()"]
+METHODS = ["union", "intersection", "difference", "symmetric_difference"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sets_are_walked_in_pythons_own_order(seed):
+    """It follows from how a set came to be, and not only from its members."""
+    draw, members = random.Random(seed), [*range(0, 160, 8), *"abcdefxy"]
+
+    def expression(depth):
+        if not depth:
+            return draw.choice(SETS)
+        left, right = expression(depth - 1), draw.choice([expression(depth - 1), *VIEWS])
+        method = f"{left}.{draw.choice(METHODS)}({draw.choice([right, 'l', 'd'])})"
+        return draw.choice([method, "({1} {0} {2})".format(draw.choice("&|^-"), *draw.sample([left, right], 2))])
+
+    for _ in range(30):
+        a, b, names, keys = (draw.sample(members, draw.randint(2, 20)) for _ in range(4))
+        (a := set(a)).difference_update(b[:3])
+        source = draw.choice(["[*{}]", "[x for x in {}]", "max({}, key=bool, default=0)"]).format(
+            expression(draw.randrange(3))
+        )
+        function, args = eval(f"lambda a, b, l, d: {source}"), (a, frozenset(b), names, dict.fromkeys(keys))
+        assert Recorded(function, *args)(function, *args) == function(*args), source

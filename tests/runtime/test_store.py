@@ -15,6 +15,7 @@ from torch_geometric import nn as pyg
 import gnnopt
 from gnnopt import disk
 from gnnopt.kernels.cpu import cache, launch
+from gnnopt.runtime.module import compiler_of
 
 
 @pytest.fixture
@@ -205,6 +206,31 @@ def test_a_set_of_names_is_walked_in_each_processs_own_order(tmp_path):
     for seed in "12":
         settings = {"GNNOPT_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
         assert output_of(start_python(source, env=os.environ | settings)).split() == ["equal"]
+
+
+@pytest.mark.parametrize("passes_messages", [False, True])
+def test_a_method_that_only_walks_a_set_of_results_leaves_a_plan_that_any_process_can_use(captures, passes_messages):
+    class Model(nn.Module):
+        def forward(self, x, index):
+            return {"sum": (h := gather_and_sum(x, index)), "square": h * h}
+
+        def predict(self, x, index):
+            found, results = {}, self.forward(x.tanh(), index)
+            for name in {"sum", "square"} & results.keys():
+                found[name] = gather_and_sum(results[name], index) if passes_messages else 2 * results[name]
+            return found
+
+    def guards_a_hash(compiled):
+        recordings = compiler_of(compiled).recordings
+        plans = [x for f in (model.predict, model.forward) for some in recordings(f).roots.values() for x in some]
+        assert sum(x.passes_messages for x in plans) == 1
+        return any(y is hash for x in plans for step in x.checks.steps for y in step.term.operands)
+
+    model, args = Model(), inputs()
+    for count in (2 - passes_messages, 0):
+        found, expected = (compiled := gnnopt.compile(model, strict=True)).predict(*args), model.predict(*args)
+        torch.testing.assert_close(list(found.values()), list(expected.values()))
+        assert captures() == count and guards_a_hash(compiled) == passes_messages
 
 
 def test_a_function_left_to_python_stays_there_with_its_warning_until_the_script_changes(

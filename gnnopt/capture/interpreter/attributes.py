@@ -9,6 +9,7 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from gnnopt.capture.interpreter import containers
 from gnnopt.capture.interpreter.objects import Generator, Super
 from gnnopt.capture.interpreter.reads import Ref, key_of
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
@@ -253,8 +254,7 @@ def native_new(vm: "Machine", base: Any, kind: Any, /, *args: Any, **kwargs: Any
         raise Unsupported(f"a {kind.__name__} is made")
     given: list[Any] = []
     if base in (tuple, frozenset) and args:
-        items = vm.collect(args[0])
-        given = [items if base is tuple else [vm.as_key(x) for x in items]]
+        given = [vm.collect(args[0]) if base is tuple else containers.as_members(vm, args[0])]
     elif issubclass(base, BaseException):
         given = list(args) if not issubclass(base, OSError | SyntaxError | UnicodeError) else vm.plain(list(args))
     made = vm.native(base.__new__, kind, *given)

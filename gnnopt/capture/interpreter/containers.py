@@ -85,9 +85,9 @@ def call_method(vm: "Machine", owner: Any, name: str, args: tuple[Any, ...], kwa
         container = vm.state.snapshot(ref, owner)
         owner = type(container)
     if owner in SETS and name in ("__iter__", "pop", "__repr__") and len(members := [*owner.__iter__(container)]) > 1:
-        # Their order follows from their hashes, which another process may not share.
         for member in (x for x in members if type(x) is not int):
             vm.reader.expect("{0}({1})", hash, member)
+            vm.note_walk_by_hash()
     if name in ("__iter__", "__reversed__"):
         return Items(getattr(owner, name)(container))
     if name in _BLIND:
@@ -202,13 +202,19 @@ def _of_set(vm: "Machine", owner: Any, name: str, members: Any, args: list[Any])
     if name in _TAKE_MEMBER:
         return vm.native(getattr(owner, name), members, vm.as_key(args[0]))
     is_operator = name.startswith("__") and name != "__init__"
-    needs_set = is_operator and args and (owner in SETS or name in ("__eq__", "__ne__"))
-    if needs_set and not (_storage(vm, args[0]) in SETS or _is_key_view(vm.type_of(args[0]))):
-        return NotImplemented
-    # The order in which members are added decides the order in which they come out.
-    kinds = [set if is_operator or _storage(vm, x) in SETS else list for x in args]
-    others = [kind([vm.as_key(item) for item in vm.collect(x)]) for kind, x in zip(kinds, args, strict=True)]
-    return vm.native(getattr(owner, name), members, *others)
+    if is_operator and args and _storage(vm, args[0]) not in SETS:
+        is_comparison = name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+        if owner in SETS or (is_comparison and not _is_key_view(vm.type_of(args[0]))):
+            return NotImplemented
+    return vm.native(getattr(owner, name), members, *(as_members(vm, x) for x in args))
+
+
+def as_members(vm: "Machine", x: Any) -> Any:
+    """For a set to take. It keeps its kind, which has a say in the order in which the members later come out."""
+    if storage_type(kind := vm.type_of(x)) in SETS:
+        return contents(vm, x)
+    keys = [vm.as_key(item) for item in vm.collect(x)]
+    return dict.fromkeys(keys) if kind is dict else dict.fromkeys(keys).keys() if _is_key_view(kind) else keys
 
 
 def _of_sequence(vm: "Machine", owner: Any, name: str, sequence: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

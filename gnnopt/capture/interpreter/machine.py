@@ -92,6 +92,9 @@ class Machine(ABC):
     def note_fetched(self, item: Any) -> None:  # noqa: B027
         """A loop got this item through an opaque call."""
 
+    def note_walk_by_hash(self) -> None:  # noqa: B027
+        """A set gives its members in an order that another process may not share."""
+
     def where(self) -> str:
         return f"{self.frames[-1].code.co_filename}:{self.frames[-1].instruction.line}" if self.frames else ""
 

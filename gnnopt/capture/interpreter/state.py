@@ -159,11 +159,13 @@ class State:
         return self._vm.reader.expect("{1} in {0}", mapping, key)
 
     def snapshot(self, container: Ref, owner: Any) -> Any:
-        """A private container with the same contents."""
+        """A container with the same contents, which must not be changed."""
         if owner in (list, tuple, deque):
             return owner(self._item(container, index) for index in range(self.length(container)))
         if owner in (set, frozenset):
-            return owner(self.keys(container, owner))
+            # A copy may have another order. The set itself serves, unless an opaque call has changed it since.
+            keys, real = self.keys(container, owner), container.value
+            return real if type(real) is owner and _keys(owner, real) == keys else owner(keys)
         ordered = OrderedDict if issubclass(self._vm.type_of(container), OrderedDict) else None
         keys = self.keys(container, ordered or (owner if owner is MappingProxyType else dict))
         return (ordered or dict)((key, self._item(container, key)) for key in keys)
