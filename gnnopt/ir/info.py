@@ -28,6 +28,8 @@ class NodeInfo:
     """The call of a DGL reducer that made it."""
     frees_graph: bool = False
     """Of a gradient that the model takes: whether eager would refuse a second pass through the same operators."""
+    is_spread: bool = False
+    """Whether it is a scatter into so many more rows than it has ids that a graph would only slow it."""
 
     # Of inputs
     source: Any = None

@@ -180,6 +180,8 @@ def _by_name(x: Any) -> Term | None:
     kind = type(x)
     if issubclass(kind, ModuleType):
         return calling(imported, name) if sys.modules.get(name := vars(x).get("__name__", "")) is x else None
+    if x is NotImplemented or x is Ellipsis:
+        return calling(kind)
     if x is sys.modules:
         return calling(getattr, sys, "modules")
     if kind is dict:

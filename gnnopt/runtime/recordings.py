@@ -15,7 +15,7 @@ MAX_BRANCHES = 48
 """Further captures that begin in mid-call, as each new way through a branch on values does."""
 CALLS_TO_REPAY = 20
 """A capture is paid for once this many calls have needed none."""
-_ARGUMENTS = Change("the arguments")
+_ARGUMENTS = Change("the way that it is called")
 
 
 @dataclass

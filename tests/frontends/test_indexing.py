@@ -8,10 +8,10 @@ import weakref
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from helpers import Plain, assert_close, assert_falls_back, assert_matches, randn, results
+from helpers import Plain, assert_close, assert_falls_back, assert_matches, gather_and_sum, randn, results
 from torch import nn
 from torch_geometric.data import Batch, Data
-from torch_geometric.utils import dropout_edge
+from torch_geometric.utils import dropout_edge, to_dense_adj, to_dense_batch
 
 import gnnopt
 from gnnopt.graph import structure
@@ -287,3 +287,20 @@ def test_as_a_backend_of_torch_compile(build, dynamic, monkeypatch):
 def test_ids_that_are_made_from_an_earlier_poolings_result():
     model = Plain(lambda self, x: self.second(self.first(x).sin()), first=pyg.GraphNorm(3), second=pyg.GraphNorm(3))
     assert_matches(model, randn(9, 3), backend="reference")
+
+
+@pytest.mark.parametrize("weights", ["none", "given", "gathered"])
+def test_a_dense_adjacency_is_filled_with_no_graph_of_its_cells(weights, monkeypatch):
+    def forward(self, x, index, batch, given):
+        found = {"none": None, "given": given, "gathered": (x[index[0]] * x[index[1]]).sum(1)}[weights]
+        h = to_dense_batch(gather_and_sum(x, index), batch)[0]
+        return to_dense_adj(index, batch, found).to(x.dtype) @ h * torch.tensor([[2.0, 3.0]])
+
+    counts, start = [], structure.Structure.__init__
+    monkeypatch.setattr(structure.Structure, "__init__", lambda *args: (counts.extend(args[3:]), start(*args))[1])
+    compiled = gnnopt.compile(model := Plain(forward), strict=True)
+    for size in (40, 50, 3):
+        batch, index = torch.arange(4).repeat_interleave(size), torch.randint(size, (2, 200))
+        index += torch.randint(4, (200,)) * size
+        assert_matches(model, randn(4 * size, 2), index, batch, randn(200), compiled=compiled)
+    assert 0 < max(counts) <= 200

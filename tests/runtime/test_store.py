@@ -58,6 +58,9 @@ MODELS = {
         lambda self, x, index: self.seen.append({"h": (h := gather_and_sum(x, index)).shape, 1: lambda: x}) or h,
         seen=[],
     ),
+    "singletons": lambda: Plain(
+        lambda self, *args: self.seen.append([NotImplemented, ...]) or gather_and_sum(*args), seen=[]
+    ),
     "a break": lambda: Plain(
         lambda self, x, index: gather_and_sum((h := gather_and_sum(x, index)) * (h.sum().item() > -1e9), index)
     ),

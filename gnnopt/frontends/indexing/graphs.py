@@ -46,6 +46,8 @@ from gnnopt.ir.recursion import closure
 
 aten = torch.ops.aten
 
+_SPREAD, _LEAST_CELLS, _WIDEST_CELL = 4, 2**12, 8
+
 
 class _End(NamedTuple):
     ids: Node
@@ -57,6 +59,9 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
     # Ids that pick other ids are how a graph is derived, not work on it.
     nodes = [x for x in program.graph.nodes if is_tensor(x) and (value(x).is_floating_point() or not recipes[x])]
     accesses = {node: access for node in nodes if (access := match(node))}
+    for node in [node for node, access in accesses.items() if _is_spread(access, recorder)]:
+        info(node).is_spread = True
+        del accesses[node]
     _share_counts(accesses.values(), recorder)
     groups: list[dict[_End, list[Access]]] = []
     for members in (part for found in _connected(nodes, accesses) for part in _in_turn(found, recipes)):
@@ -76,6 +81,15 @@ def find_graphs(program: Program, recorder: Recorder) -> None:
         old.replace_all_uses_with(new)
     sort_nodes(program.graph)
     program.prune()
+
+
+def _is_spread(access: Access, recorder: Recorder) -> bool:
+    """Whether it fills a few cells of a flattened table, such as a dense adjacency. A graph's work grows with all."""
+    count, start = extent(access.num_rows), value(access.rows)
+    if not access.messages or access.reduce != "sum" or not start.is_cpu or getattr(count, "is_Symbol", False):
+        return False
+    cells, edges, numbers = map(recorder.sizes.actual, (access.num_rows, value(access.ids).shape[0], start.numel()))
+    return cells > max(_SPREAD * edges, _LEAST_CELLS) and numbers <= _WIDEST_CELL * cells
 
 
 def _scatters(accesses: list[Access]) -> int:
@@ -149,7 +163,7 @@ def uncompiled(program: Program) -> list[Problem]:
     """Each reduction of gathered rows that is still plain indexing."""
     recipes, found = program.recipes.of(list(program.graph.nodes), {}), []
     gathered: set[Node | None] = set()
-    for node in program.graph.nodes:
+    for node in (x for x in program.graph.nodes if not info(x).is_spread):
         if reduces(node) in gathered and value(node).is_floating_point() and not recipes[node]:
             name = op_name(node) if not calls(node, ops.on_copy) else node.args[0].__name__.split(".")[0]
             reason = f"this {name} is not a sum, mean, max or min of whole rows"

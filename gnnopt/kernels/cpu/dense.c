@@ -123,7 +123,13 @@ INLINE void multiply(const tile_t t, int64_t columns) {
 static void pack_panel(int64_t depth, int64_t columns, int64_t depth_stride, int64_t width_stride, const real *matrix, real *panel) {
     const int64_t blank = columns < PANEL ? 0 : depth;
     memset(panel + blank * PANEL, 0, (depth + 1 - blank) * PANEL * sizeof(real));
-    for (int64_t p = 0; p < depth; p++) {
+    int64_t p = 0;
+    /* A layer's weights lie transposed. Read a line at a time, their rows cannot evict each other. */
+    for (; depth_stride == 1 && p + LINE <= depth; p += LINE)
+        for (int64_t c = 0; c < columns; c++)
+#pragma GCC unroll 16
+            for (int i = 0; i < LINE; i++) panel[(p + i) * PANEL + c] = matrix[c * width_stride + p + i];
+    for (; p < depth; p++) {
         if (width_stride == 1 && columns == PANEL) memcpy(panel + p * PANEL, matrix + p * depth_stride, PANEL * sizeof(real));
         else for (int64_t c = 0; c < columns; c++) panel[p * PANEL + c] = matrix[p * depth_stride + c * width_stride];
     }
@@ -136,17 +142,21 @@ static void pack(int64_t depth, int64_t width, int64_t depth_stride, int64_t wid
 }
 
 /* `next` has three parts to prefetch, or is null. */
-APART void multiply_block(int64_t rows, int64_t depth, int64_t width, const real *x, const real *packed,
+APART void multiply_panel(int64_t rows, int64_t depth, int64_t columns, int64_t width, const real *x, const real *panel,
                           const real *addend, real *y, ahead_t *next) {
-    for (int64_t first = 0; first < width; first += PANEL) {
-        const real *const panel = packed + first * (depth + 1);
-        for (int64_t row = 0; row < rows; row += TILE) {
-            const real *const start = addend ? addend + row * width + first : panel + depth * PANEL;
-            if (next) fetch(next), fetch(next + 1), fetch(next + 2);
-            multiply((tile_t){least(TILE, rows - row), depth, depth, 1, addend ? width : 0, width, x + row * depth, panel,
-                              start, y + row * width + first}, least(PANEL, width - first));
-        }
+    for (int64_t row = 0; row < rows; row += TILE) {
+        const real *const start = addend ? addend + row * width : panel + depth * PANEL;
+        if (next) fetch(next), fetch(next + 1), fetch(next + 2);
+        multiply((tile_t){least(TILE, rows - row), depth, depth, 1, addend ? width : 0, width, x + row * depth, panel,
+                          start, y + row * width}, columns);
     }
+}
+
+static void multiply_block(int64_t rows, int64_t depth, int64_t width, const real *x, const real *packed,
+                           const real *addend, real *y, ahead_t *next) {
+    for (int64_t first = 0; first < width; first += PANEL)
+        multiply_panel(rows, depth, least(PANEL, width - first), width, x, packed + first * (depth + 1),
+                       addend ? addend + first : 0, y + first, next);
 }
 
 /* Features such as bags of words are mostly zeros, which are then skipped. A zero times an infinity still makes NaN. */
@@ -252,18 +262,31 @@ JOB(multiply_blocks,
     }
 }
 
+/* For so few rows that the matrix is the larger operand. Each panel is used up while it is in the cache. */
+JOB(multiply_panels,
+    int64_t depth, width, rows, depth_stride, width_stride; const real *x, *addend, *matrix, *bias; real *y, *packed;) {
+    real *const panel = j.packed + team->worker * (j.depth + 1) * PANEL;
+    FOR_OWN(p, pieces(j.width, PANEL)) {
+        const int64_t first = p * PANEL, columns = least(PANEL, j.width - first);
+        pack_panel(j.depth, columns, j.depth_stride, j.width_stride, j.matrix + first * j.width_stride, panel);
+        if (j.bias) memcpy(panel + j.depth * PANEL, j.bias + first, columns * sizeof(real));
+        multiply_panel(j.rows, j.depth, columns, j.width, j.x, panel, j.addend ? j.addend + first : 0, j.y + first, 0);
+    }
+}
+
 /* y = x matrix + bias, or + addend, which has a row for each of y's. At most one is given.
  * `storage` is that of x, addend and y. Returns nonzero if out of memory. */
 int product(int64_t threads, int64_t storage, int64_t depth, int64_t width, int64_t rows, int64_t depth_stride,
             int64_t width_stride, const void *x, const real *matrix, const real *bias, const void *addend, void *y) {
-    const int64_t panels = pieces(width, PANEL);
+    const int64_t has_few = rows <= BLOCK && storage == REALS, panels = has_few ? threads : pieces(width, PANEL);
     const int64_t packed_size = panels * (depth + 1) * PANEL, spare_size = storage == REALS ? 0 : BLOCK * (depth + width);
     real *const packed = allocate(packed_size + threads * spare_size);
     const int has_zeros = is_sparse(storage, x, rows, depth);
     int has_infinity = 0;
     if (!packed) return 1;
-    SHARE(threads, multiply_blocks, storage, depth, width, rows, depth_stride, width_stride, has_zeros, packed_size, spare_size,
-          x, addend, matrix, bias, y, packed, &has_infinity);
+    if (has_few) SHARE(threads, multiply_panels, depth, width, rows, depth_stride, width_stride, x, addend, matrix, bias, y, packed);
+    else SHARE(threads, multiply_blocks, storage, depth, width, rows, depth_stride, width_stride, has_zeros, packed_size, spare_size,
+               x, addend, matrix, bias, y, packed, &has_infinity);
     free(packed);
     return 0;
 }

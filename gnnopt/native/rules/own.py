@@ -8,6 +8,7 @@ import torch
 from gnnopt.graph.structure import Side
 from gnnopt.ir import hops, ids, ops, padding, slices, statistics
 from gnnopt.ir import values as V
+from gnnopt.ir.coefficients import Literal
 from gnnopt.ir.values import Op, Value
 from gnnopt.native import graphs, maps
 from gnnopt.native import tensors as T
@@ -17,6 +18,8 @@ from gnnopt.native.rules import indexing, reductions
 from gnnopt.native.rules.numbers import applied, as_number
 from gnnopt.native.rules.table import rule
 from gnnopt.native.steps import NoForm, Var, constant
+
+_MOST_NUMBERS = 16
 
 rule(ops.make_graph)(Graph.of)
 rule(ops.table_graph)(lambda ids, count: Graph.of(ids, ids, count, count))
@@ -56,6 +59,13 @@ def to_nodes(graph: Graph, e: Var, side: Side, reduce: str) -> Var:
         raise NoForm("a mean of integers")
     counts = computed(("where", degree := graph.degree(side), degree, 1))
     return formula(Value.__truediv__, to_nodes(graph, e, side, "sum"), T.as_column(counts, e.rank))
+
+
+@rule(Literal)
+def _literal(literal: Literal) -> Var:
+    if not 0 < (x := literal()).numel() <= _MOST_NUMBERS:
+        raise NoForm("it has too many numbers")
+    return T.reshape(T.cat([T.full([1], number, x.dtype) for number in x.flatten().tolist()]), x.shape)
 
 
 @rule(ops.rows_first)
