@@ -7,7 +7,7 @@ typedef void evaluate_t(const int64_t *code, int64_t instructions, void *const *
 
 #define INTEGERS(name, expression)                                                  \
     case FUNCTION_##name:                                                           \
-        for (int64_t i = 0; i < count; i++) {                                       \
+        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                   \
             const int64_t a = as[i], b = bs[i];                                     \
             y[i] = ((void)b, expression);                                           \
         }                                                                           \
@@ -30,7 +30,7 @@ static void evaluate_integers(const int64_t *code, int64_t instructions, void *c
             INTEGERS(and, a & b);
             INTEGERS(or, a | b);
             INTEGERS(xor, a ^ b);
-            INTEGERS(where, a ? b : cs[i]);
+            INTEGERS(where, cs[i] ^ ((b ^ cs[i]) & -(int64_t)(a != 0)));
         }
     }
 }

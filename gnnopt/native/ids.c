@@ -41,8 +41,19 @@ JOB(take_rows, const char *x; char *y; const int64_t *ids; int64_t count, bytes;
     FOR_OWN(i, j.count) memcpy(j.y + j.bytes * i, j.x + j.bytes * j.ids[i], j.bytes);
 }
 
+/* As in `edge_index[:, ids]`, whose result stays transposed too. */
+static void take_transposed_ids(machine_t *m, const tensor_t *x) {
+    const int64_t *const ids = ids_in(m, OPERAND(1), x->size[0]), count = OPERAND(1)->size[0];
+    tensor_t *const result = RESULT(0);
+    int64_t *y = allocate(m, result, INT64, 2, (const int64_t[]){count, x->size[1]});
+    result->stride[0] = 1, result->stride[1] = count;
+    for (int64_t c = 0; c < x->size[1]; c++)
+        for (int64_t i = 0; i < count; i++) *y++ = ((const int64_t *)x->data)[c * x->stride[1] + ids[i]];
+}
+
 /* Rows of the first operand. */
 STEP(take) {
+    if (OPERAND(0)->type == INT64 && OPERAND(0)->rank == 2 && OPERAND(0)->stride[0] == 1) return (void)take_transposed_ids(m, OPERAND(0));
     tensor_t x = *contiguous(m, OPERAND(0));
     const int64_t *const ids = ids_in(m, OPERAND(1), x.size[0]), count = x.size[0] = OPERAND(1)->size[0];
     const int64_t bytes = span(&x, 1, x.rank) * item_bytes[x.type];

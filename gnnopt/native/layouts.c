@@ -14,6 +14,14 @@
     case FLOAT32: EACH(To, float, expression);       \
     default: EACH(To, double, expression);           \
     }
+#define IN_VECTORS(To, From, expression)                           \
+    {                                                              \
+        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {  \
+            const From x = ((const From *)from)[i];                \
+            ((To *)to)[i] = expression;                            \
+        }                                                          \
+        return;                                                    \
+    }
 #define FILL(T)                                                          \
     {                                                                    \
         const T x = *(const T *)from;                                    \
@@ -27,10 +35,11 @@ static void convert(char *to, int64_t to_type, int64_t to_stride, const char *fr
         if (!from_stride && item_bytes[to_type] == 4) FILL(int32_t)
         if (!from_stride && item_bytes[to_type] == 8) FILL(int64_t)
     }
-    if (to_type == FLOAT32 && from_type == BOOL && to_stride == 1 && from_stride == 1) {
-#pragma omp simd
-        for (int64_t i = 0; i < count; i++) ((float *)to)[i] = ((const uint8_t *)from)[i];
-        return;
+    if (to_stride == 1 && from_stride == 1) {
+        if (to_type == FLOAT32 && from_type == BOOL) IN_VECTORS(float, uint8_t, x)
+        if (to_type == INT64 && from_type == BOOL) IN_VECTORS(int64_t, uint8_t, x)
+        if (to_type == INT64 && from_type == INT32) IN_VECTORS(int64_t, int32_t, x)
+        if (to_type == BOOL && from_type == INT64) IN_VECTORS(uint8_t, int64_t, x != 0)
     }
     switch (to_type) {
     case BOOL: FROM_ANY(uint8_t, x != 0)

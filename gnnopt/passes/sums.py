@@ -6,6 +6,7 @@ import torch
 
 from gnnopt.graph.operators import mirrored
 from gnnopt.ir import ops
+from gnnopt.ir.domain import Domain
 from gnnopt.ir.info import info
 from gnnopt.ir.program import Node, Program, calls, is_static, shape, value
 from gnnopt.passes.differences import is_plain_sum, may_cancel
@@ -56,6 +57,8 @@ def _endpoint(node: Node) -> tuple[Node, str] | None:
 
 def group_terms(program: Program, node: Node) -> Node | None:
     """a[dst] + e + b[dst] + c -> e + (a + b + c)[dst], for shared c; likewise by source."""
+    if program.domain(node) is not Domain.EDGE:
+        return None
     terms = _terms(node)
     shared = [term for term in terms if _is_shared(term.node, node)]
     # The destination first: its terms may leave a reduction next.

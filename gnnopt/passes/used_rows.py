@@ -34,6 +34,7 @@ from gnnopt.ir.program import (
     sort_nodes,
     value,
 )
+from gnnopt.ir.recursion import closure
 from gnnopt.ir.registry import Role, has_role
 from gnnopt.ir.rewrites import RewriteKind
 
@@ -49,11 +50,20 @@ _ALL = math.inf
 
 
 def keep_used_rows(program: Program, probe: Probe) -> None:
+    picks = {x for x in program.graph.nodes if _may_select(x)}
     for graph in [x for x in program.graphs if not (value(x).bipartite or value(x).is_pooling)]:
         sums = [x for x in graph.users if calls(x, ops.to_nodes)]
-        if sums and (pruner := _Pruner(program, graph, max(sums).args[2])).plan(probe):
+        is_picked = picks and not picks.isdisjoint(closure(sums, "users"))
+        if is_picked and (pruner := _Pruner(program, graph, max(sums).args[2])).plan(probe):
             pruner.rewrite()
             return
+
+
+def _may_select(node: Node) -> bool:
+    if calls(node, aten.slice.Tensor):
+        return arguments(node)["dim"] % len(shape(node)) == 0
+    is_alone = calls(node, ops.to_edges) and not any(calls(x, ops.to_nodes) for x in node.args[0].users)
+    return is_alone or calls(node, ops.lookup)
 
 
 def _selected(selection: Node) -> Node:
@@ -73,14 +83,9 @@ class _Pruner:
         self._made: dict[Any, Node] = {}
 
     def _is_selection(self, node: Node) -> bool:
-        if calls(node, ops.lookup) or (
-            calls(node, ops.to_edges) and not any(calls(x, ops.to_nodes) for x in node.args[0].users)
-        ):
-            x, given = node.args[1], node.args[:1]
-        elif calls(node, aten.slice.Tensor) and arguments(node)["dim"] % len(shape(node)) == 0:
-            x, given = node.args[0], node.all_input_nodes[1:]
-        else:
+        if not _may_select(node):
             return False
+        x, given = _selected(node), node.all_input_nodes[1:] if calls(node, aten.slice.Tensor) else node.args[:1]
         return shape(x)[0] == self.count and not self.derived[x] and all(self.derived[y] for y in given)
 
     def _by_row(self, node: Node) -> list[Node]:
