@@ -3,11 +3,12 @@
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.reads import Ref
 from gnnopt.capture.location import interpreted_line
-from gnnopt.capture.problems import OverBudget
+from gnnopt.capture.problems import OverBudget, Problem
 from gnnopt.capture.tracer import Tracer
 
 REPEATS = OverBudget(
@@ -16,6 +17,8 @@ REPEATS = OverBudget(
 )
 LOADER = OverBudget("it loops over a loader", cure="")
 """It would be captured anew for each number of batches."""
+TRAINS = OverBudget("it is a training loop", cure="")
+OPTIMISES = Problem("an optimiser runs as torch has it")
 
 
 def frame_with_the_loop(tracer: Tracer) -> Frame:
@@ -38,3 +41,9 @@ def is_batch(tracer: Tracer, item: Any) -> bool:
     if kind in (tuple, list):
         return any(is_batch(tracer, x) for x in item)
     return not tracer.is_atom(kind) and not issubclass(kind, nn.Module)
+
+
+def is_optimisers(names: dict[str, Any], first: Any) -> bool:
+    """Whether a function with these globals and this first argument is one of torch's methods of an optimiser."""
+    kind = type(first.value if isinstance(first, Ref) else first)
+    return issubclass(kind, Optimizer) and (names.get("__name__") or "").startswith("torch.")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -182,9 +182,21 @@ class _Attempt(Tracer):
             self._leave_to_python(blame.frame_with_the_loop(self), blame.REPEATS)
 
     def note_fetched(self, item: Any) -> None:
-        is_limited = self._session.is_recording and math.isfinite(self._session.history.patience)
-        if is_limited and not self.is_replaying and self.frames[-1].site and blame.is_batch(self, item):
+        if self._may_leave() and blame.is_batch(self, item):
             self._leave_to_python(self.frames[-1], blame.LOADER)
+
+    def special_function(self, code: CodeType, names: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (self.frames and args and blame.is_optimisers(names, args[0])):
+            return super().special_function(code, names, args, kwargs)
+        frame, path = self.frames[-1], self._session.path
+        is_loop = code.co_name == "__init__" or any(x.line and x.line[:3] == frame.line[:3] for x in path)
+        if is_loop and self._may_leave():
+            self._leave_to_python(frame, blame.TRAINS)
+        raise Unsupported(blame.OPTIMISES)
+
+    def _may_leave(self) -> bool:
+        is_limited = self._session.is_recording and math.isfinite(self._session.history.patience)
+        return is_limited and not self.is_replaying and self.frames[-1].site is not None
 
     def note_walk_by_hash(self) -> None:
         self._wrapper.walks_by_hash |= len(self.frames) == 1

@@ -157,6 +157,29 @@ def test_a_loop_over_a_loader_captures_its_child_once(wrap, work, launches):
     assert len(launches) >= 60
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_training_loop_captures_its_child_once(is_own, work):
+    def fit(self, optimiser, x, index):
+        optimiser = optimiser or torch.optim.Adam(self.parameters())
+        for _ in range(12):
+            optimiser.zero_grad()
+            self.conv(x, index).square().sum().backward()
+            optimiser.step()
+        return self.conv(x, index)
+
+    def make():
+        (model := type("Model", (nn.Module,), {"fit": fit})()).conv = pyg.GraphConv(4, 4)
+        return model
+
+    messages = both(make, lambda model: model.fit(None if is_own else torch.optim.Adam(model.parameters()), *inputs()))
+    assert ["training loop" in x for x in messages] == [True]
+    assert work.count("capture") == 2
+
+
+def test_an_averaged_model_is_no_optimiser():
+    assert_matches(torch.optim.swa_utils.AveragedModel(pyg.GraphConv(4, 4).double()), *inputs())
+
+
 def test_a_loop_over_numpys_integers_is_no_loader():
     def forward(self, x, index):
         for _ in np.arange(3):
