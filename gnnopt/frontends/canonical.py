@@ -118,9 +118,9 @@ def _canonical(program: Program, node: Node) -> Node | None:
         for x, other in (node.args[:2], node.args[1::-1]):
             if is_tensor(x) and (negated := _negated(program, other)) is not None:
                 return emit(aten.sub.Tensor, x, negated)
-    if calls(node, aten.mul.Tensor) and (draw := _dropout_mask(node)):
-        info(draw).effect = False
-        dropout = emit(aten.dropout.default, node.args[0], 1 - draw.args[2], True)
+    if found := _spelt_dropout(node):
+        info(found[0]).effect = False
+        dropout = emit(aten.dropout.default, *found[1:], True)
         info(dropout).effect = True
         return dropout
     if calls(node, aten.mm.default, aten.mv.default):
@@ -131,6 +131,17 @@ def _canonical(program: Program, node: Node) -> Node | None:
         info(seed).effect = True
         return emit(ops.edge_dropout, *node.args[:2], seed)
     return part_as_slice(program, *node.args) if calls(node, operator.getitem) else None
+
+
+def _spelt_dropout(node: Node) -> tuple[Node, Node, float] | None:
+    """The operator that draws, the operand and the rate."""
+    if calls(node, aten.mul.Tensor) and (draw := _dropout_mask(node)):
+        return draw, node.args[0], 1 - draw.args[2]
+    if calls(node, operator.getitem) and calls(both := node.prev, aten.native_dropout.default):
+        x, rate, is_training = both.args
+        is_own = node.args == (both, 0) and all(y is node or not y.users for y in both.users)
+        return (both, x, rate) if is_own and is_training and type(rate) is float and value(x).is_cpu else None
+    return None
 
 
 def _dropout_mask(node: Node) -> Node | None:

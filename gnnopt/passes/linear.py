@@ -169,12 +169,12 @@ def join_maps(program: Program, node: Node) -> Node | None:
 
     The matrices are multiplied at each call, which costs little beside many rows and notices any change to them.
     """
-    if not (outer := _of_matrix(program, node)):
+    if not (outer := of_matrix(program, node)):
         return None
     scale, middle = (outer.x.args[1], outer.x.args[0]) if calls(outer.x, aten.mul.Tensor) else (1, outer.x)
     if is_tensor(scale) or type(scale) not in (int, float) or len(outer.x.users) > 1 or len(middle.users) > 1:
         return None
-    if not (inner := _of_matrix(program, middle)):
+    if not (inner := of_matrix(program, middle)):
         return None
     first, between, last = (shape(x)[-1] for x in (inner.x, middle, node))
     rows = costs.numbers(node) // last
@@ -187,7 +187,7 @@ def join_maps(program: Program, node: Node) -> Node | None:
     return emit(aten.linear.default, inner.x, matrix, bias or outer.bias)
 
 
-def _of_matrix(program: Program, node: Node) -> LinearMap | None:
+def of_matrix(program: Program, node: Node) -> LinearMap | None:
     """In a type of 16 bits, the value between two maps is rounded."""
     found = None if calls(node, aten.sum.dim_IntList) else LinearMap.match(program, node)
     is_wide = value(node).dtype in (torch.float32, torch.float64) if found else False

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from gnnopt.ir.program import Node, Program, is_tensor
 from gnnopt.ir.rewrites import RewriteKind
 from gnnopt.ir.worklist import Worklist
-from gnnopt.passes import aggregation, hoist, linear, parts, sums
+from gnnopt.passes import aggregation, generated, hoist, linear, parts, sums
 
 Rule = Callable[[Program, Node], Node | None]
 
@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     linear.split_concatenation,
     linear.distribute_over_terms,
     linear.cross_scale,
+    generated.multiply_before_mixing,
     sums.group_terms,
     sums.extract_own_terms,
     aggregation.project_first,
@@ -32,7 +33,10 @@ RULES: tuple[Rule, ...] = (
     linear.accumulate_product,
 )
 _KINDS: dict[Rule, RewriteKind] = {
-    **dict.fromkeys((hoist.hoist_rowwise, sums.group_terms, sums.extract_own_terms), RewriteKind.HOISTED),
+    **dict.fromkeys(
+        (hoist.hoist_rowwise, generated.multiply_before_mixing, sums.group_terms, sums.extract_own_terms),
+        RewriteKind.HOISTED,
+    ),
     **dict.fromkeys(
         (aggregation.project_first, aggregation.project_last, aggregation.sum_columns_first), RewriteKind.NARROWED
     ),

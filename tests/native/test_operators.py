@@ -48,6 +48,7 @@ TRACED = {
     "winners": lambda x, y, w, v, i: x.relu().max(1)[0] * y.relu().argmin(1) + i.argmax(),
     "norms": lambda x, y, w, v, i: x.norm(dim=1, keepdim=True) * y.norm(p=1, dim=0) + x.var(1)[:, None] + y.std(),
     "softmax": lambda x, y, w, v, i: x.softmax(0) * y.log_softmax(1),
+    "safe softmax": lambda x, y, w, v, i: aten._safe_softmax(x.masked_fill(y < 1, -torch.inf), 1) * y,
     "cumsum": lambda x, y, w, v, i: x.cumsum(0) * y.cumsum(1) + i.cumsum(0).sum(),
     "cross": lambda x, y, w, v, i: torch.linalg.cross(x[:, :3], y[:, 3:]),
     "take": lambda x, y, w, v, i: x[i - 1] * y.index_select(0, i) + x.t()[:, i].t() + F.embedding(i, y),

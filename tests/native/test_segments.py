@@ -139,3 +139,12 @@ def test_threads_share_a_graphs_formats_and_any_number_gives_the_same_bits():
         torch.testing.assert_close(found, [gradients(model, *given)] * 4, rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
+
+
+def test_torchs_attention_with_dropout_stays_in_one_segment(natives):
+    def attend(h):
+        mask = (places := torch.arange(len(h))) < places[:, None]
+        return F.scaled_dot_product_attention(*[h[None, None]] * 3, mask, dropout_p=0.4)[0, 0]
+
+    both(Net(attend), gradients)
+    assert runs(natives) == [3] and not natives[0].left

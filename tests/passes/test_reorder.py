@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Layer, assert_close, assert_matches, dglnn, fn, propagate, randn, random_graph, results
 from torch import nn
-from torch_geometric.nn import SAGEConv
+from torch_geometric.nn import NNConv, SAGEConv
 
 import gnnopt
 from gnnopt.models import NaiveEdgeConv, NaiveGATConv, NaiveGMMConv
@@ -29,6 +29,7 @@ def layer(message, reduce=fn.sum, after=lambda self, y: y, before=lambda self, x
         mixed=nn.Linear(9, 5),
         short=nn.Linear(3, 5),
         norm=nn.BatchNorm1d(8),
+        maker=nn.Linear(3, 8 * 5),
         a=(8,),
         matrix=(16, 4),
     )
@@ -38,6 +39,20 @@ def cat(*parts):
     return torch.cat(parts, -1)
 
 
+def made(self, u, w):
+    """Each edge's own matrix, flat."""
+    return self.maker(cat(w, w.sin(), u[:, :1]).tanh())
+
+
+GENERATED = [
+    (True, lambda s, u, v, w: (u[:, None] @ made(s, v, w).view(-1, 8, 5)).squeeze(1)),
+    (True, lambda s, u, v, w: torch.bmm(made(s, u, w).view(-1, 5, 8), v[:, :, None]).tanh()),
+    (True, lambda s, u, v, w: (made(s, u, w).view(-1, 8, 5) * u[:, :, None]).sum(1)),
+    (True, lambda s, u, v, w: torch.einsum("eoi,ei->eo", (cat(w, w * w) @ s.maker.weight.T[1:]).view(-1, 5, 8), u)),
+    (False, lambda s, u, v, w: u[:, None] @ made(s, v, w).tanh().view(-1, 8, 5)),
+    (False, lambda s, u, v, w: (u * v)[:, None] @ made(s, v, w).view(-1, 8, 5)),
+    (False, lambda s, u, v, w: (made(s, u, w).view(-1, 8, 5) * u[:, :, None]).sum(2)),
+]
 REDUCERS = fn.sum, fn.mean, fn.max, fn.min
 CASES = [
     ("hoist_rowwise", True, layer(lambda s, u, v, w: F.layer_norm(s.same(u).tanh(), [8]).softmax(-1) * w)),
@@ -56,6 +71,8 @@ CASES = [
     ("distribute_over_terms", False, layer(lambda s, u, v, w: s.short(u[:, :3] - v[:, :3]).tanh())),
     ("cross_scale", True, layer(lambda s, u, v, w: s.same(w * u).tanh())),
     ("cross_scale", False, layer(lambda s, u, v, w: s.same(v * u).tanh())),
+    *[("multiply_before_mixing", fires, layer(message)) for fires, message in GENERATED],
+    ("multiply_before_mixing", True, layer(GENERATED[0][1], fn.max)),
     ("group_terms", True, layer(lambda s, u, v, w: (s.a - s.same(v) + w - s.same(v).sin() + s.same(u)).tanh())),
     ("group_terms", False, layer(lambda s, u, v, w: (u - v + v.sin()).tanh())),
     *[("extract_own_terms", True, layer(lambda s, u, v, w: s.same(v) - u * w, r)) for r in REDUCERS],
@@ -87,6 +104,17 @@ def test_rule(rule, fires, model):
     args = random_graph(loops=False, isolated=3), randn(30, 8), randn(200, 1)
     compiled = assert_matches(model, *args, backend="reference")
     assert (rule in [rewrite.rule for rewrite in gnnopt.explain(compiled, *args).rewrites]) == fires
+
+
+@pytest.mark.parametrize("is_pygs", [True, False])
+def test_generated_matrices_are_not_made_and_an_unread_row_makes_no_nan(is_pygs):
+    graph, x, maker = random_graph(loops=False, isolated=3), randn(30, 8), nn.Linear(2, 8 * 5)
+    x.data[-1] = torch.nan
+    model = NNConv(8, 5, maker, root_weight=False) if is_pygs else dglnn.NNConv(8, 5, maker, "mean")
+    args = *((x, torch.stack(graph.edges())) if is_pygs else (graph, x)), randn(200, 2)
+    compiled = assert_matches(model.double(), *args)
+    assert "multiply_before_mixing" in [rewrite.rule for rewrite in gnnopt.explain(compiled, *args).rewrites]
+    assert all(tensor.isfinite().all() for tensor in results(compiled, args))
 
 
 def test_pygs_mean_is_taken_after_a_narrowing_product_and_reads_one_count_for_each_node():

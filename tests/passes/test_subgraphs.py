@@ -83,7 +83,7 @@ def test_first_and_second_derivatives_with_dropout():
 def test_nnconvs_matrices_are_never_whole_even_at_a_hub(monkeypatch):
     monkeypatch.undo()
     graph, sizes = random_graph(50, 500, hub=2000), []
-    model = dglnn.NNConv(64, 64, nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 64 * 64)), "mean")
+    model = dglnn.NNConv(64, 64, nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 64 * 64), nn.Tanh()), "mean")
     args = graph, randn(50, 64, dtype=torch.float32), randn(graph.num_edges(), 3, dtype=torch.float32)
     compiled = assert_matches(model, *args)
 

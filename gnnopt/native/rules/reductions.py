@@ -95,9 +95,17 @@ def _shifted(x: Var, dim: int) -> tuple[Var, Var, Var]:
     return top, weights, T.reduce(weights, "ADD", [dim])
 
 
+@rule("_safe_softmax")
+def _safe_softmax(x: Var, dim: int, dtype: torch.dtype | None) -> Var:
+    return softmax(cast(x, dtype or x.dtype), dim, is_safe=True)
+
+
 @rule("_softmax")
-def softmax(x: Var, dim: int, *_: Any) -> Var:
-    y = computed(("div", *_shifted(x, dim)[1:]), within=x.dtype)
+def softmax(x: Var, dim: int, *_: Any, is_safe: bool = False) -> Var:
+    """A safe one gives zeros where all the scores are masked."""
+    top, *parts = _shifted(x, dim)
+    share = "div", *parts
+    y = computed(("where", ("eq", top, -torch.inf), 0, share) if is_safe else share, within=x.dtype)
 
     def backward(g: Var) -> list[Var]:
         along = T.reduce(computed(("mul", g, y), within=x.dtype), "ADD", [dim])
