@@ -85,12 +85,12 @@ class Executable(Programs):
         """Sizes on this first call decide what is worth doing. `tolerance` is as for `passes.optimise`."""
         self._tolerance = tolerance
         self.trace, self.passes, self.backend, self._is_stored = trace, passes, backend, is_stored
-        self.uncompiled, self._is_optimised = list(trace.uncompiled), bool(trace.program.graphs) and not trace.exact
+        self.uncompiled, self.is_optimised = list(trace.uncompiled), bool(trace.program.graphs) and not trace.exact
         try:
             self.optimised = self._bind("usual", call)
         except Exception as error:
             self.uncompiled.append(fault(error, user_line()))
-            self.optimised, self._is_optimised = Runnable(trace.program, None), False
+            self.optimised, self.is_optimised = Runnable(trace.program, None), False
         self.uncompiled += self.optimised.refusals
         self.variants: dict[Variant, Runnable] = {"usual": self.optimised}
         self.on_new_variant: Callable[[Variant, Runnable], None] = lambda name, runnable: None
@@ -103,7 +103,7 @@ class Executable(Programs):
             self.most_edges = MAX_PASSED_ON // passed_on
 
     def _bind(self, name: Variant, call: Call) -> Runnable:
-        if name == "captured" or not self._is_optimised:
+        if name == "captured" or not self.is_optimised:
             return Runnable(self.trace.program, None)
         passes = set(self.passes) - ({"reorder"} if name == "in_order" else set())
         if name != "untabled":

@@ -54,11 +54,13 @@ class _Entry(NamedTuple):
 class _StoredPrograms(Programs):
     def __init__(self, entry: _Entry, backend: Backend | None, *limits: Any) -> None:
         self._entry, self._backend, self._variants = entry, backend, dict[Variant, Routine]()
-        self.edge_counts, self.need_edges, self.most_edges = limits
+        self._is_optimised, self.edge_counts, self.need_edges, self.most_edges = limits
 
     def variant(self, name: Variant, call: Call) -> Routine:
         if name not in self._variants:
-            backend, objects = self._backend, Objects(self._entry.objects)
+            # What ran in plain torch when it was made does so again, or it would round otherwise.
+            backend = self._backend if self._is_optimised and name != "captured" else None
+            objects = Objects(self._entry.objects)
             if not (entries := _read(_path(self._entry.name, name))):
                 raise NotStored
             kinds: Kinds = {**_KINDS, **objects.kinds(call), "region": partial(stored_region, backend)}
@@ -140,7 +142,7 @@ class Store:
         known = Later(lambda: encoder.known(plan.known))
         limits = programs and [
             _kind_of(programs.backend),
-            *(list(programs.edge_counts), programs.need_edges, programs.most_edges),
+            *(programs.is_optimised, list(programs.edge_counts), programs.need_edges, programs.most_edges),
         ]
         try:
             encoder.document("", [plan.checks, plan.sizes if programs else [], fields, known, limits])

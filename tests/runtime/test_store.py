@@ -84,6 +84,18 @@ def test_a_stored_plan_gives_the_same_bits_with_no_printing_and_takes_other_grap
     assert_matches(twin, *inputs(70, 0), compiled=compiled)
 
 
+@pytest.mark.parametrize("sizes", [(30, 0), (1, 1)])
+def test_a_graph_too_small_for_kernels_gives_the_same_bits_from_a_stored_plan(sizes, captures):
+    model, (x, index) = pyg.GAT(8, 64, 2, act="gelu", norm="layer_norm"), inputs(*sizes)
+    args, found = (x.detach().float().requires_grad_(), index), []
+    model.convs[0].add_self_loops = model.convs[1].add_self_loops = False
+    for is_stored in (False, True):
+        torch.manual_seed(0)
+        found.append(results(gnnopt.compile(model, strict=True), args))
+        assert bool(captures()) != is_stored
+    assert all(map(torch.equal, *found))
+
+
 def scaled(factor=2.0, literal=(1.0, 2.0), side=0):
     def forward(self, x, index):
         message = x[index[side]] * factor * torch.tensor(literal * 4, dtype=x.dtype)
