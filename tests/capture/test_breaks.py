@@ -262,7 +262,8 @@ def test_a_loop_that_runs_until_values_settle():
         assert_matches(model, (x * scale).detach().requires_grad_(), index, compiled=compiled)
 
 
-def test_a_training_loop_in_a_method_finishes_with_compiled_children(monkeypatch):
+@pytest.mark.parametrize(("limit", "reason"), [(3, "interrupted over 3 times"), (64, "a training loop")])
+def test_a_training_loop_in_a_method_finishes_with_compiled_children(limit, reason, monkeypatch):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -287,9 +288,9 @@ def test_a_training_loop_in_a_method_finishes_with_compiled_children(monkeypatch
         model = wrap(Model())
         return torch.tensor(model.fit(*args) + model.fit(*args))
 
-    monkeypatch.setattr(session, "MAX_BREAKS", 12)
+    monkeypatch.setattr(session, "MAX_BREAKS", limit)
     args = inputs()
-    with pytest.warns(gnnopt.FallbackWarning, match="interrupted over 12 times") as caught:
+    with pytest.warns(gnnopt.FallbackWarning, match=reason) as caught:
         assert_close([trained(gnnopt.compile)], [trained(lambda model: model)])
     assert len(caught) == 1
 
