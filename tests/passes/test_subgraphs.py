@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, assert_matches, dglnn, edge_softmax, fn, propagate, randn, random_graph
+from helpers import Layer, assert_close, assert_matches, dglnn, edge_softmax, fn, propagate, randn, random_graph
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -66,7 +66,30 @@ def test_a_small_product_is_fused_instead():
     assert not any(rewrite.kind is RewriteKind.SUBGRAPHS for rewrite in report.rewrites)
 
 
-def test_first_and_second_derivatives_with_dropout():
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_on_a_large_graph_a_gradient_keeps_less_and_has_the_same_derivatives(name, monkeypatch):
+    model, graph, x = Layer(PROGRAMS[name], w=(W, W)), random_graph(30, 600), (randn(30, W) / 4).detach()
+    compiled, kept = assert_matches(model, graph, x.requires_grad_()), []
+
+    def derivatives(model):
+        y, saved = ys[0] if isinstance(ys := model(graph, x), tuple) else ys, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            (force,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        kept.append(sum(saved))
+        return force, *torch.autograd.grad(force.square().sum(), [x, model.w])
+
+    expected = derivatives(compiled)
+    monkeypatch.setattr(subgraph_loop, "MOST_KEPT", 0)
+    assert_close(derivatives(compiled), expected)
+    assert kept[1] < kept[0]
+    # Differences are the reference, since DGL's softmax has no second derivative.
+    assert torch.autograd.gradgradcheck(lambda x: compiled(graph, x), [x], fast_mode=True)
+
+
+@pytest.mark.parametrize("most_kept", [0, 2**24])
+def test_first_and_second_derivatives_with_dropout(most_kept, monkeypatch):
+    monkeypatch.setattr(subgraph_loop, "MOST_KEPT", most_kept)
+
     def forward(self, g, x):
         return propagate(g, x, lambda e: F.dropout(mlp(self, e), 0.3).sin())
 
