@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gnnopt.capture.interpreter.frames import Frame
-from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.reads import looked_at
 from gnnopt.capture.location import interpreted_line
 from gnnopt.capture.problems import OverBudget, Problem
 from gnnopt.capture.tracer import Tracer
@@ -37,7 +37,7 @@ def blamed(tracer: Tracer, frame: Frame, problem: OverBudget) -> tuple[Frame, Ov
 
 def is_batch(tracer: Tracer, item: Any) -> bool:
     """Whether a loop's item is data, and not a number or a layer."""
-    kind = type(item := item.value if isinstance(item, Ref) else item)
+    kind = type(item := looked_at(item))
     if kind in (tuple, list):
         return any(is_batch(tracer, x) for x in item)
     return not tracer.is_atom(kind) and not issubclass(kind, nn.Module)
@@ -45,5 +45,5 @@ def is_batch(tracer: Tracer, item: Any) -> bool:
 
 def is_optimisers(names: dict[str, Any], first: Any) -> bool:
     """Whether a function with these globals and this first argument is one of torch's methods of an optimiser."""
-    kind = type(first.value if isinstance(first, Ref) else first)
+    kind = type(looked_at(first))
     return issubclass(kind, Optimizer) and (names.get("__name__") or "").startswith("torch.")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gnnopt.capture.interpreter.operators import BINARY, IN_PLACE
-from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.reads import Ref, looked_at
 from gnnopt.capture.interpreter.signals import MISSING
 from gnnopt.compat.symbols import log2
 
@@ -73,7 +73,7 @@ _MAX_POSITIONAL = 3
 
 
 def follow(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    target = function.value if isinstance(function, Ref) else function
+    target = looked_at(function)
     if any(isinstance(x, SYMBOLIC) for x in args) and not kwargs:
         has_degree = any(isinstance(x, SYMBOLIC) and tracer.sizes.mentions_degree(x) for x in args)
         table = _OF_SIZES | _OF_DEGREES if has_degree else _OF_SIZES

@@ -21,7 +21,7 @@ from gnnopt.capture.interpreter.calls import name_of
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.machine import Machine
 from gnnopt.capture.interpreter.memo import Memo
-from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.reads import Ref, looked_at
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Restart, Site, Unsupported
 from gnnopt.capture.lessons import Lessons
 from gnnopt.capture.location import Author, author_of_code, interpreted_line, is_installed, user_line
@@ -126,8 +126,8 @@ class Tracer(Machine, ABC):
         if not self.reader.is_recording:
             result = self.front_end.follow(function, args, kwargs)
             return numbers.follow(self, function, args, kwargs) if result is MISSING else result
-        target = function.value if isinstance(function, Ref) else function
-        is_lookup = target is getattr and type(_value(args[0])) in FILLED_ON_USE and type(args[1]) is str
+        target = looked_at(function)
+        is_lookup = target is getattr and type(looked_at(args[0])) in FILLED_ON_USE and type(args[1]) is str
         if is_lookup and self.type_of(args[0]) and self.reader.expect("hasattr({0}, {1})", *args[:2]):
             return self.reader.read("getattr({0}, {1})", *args[:2])  # An operator's first use is like any later one.
         if target is checkpoint:
@@ -196,8 +196,8 @@ class Tracer(Machine, ABC):
     def is_library(self, frame: Frame) -> bool:
         """Not one that holds or calls layers, as a package of models and the wrapper of a model's method do."""
         cells = frame.variables[len(frame.variables) - len(frame.code.co_freevars) :]
-        held = (x for cell in cells for x in gc.get_referents(_value(cell)))
-        wrapped = [x for x in map(_value, held) if callable(x) and not isinstance(x, type)]
+        held = (x for cell in cells for x in gc.get_referents(looked_at(cell)))
+        wrapped = [x for x in map(looked_at, held) if callable(x) and not isinstance(x, type)]
         return self._is_library_code(frame.code, frame.globals) and all(
             type(x) is FunctionType and not x.__closure__ and self._is_library_code(x.__code__, x.__globals__)
             for x in wrapped
@@ -321,7 +321,3 @@ class Tracer(Machine, ABC):
     def is_written(self, ref: Ref) -> bool:
         recorder = self.recorder
         return bool(recorder.written) and storage_of(self.tensor(ref)) in recorder.written
-
-
-def _value(x: Any) -> Any:
-    return x.value if type(x) is Ref else x

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.reads import looked_at
 from gnnopt.capture.numbers import SYMBOLIC
 from gnnopt.compat.modules import are_one_module
 from gnnopt.ir.program import Node, is_tensor, value
@@ -29,8 +29,8 @@ class Wrapper:
         self.walks_by_hash = False
 
     def follow(self, graph: fx.Graph, function: Any, call: Callable[[], Any]) -> Any:
-        owner = _value(function)
-        if not are_one_module(_value(owner.__self__) if type(owner) is MethodType else owner, self._module):
+        owner = looked_at(function)
+        if not are_one_module(looked_at(owner.__self__) if type(owner) is MethodType else owner, self._module):
             return call()
         before, result = len(graph.nodes), call()
         self._handed_on.update(list(graph.nodes)[before:])
@@ -40,10 +40,6 @@ class Wrapper:
         """Only if it passes no message itself."""
         own = (x for x in graph.nodes if x not in self._handed_on)
         return self.walks_by_hash and all(_is_dense(y) for x in own for y in x.all_input_nodes)
-
-
-def _value(x: Any) -> Any:
-    return x.value if isinstance(x, Ref) else x
 
 
 def _is_dense(node: Node) -> bool:

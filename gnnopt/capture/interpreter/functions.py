@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from gnnopt.capture.interpreter import attributes, primitives
 from gnnopt.capture.interpreter.objects import Items, Weak
-from gnnopt.capture.interpreter.reads import Ref
+from gnnopt.capture.interpreter.reads import Ref, looked_at
 from gnnopt.capture.interpreter.signals import MISSING, Raised, Unsupported
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ def _extreme(beats: Any, vm: "Machine", /, *args: Any, key: Any = None, default:
     items = vm.collect(args[0]) if len(args) == 1 else list(args)
     if not items:
         return default if default is not MISSING else vm.native(max, ())
-    if vm.same(key, None) and all(vm.is_atom(type(x.value if isinstance(x, Ref) else x)) for x in items):
+    if vm.same(key, None) and all(vm.is_atom(type(looked_at(x))) for x in items):
         return vm.compute(max if beats is operator.gt else min, (items,), {})
     best = score = MISSING
     for item in items:

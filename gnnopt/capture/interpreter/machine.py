@@ -15,7 +15,7 @@ from gnnopt.capture.interpreter.budget import Budget
 from gnnopt.capture.interpreter.frames import Frame
 from gnnopt.capture.interpreter.memo import Memo, dispatch_once
 from gnnopt.capture.interpreter.objects import Generator, Items, Later, Super, View, Weak
-from gnnopt.capture.interpreter.reads import Reader, Ref, key_of
+from gnnopt.capture.interpreter.reads import Reader, Ref, key_of, looked_at
 from gnnopt.capture.interpreter.signals import MISSING, GiveUp, Raised, Restart, Site, Stop, Unsupported
 from gnnopt.capture.interpreter.state import State
 from gnnopt.capture.problems import OverBudget, Problem
@@ -250,7 +250,7 @@ class Machine(ABC):
         if any(not isinstance(x, Ref) and not self.is_atom(type(x)) and not calls.is_native(x) for x in operands):
             return False
         if not any(isinstance(x, Ref) and x.slot is not None for x in operands):
-            return operator.is_(*(x.value if isinstance(x, Ref) else x for x in operands))
+            return operator.is_(*(looked_at(x) for x in operands))
         return operands[0] is operands[1] or self.reader.expect("{0} is {1}", *operands)
 
     def truth(self, x: Any) -> bool:

@@ -183,3 +183,8 @@ class Reader:
         about = about or next((x.path for x in args if isinstance(x, Ref) and x.path), "")
         is_by_value = isinstance(answer, self.by_value) and type(answer) is not bool
         self.log.steps.append(Step(term_of(template, *args), Test.EQUALS if is_by_value else Test.IS, answer, about))
+
+
+def looked_at(x: Any) -> Any:
+    """What it is in this call. No guard holds that."""
+    return x.value if type(x) is Ref else x
